@@ -1,0 +1,1 @@
+"""Reads torch into plain values. All use of torch's private API is in `private.py`."""

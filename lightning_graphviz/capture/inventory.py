@@ -1,0 +1,116 @@
+"""The modules and parameters that a model owns, under the names that its user gave them."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+
+import torch
+from torch import Tensor, nn
+
+from ..graph import Model, Parameter, Shape
+from ..text import printable
+from . import private
+
+# What torch.compile, FSDP1 and checkpoint wrappers put into names.
+_WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+_PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+
+
+def plain_shape(sizes: Iterable[object]) -> Shape:
+    return tuple([size if type(size) is int else None for size in sizes])
+
+
+def shape_of(tensor: Tensor) -> Shape | None:
+    try:
+        return plain_shape(tensor.shape)
+    except RuntimeError:  # lazy and not yet initialised, or nested
+        return None
+
+
+def _class_name(module: nn.Module) -> str:
+    kind = type(module)
+    if isinstance(module, torch.jit.ScriptModule):
+        return str(getattr(module, "original_name", kind.__name__))
+    if kind.__name__.startswith("FSDP") and len(kind.__bases__) == 2:
+        return kind.__bases__[1].__name__
+    return kind.__name__ if kind.__name__.isidentifier() else printable(kind.__name__)
+
+
+class Inventory:
+    """A model's live objects at one moment. It holds them, so their ids stay theirs."""
+
+    def __init__(self, model: nn.Module | None) -> None:
+        self.modules: dict[int, tuple[str, nn.Module]] = {}
+        self.parameters: dict[int, tuple[list[str], Tensor]] = {}
+        self.kinds: dict[str, str] = {}
+        if model is not None:
+            self.add(model, "")
+
+    def add(self, model: nn.Module, root: str) -> None:
+        stack: list[tuple[str, nn.Module, tuple[int, ...]]] = [(root, model, ())]
+        while stack:
+            path, module, above = stack.pop()
+            key, prefix = id(module), f"{path}." if path else ""
+            if key not in self.modules:
+                self.modules[key] = (path, module)
+                self.kinds[path] = _class_name(module)
+            children, parameters = private.own_members(module)
+            for name, tensor in parameters:
+                if tensor is not None:
+                    names = self.parameters.setdefault(id(tensor), ([], tensor))[0]
+                    if (full := prefix + _clean(name)) not in names:
+                        names.append(full)
+            if children:
+                above = (*above, key)
+                for name, child in reversed(list(children)):
+                    if child is not None and id(child) not in above:
+                        unwrap = name in _WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
+                        stack.append((path if unwrap else prefix + _clean(name), child, above))
+
+    def named(self) -> dict[str, Tensor]:
+        return {names[0]: tensor for names, tensor in self.parameters.values()}
+
+    def describe(self) -> Model:
+        parameters = [
+            Parameter(names[0], shape_of(tensor), tensor.requires_grad, tuple(names[1:]))
+            for names, tensor in self.parameters.values()
+        ]
+        return Model(tuple(self.kinds.items()), tuple(parameters))
+
+
+def _clean(name: str) -> str:
+    return name if name.isprintable() else printable(name)
+
+
+def find_tensors(value: object, most: int | None = None) -> list[tuple[str, Tensor]]:
+    """The tensors in nested tuples, lists, dicts and dataclasses, each under its last key.
+
+    `most` bounds how many values are looked at, and takes the last items of a longer container.
+    """
+    found: list[tuple[str, Tensor]] = []
+    seen: set[int] = set()
+    stack = [("", value)]
+    looked = 0
+    while stack and (most is None or looked < most):
+        name, item = stack.pop()
+        looked += 1
+        if isinstance(item, (str, int, float)) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if isinstance(item, Tensor):
+            found.append((name, item))
+        else:
+            stack.extend(reversed(_members(name, item, most)))
+    return found
+
+
+def _members(name: str, item: object, most: int | None) -> list[tuple[str, object]]:
+    fields = getattr(type(item), "_fields", None) or getattr(type(item), "__dataclass_fields__", None)
+    if isinstance(item, Mapping):
+        if most is not None:  # another kind of mapping may load its values as they are asked for
+            item = dict(islice(reversed(item.items()), most)) if isinstance(item, dict) else {}
+        return [(printable(key) if isinstance(key, str) else name, member) for key, member in item.items()]
+    if fields:
+        return [(field, getattr(item, field, None)) for field in fields]
+    if isinstance(item, (tuple, list)):
+        return [(name, member) for member in (item if most is None else item[-most:])]
+    return []

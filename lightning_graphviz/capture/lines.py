@@ -1,0 +1,66 @@
+"""The opt-in mode that notes the user's file and line for each op, and for each cut in the graph.
+
+Any TorchFunctionMode can change results, by turning off torch's fast paths. So it is off by default.
+"""
+
+import inspect
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from . import private
+
+_CUTS = frozenset({"detach", "detach_", "data", "item", "tolist", "numpy", "tensor", "argmax", "argmin"})
+_CUTS |= {"argsort", "long", "int", "bool", "__float__", "__int__"}
+_LIBRARIES = frozenset({"torch", "pytorch_lightning", "lightning", "lightning_fabric", "lightning_graphviz"})
+
+
+class Cut(NamedTuple):
+    number: int  # of the op whose result was cut off
+    how: str
+    line: str
+
+
+def _user_line() -> str:
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
+        frame = frame.f_back
+    if frame is None:
+        return ""
+    return f"{frame.f_code.co_filename.removeprefix(os.getcwd() + os.sep)}:{frame.f_lineno}"
+
+
+class SourceLines(TorchFunctionMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.of_op: dict[int, str] = {}
+        self.cuts: list[Cut] = []
+        self._counter: Callable[[], int] = private.op_counter() or int
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if torch.compiler.is_compiling():
+            return func(*args, **(kwargs or {}))
+        first = self._counter()
+        source = args[0].grad_fn if args and isinstance(args[0], Tensor) else None
+        result = func(*args, **(kwargs or {}))
+        name = getattr(func, "__name__", "")
+        if name == "__get__":
+            name = getattr(func.__self__, "__name__", "")
+        if name == "backward":
+            return result
+        if self._counter() > first:
+            self.of_op.update(dict.fromkeys(range(first, self._counter()), _user_line()))
+        elif source is not None and name in _CUTS:
+            self._cut(source, name.strip("_"))
+        elif source is not None and isinstance(result, Tensor) and not torch.is_grad_enabled():
+            self._cut(source, "no_grad")
+        return result
+
+    def _cut(self, source: private.GradFn, how: str) -> None:
+        self.cuts += [Cut(number, how, _user_line()) for number in private.op_numbers([source]).values()]

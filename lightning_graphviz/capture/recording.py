@@ -1,0 +1,99 @@
+"""`trace` and `record`: graphs outside Lightning."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from torch import Tensor, nn
+from torch.autograd.graph import get_gradient_edge
+
+from ..errors import GraphError
+from ..graph import Graph
+from . import private
+from .inventory import Inventory, find_tensors
+from .private import Edge
+from .timeline import Timeline
+from .walk import Walk, unwrap
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    if tensor.grad_fn is None and tensor.requires_grad:
+        return get_gradient_edge(tensor).node, 0
+    return unwrap((tensor.grad_fn, tensor.output_nr))
+
+
+def require_gradient(tensors: list[Tensor]) -> None:
+    if not any(tensor.requires_grad for tensor in tensors):
+        raise GraphError(
+            "there is no graph to trace, as no output requires a gradient. The usual causes: it was computed "
+            "under torch.no_grad() or inference_mode(), it went through detach(), .data, item(), argmax() or "
+            "NumPy, or every parameter is frozen."
+        )
+
+
+def require_tensors(outputs: object) -> list[tuple[str, Tensor]]:
+    if named := find_tensors(outputs):
+        return named
+    raise GraphError(
+        f"there is no tensor in the {type(outputs).__name__} given. Pass the loss, or tensors in tuples, lists or "
+        "dicts. The usual causes: item() or numpy() made it a plain number, or the step returned nothing."
+    )
+
+
+def require_module(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise GraphError(f"model must be a torch.nn.Module, not a {type(model).__name__}")
+    return model
+
+
+def _trace(outputs: object, model: nn.Module | None, timeline: Timeline | None) -> Graph:
+    named = require_tensors(outputs)
+    tensors = [tensor for _, tensor in named]
+    require_gradient(tensors)
+    bases = [private.view_base(tensor) for tensor in tensors]
+    every = {id(tensor): tensor for tensor in (*tensors, *bases) if tensor is not None}
+    edges = {key: edge_of(tensor) for key, tensor in every.items()}
+    walk = Walk(Inventory(model), timeline)
+    walk.add_ops([fn for fn, _ in edges.values()])
+    names = {id(tensor): name for name, tensor in named}
+    added: dict[int, int] = {}
+    for tensor, base in zip(tensors, bases):
+        if base is not None and id(base) not in added:
+            key = id(base)
+            added[key] = walk.add_output(names.get(key, ""), base, edges[key], "output" if key in names else "base")
+        if (key := id(tensor)) not in added:
+            added[key] = walk.add_output(names[key], tensor, edges[key], base=added.get(id(base)))
+    return walk.graph()
+
+
+def trace(outputs: object, model: nn.Module | None = None) -> Graph:
+    """The autograd graph of a tensor, or of tensors in tuples, lists and dicts.
+
+    `model` gives parameters their names. To know each op's module too, use `record`.
+    """
+    return _trace(outputs, None if model is None else require_module(model), None)
+
+
+class Recording:
+    """What `record` saw of a model's module calls."""
+
+    def __init__(self, model: nn.Module, timeline: Timeline) -> None:
+        self._model = model
+        self._timeline = timeline
+
+    def trace(self, outputs: object) -> Graph:
+        """As `trace`, with the module call that made each op."""
+        return _trace(outputs, self._model, self._timeline)
+
+
+@contextmanager
+def record(model: nn.Module, *, source_lines: bool = False) -> Iterator[Recording]:
+    """Note which module makes each op while the block runs.
+
+    `source_lines` adds the file and line of each op. It can change results, by turning off fast paths.
+    """
+    timeline = Timeline(Inventory(require_module(model)), source_lines)
+    try:
+        timeline.start()
+        yield Recording(model, timeline)
+    finally:
+        timeline.stop()

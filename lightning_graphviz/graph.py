@@ -1,0 +1,236 @@
+"""The values in the middle: what is read from torch once, and all else is a function of.
+
+They are frozen and hold nothing of torch. Their fields are the record's format (docs/format.md).
+The methods that draw, save or fingerprint import their workers late, as those import this file.
+"""
+
+from __future__ import annotations
+
+import math
+import os
+from functools import cached_property
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from .errors import GraphError
+
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Shape = tuple[Count | None, ...]  # None: a ragged or symbolic size
+Scalar = bool | int | float | str | None
+Attrs = tuple[tuple[str, Scalar | tuple[Scalar, ...]], ...]
+Kind = Literal["op", "parameter", "leaf", "output", "base", "input"]
+
+LEAF_KINDS = ("parameter", "leaf")
+
+
+class Value(Struct, frozen=True, omit_defaults=True):
+    """A frozen value whose defaults stay out of the record."""
+
+
+class Node(Value, frozen=True, gc=False):
+    """An op, or a tensor at the graph's rim.
+
+    A `parameter` or other `leaf` requires a gradient, and stands for its AccumulateGrad too.
+    An `output` has its grad_fn as its first input and, if it is a view, its `base` as the second.
+    An `input` stands for what feeds the module in a picture of one module.
+    """
+
+    kind: Kind
+    name: str = ""
+    inputs: tuple[Count | None, ...] = ()  # earlier nodes, in argument order; None carries no gradient
+    slots: tuple[Count, ...] = ()  # which output of each input; empty when all are the first
+    shapes: tuple[Shape | None, ...] = ()  # one for each output
+    dtypes: tuple[str, ...] = ()
+    attrs: Attrs = ()
+    call: Count = 0  # into Graph.calls
+    saved: tuple[Count, ...] = ()  # into Graph.storages
+    aliases: tuple[str, ...] = ()  # the other names of a tied parameter
+    hides: tuple[str, ...] = ()  # modules that ran inside this op, out of autograd's sight
+    source: str = ""  # file:line
+
+    @property
+    def shape(self) -> Shape | None:
+        return self.shapes[0] if self.shapes else None
+
+
+class Call(Value, frozen=True, gc=False):
+    """One call of a module. Call 0 is the step itself."""
+
+    path: str = ""
+    kind: str = ""
+    parent: Count = 0
+
+
+class Parameter(Value, frozen=True, gc=False):
+    name: str
+    shape: Shape | None = None
+    trainable: bool = True
+    aliases: tuple[str, ...] = ()
+    optimizers: tuple[Count, ...] = ()  # into Model.optimizers
+    gradient: Annotated[float, Meta(ge=0)] | Literal["non-finite"] | None = None  # L2 norm, if it got one
+
+
+class Model(Value, frozen=True):
+    """All that the model owns, whether or not a loss reaches it."""
+
+    modules: tuple[tuple[str, str], ...] = ()  # path and class; empty when the model is unknown
+    parameters: tuple[Parameter, ...] = ()
+    optimizers: tuple[str, ...] | None = None  # None: unknown
+
+
+class Finding(Value, frozen=True):
+    code: str
+    severity: Literal["warning", "note"]
+    subjects: tuple[str, ...]  # module or parameter paths
+    message: str
+    places: tuple[tuple[str, Count], ...] = ()  # graph name and node
+
+    def __str__(self) -> str:
+        return f"[{self.code}] {self.message}"
+
+
+class Graph(Value, frozen=True, dict=True):
+    """One backward pass. Nodes are in the order they ran, each after its inputs."""
+
+    nodes: tuple[Node, ...]
+    name: str = "loss"
+    calls: tuple[Call, ...] = (Call(),)
+    storages: tuple[Count, ...] = ()  # bytes of each storage saved for backward, parameters left out
+    exact: bool = True  # False for a DOT file: no argument order, dtypes or certain attributes
+    model: Model = Model()
+
+    def __repr__(self) -> str:
+        return f"<Graph {self.name!r}: {self.ops} ops, {self.leaves} leaves>"
+
+    @cached_property
+    def ops(self) -> int:
+        """How many grad_fn nodes there are, other than AccumulateGrad."""
+        return sum(node.kind == "op" for node in self.nodes)
+
+    @cached_property
+    def leaves(self) -> int:
+        """How many leaf tensors require a gradient."""
+        return sum(node.kind in LEAF_KINDS for node in self.nodes)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for the same structure, whatever the seed, process or batch size."""
+        from .canonical import graph_fingerprint
+
+        return graph_fingerprint(self)
+
+    def call_of(self, node: Node) -> Call:
+        """The module call that made an op."""
+        return self.calls[node.call]
+
+    def consumers(self) -> list[list[int]]:
+        """For each node, the nodes that take it, once for each edge."""
+        consumers: list[list[int]] = [[] for _ in self.nodes]
+        for index, node in enumerate(self.nodes):
+            for source in node.inputs:
+                if source is not None:
+                    consumers[source].append(index)
+        return consumers
+
+    def ids(self) -> list[str]:
+        """A name for each node, from its module, its op and its position among those."""
+        counts: dict[str, int] = {}
+        ids = []
+        for node in self.nodes:
+            place = self.call_of(node).path if node.kind == "op" else node.kind
+            stem = f"{place[-200:]}/{node.name[-200:]}"
+            counts[stem] = position = counts.get(stem, -1) + 1
+            ids.append(f"{stem}#{position}")
+        return ids
+
+    def lint(self) -> None:
+        """Raise unless the invariants that all readers rely on hold."""
+        if not self.nodes or not self.calls or self.calls[0].parent:
+            raise GraphError(f"graph {self.name!r} has no nodes or no root call")
+        if any(call.parent >= index for index, call in enumerate(self.calls) if index):
+            raise GraphError(f"a call of graph {self.name!r} comes before its parent")
+        for index, node in enumerate(self.nodes):
+            sources = [source for source in node.inputs if source is not None]
+            if (
+                max(sources, default=-1) >= index
+                or (sources and node.kind in LEAF_KINDS)
+                or len(node.slots) not in (0, len(node.inputs))
+                or node.call >= len(self.calls)
+                or max(node.saved, default=-1) >= len(self.storages)
+            ):
+                raise GraphError(f"node {index} of graph {self.name!r} refers to something that is not there")
+
+    def save(self, path: str | os.PathLike[str], **view: Any) -> None:
+        """Write .json, .dot, .svg, .png or .pdf. Pictures take the options of docs/pictures.md."""
+        Capture((self,), self.model).save(path, **view)
+
+    def _repr_svg_(self) -> str:
+        from .picture import draw
+
+        return draw(self, ["svg"])["svg"].decode()
+
+
+class Capture(Value, frozen=True, dict=True):
+    """One training batch: a graph for each backward pass, the model, and what is wrong."""
+
+    graphs: tuple[Graph, ...]
+    model: Model = Model()
+    findings: tuple[Finding, ...] = ()
+    limits: tuple[str, ...] = ()  # what this capture could not see
+    step: Count = 0
+    rank: Count = 0
+
+    def __repr__(self) -> str:
+        return f"<Capture of step {self.step}: {list(self.graphs)}, {len(self.warnings)} warnings>"
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers the graphs, and also what is frozen and what is in which optimizer."""
+        from .canonical import capture_fingerprint
+
+        return capture_fingerprint(self)
+
+    @property
+    def warnings(self) -> tuple[Finding, ...]:
+        return tuple(finding for finding in self.findings if finding.severity == "warning")
+
+    def graph(self, name: str | None = None) -> Graph:
+        """The graph of that name, or the only one."""
+        matches = [graph for graph in self.graphs if name in (None, graph.name)]
+        if len(matches) != 1:
+            names = ", ".join(graph.name for graph in self.graphs)
+            problem = "there are several losses" if name is None else f"there is no loss {name!r}"
+            raise GraphError(f"{problem}; choose one of: {names}")
+        return matches[0]
+
+    def lint(self) -> None:
+        """Raise unless the invariants that all readers rely on hold."""
+        sizes = {graph.name: len(graph.nodes) for graph in self.graphs}
+        if not sizes or len(sizes) != len(self.graphs):
+            raise GraphError("a capture needs at least one graph, and a different name for each")
+        for graph in self.graphs:
+            graph.lint()
+        if any(node >= sizes.get(name, 0) for finding in self.findings for name, node in finding.places):
+            raise GraphError("a finding refers to a node that is not there")
+        optimizers = len(self.model.optimizers or ())
+        if any(index >= optimizers for parameter in self.model.parameters for index in parameter.optimizers):
+            raise GraphError("a parameter refers to an optimizer that is not there")
+
+    def save(self, path: str | os.PathLike[str], *, loss: str | None = None, **view: Any) -> None:
+        """As `Graph.save`, with findings marked. `loss` names the graph to draw, if there are several."""
+        from .storage.save import save
+
+        save(self, os.fspath(path), loss, view)
+
+    def _repr_svg_(self) -> str | None:
+        from .picture import draw
+
+        if len(self.graphs) > 1:
+            return None
+        return draw(self.graphs[0], ["svg"], findings=self.findings)["svg"].decode()
+
+
+def numel(shape: Shape | None) -> int:
+    """The number of elements, or 0 where the shape is unknown."""
+    return 0 if shape is None else math.prod(size or 0 for size in shape)

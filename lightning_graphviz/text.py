@@ -1,0 +1,60 @@
+"""Numbers, shapes and lists as people read them."""
+
+import re
+from collections.abc import Iterable, Sequence
+
+from .graph import Shape
+
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+
+
+def printable(text: str) -> str:
+    """Spell out what a terminal would obey or XML would refuse."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def clip(text: str, most: int) -> str:
+    """Shorten from the middle: both ends of a path tell most."""
+    if len(text) <= most:
+        return text
+    head = (most - 1) // 2
+    return f"{text[:head]}…{text[head + 1 - most :]}"
+
+
+def shape_text(shape: Shape | None) -> str:
+    if shape is None:
+        return "(?)"
+    return f"({', '.join('?' if size is None else str(size) for size in shape)})"
+
+
+def plural(count: int, noun: str, several: str = "") -> str:
+    return f"{count:,} {noun if count == 1 else several or noun + 's'}"
+
+
+def _scaled(value: float, units: Sequence[str]) -> str:
+    for unit in units[:-1]:
+        if value < 999.5:
+            return f"{value:.3g}{unit}"
+        value /= 1000
+    return f"{value:.3g}{units[-1]}"
+
+
+def params_text(count: int) -> str:
+    return "1 param" if count == 1 else f"{_scaled(min(count, 10**30), ['', 'k', 'M', 'B', 'T'])} params"
+
+
+def bytes_text(count: int) -> str:
+    return _scaled(count, [" B", " kB", " MB", " GB", " TB"])
+
+
+def listing(words: Iterable[str], most: int = 4) -> str:
+    """`a, b, c and 5 more`, without repeats."""
+    unique = list(dict.fromkeys(words))
+    if len(unique) <= most:
+        return ", ".join(unique)
+    return f"{', '.join(unique[: most - 1])} and {len(unique) - most + 1:,} more"
+
+
+def markdown(text: str) -> str:
+    """Text that stays text in Markdown, table cells included."""
+    return re.sub(r"[&<>\\`*\[\]|#~$]|(?<![^\W_])_|_(?![^\W_])", lambda m: f"&#{ord(m[0])};", printable(text))
