@@ -1,0 +1,99 @@
+"""Pictures: graph -> outline -> parts -> folding -> view -> DOT -> Graphviz in a child process."""
+
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ..errors import GraphError
+from ..graph import Finding, Graph
+from ..inference import with_modules
+from .complete import complete_dot
+from .dot import to_dot
+from .engine import Engine
+from .focus import focus
+from .fold import Budget, Folding, fold
+from .marks import Marks, mark_findings
+from .options import Options
+from .outline import Outline
+from .view import make_view
+
+_OVERVIEW = Budget(boxes=12, width=480, height=1000, detail=True)  # shown on a 350 px card
+_BITMAP_LIMIT = 32767
+
+
+class Drawn(NamedTuple):
+    files: dict[str, bytes]  # by suffix
+    folding: Folding
+
+
+def svg_size(svg: bytes) -> tuple[float, float]:
+    """Width and height in pixels."""
+    match = re.search(rb'<svg width="([\d.]+)pt" height="([\d.]+)pt"', svg)
+    if match is None:
+        raise GraphError("Graphviz wrote an SVG without a size")
+    return float(match[1]) * 4 / 3, float(match[2]) * 4 / 3
+
+
+class Picture:
+    """One graph, ready to be drawn at any size. `marks` replaces the marks of the findings."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        options: Options,
+        engine: Engine,
+        *,
+        findings: Iterable[Finding] = (),
+        marks: Marks | None = None,
+        heading: tuple[str, str] | None = None,
+    ) -> None:
+        self._options, self._engine = options, engine
+        self.title = " · ".join(filter(None, [graph.calls[0].kind, graph.name]))
+        self.subtitle = ""
+        graph = with_modules(graph)
+        marks = marks or mark_findings(graph, findings)
+        if options.module:
+            graph, marks = focus(graph, marks, options.module)
+            self.title = f"{options.module} only, of {self.title}"
+        if heading:
+            self.title, self.subtitle = heading
+        self.outline = Outline(graph, marks, apart=options.color == "gradient")
+
+    def full(self, formats: Sequence[str]) -> dict[str, bytes]:
+        if self._options.complete:
+            return self._complete(formats)
+        return self.within_budget(formats).files
+
+    def within_budget(self, formats: Sequence[str]) -> Drawn:
+        options = self._options
+        budget = Budget(options.boxes, options.pixels, options.pixels, options.depth, options.color != "gradient")
+        return self._fit(budget, formats, overview=False)
+
+    def overview(self) -> bytes:
+        return self._fit(_OVERVIEW, ["png"], overview=True).files["png"]
+
+    def _complete(self, formats: Sequence[str]) -> dict[str, bytes]:
+        files = self._engine.render(
+            complete_dot(self.outline.graph, page=False), list({"svg": 0, **dict.fromkeys(formats)})
+        )
+        if "png" in formats and (side := max(svg_size(files["svg"]))) > _BITMAP_LIMIT:
+            raise GraphError(f"the complete graph is {side:,.0f} px long, too much for a PNG; use SVG, or one module")
+        return files
+
+    def _fit(self, budget: Budget, formats: Sequence[str], *, overview: bool) -> Drawn:
+        """Sizes are only estimated before the layout, so a picture that comes out too large is folded further."""
+        while True:
+            folding = fold(self.outline, budget)
+            view = make_view(folding, self.title, self.subtitle)
+            dot = to_dot(view, self._options.color, overview=overview)
+            files = self._engine.render(dot, list(dict.fromkeys(["svg", *formats])))
+            width, height = svg_size(files["svg"])
+            room = min(budget.width / (width + 2), budget.height / (height + 2))
+            if room >= 1 or len(view.boxes) == 1:
+                return Drawn({**files, "dot": dot.encode()}, folding)
+            budget = budget._replace(boxes=int(len(view.boxes) * min(0.9, max(0.6, room))))
+
+
+def draw(graph: Graph, formats: Sequence[str], findings: Iterable[Finding] = ()) -> dict[str, bytes]:
+    """The default picture."""
+    return Picture(graph, Options(), Engine(), findings=findings).full(formats)

@@ -1,0 +1,52 @@
+"""The child process of `engine.py`, run as a script: PARENT SECONDS FOLDER ENGINE PLACE FORMAT...
+
+It ties its life to its parent's and to a time limit, then becomes `dot` or calls pygraphviz's Graphviz.
+"""
+
+import os
+import signal
+import sys
+
+
+def tie_down(parent: int, seconds: int) -> None:
+    """Both the alarm and the signal at the parent's death outlast `exec`."""
+    if sys.platform == "win32":
+        return
+    os.setpgid(0, 0)  # out of Ctrl-C's reach, and one group to kill
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.alarm(seconds)
+    if sys.platform == "linux":
+        try:
+            import ctypes
+
+            ctypes.CDLL(None).prctl(1, signal.SIGKILL)  # PR_SET_PDEATHSIG
+        except (ImportError, OSError, AttributeError):
+            pass  # the alarm still ends it
+        if os.getppid() != parent:
+            os._exit(1)
+
+
+def run_wheel(site: str, formats: list[str]) -> None:
+    sys.path.append(site)
+    import pygraphviz
+    from pygraphviz import graphviz as c
+
+    graph, context = pygraphviz.AGraph(filename="in.dot"), c.gvContextWithBuiltins()
+    if c.gvLayout(context, graph.handle, b"dot"):
+        sys.exit("the layout failed")
+    for suffix in formats:
+        failed, data = c.gvRenderData(context, graph.handle, suffix.encode())
+        if failed:
+            sys.exit(f"could not render {suffix}")
+        with open(f"out.{suffix}", "wb") as file:
+            file.write(data)
+    os._exit(0)  # freeing the layout crashes on ordinary graphs
+
+
+if __name__ == "__main__":
+    parent, seconds, folder, engine, place, *formats = sys.argv[1:]
+    tie_down(int(parent), int(seconds))
+    os.chdir(folder)
+    if engine == "dot":
+        os.execv(place, [place, "in.dot", *(flag for f in formats for flag in (f"-T{f}", f"-oout.{f}"))])
+    run_wheel(place, formats)

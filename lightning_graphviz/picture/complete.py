@@ -1,0 +1,51 @@
+"""The complete graph as DOT, every node, in the look that torchviz made known."""
+
+from ..graph import LEAF_KINDS, Graph, Shape
+from ..text import clip, shape_text
+from .quoting import quote
+
+NODE_STYLE = {
+    "align": "left",
+    "fontname": "monospace",
+    "fontsize": "10",
+    "height": "0.2",
+    "ranksep": "0.1",
+    "shape": "box",
+    "style": "filled",
+}
+LEAF = "lightblue"
+OUTPUT = "darkolivegreen1"
+BASE = "darkolivegreen3"
+SAVED = "orange"
+
+
+def tensor_label(name: str, shape: Shape | None) -> str:
+    return f"{clip(name, 2000)}\n {shape_text(shape)}"  # older Graphviz refuses strings past 16 kB
+
+
+def page_size(statements: int) -> str:
+    inches = max(12, statements * 0.15)
+    return f"{inches},{inches}"
+
+
+def complete_dot(graph: Graph, *, page: bool = True) -> str:
+    """`page` adds torchviz's page size, to which Graphviz shrinks a picture."""
+    ids = [quote(name) for name in graph.ids()]
+    body = []
+    for name, node in zip(ids, graph.nodes):
+        if node.kind == "op":
+            plain = node.name.isascii() and node.name.isidentifier() and "Backward" in node.name
+            body.append(f"{name} [label={node.name if plain else quote(clip(node.name, 2000))}]")
+        elif node.kind in LEAF_KINDS:
+            tensor = f'{name[:-1]}/tensor"'
+            body.append(f"{tensor} [label={quote(tensor_label(node.name, node.shape))} fillcolor={LEAF}]")
+            body += [f"{tensor} -> {name}", f"{name} [label=AccumulateGrad]"]
+        else:
+            colour = OUTPUT if node.kind == "output" else BASE
+            body.append(f"{name} [label={quote(tensor_label(node.name, node.shape))} fillcolor={colour}]")
+        for position, source in enumerate(node.inputs):
+            if source is not None:
+                body.append(f"{ids[source]} -> {name}{' [style=dotted]' if position and node.kind == 'output' else ''}")
+    head = [f'graph [size="{page_size(len(body))}"]'] if page else []
+    head.append(f"node [{' '.join(f'{key}={value}' for key, value in NODE_STYLE.items())}]")
+    return "digraph {\n\t" + "\n\t".join(head + body) + "\n}\n"

@@ -1,0 +1,140 @@
+"""A view as DOT."""
+
+from collections.abc import Collection
+
+from ..text import clip
+from .palette import MARKS, MUTED, Paint, Painter
+from .parts import Part
+from .quoting import markup, tooltip
+from .view import Box, View
+
+_FONT = 'fontname="Roboto,Helvetica,Arial,sans-serif"'
+_SIGNS = {"warning": "!", "added": "+", "removed": "−", "changed": "~"}
+_EDGES = {
+    "flow": "",
+    "view": "style=dotted",
+    "carried": 'style=dashed color="#B0578A"',
+    "shared": 'style=dotted color="#0072B2" arrowhead=none penwidth=1.4',
+    "added": f'color="{MARKS["added"].line}" penwidth=2.2',
+    "removed": f'color="{MARKS["removed"].line}" penwidth=2.2 style=dashed',
+}
+_EDGE_LEGEND = {"carried": ("#B0578A", "– – to the next turn"), "shared": ("#0072B2", "···· shared parameter")}
+
+
+def _text(text: str, size: float, colour: str, *, bold: bool = False) -> str:
+    inner = f"<B>{markup(text)}</B>" if bold else markup(text)
+    return f'<FONT POINT-SIZE="{size}" COLOR="{colour}">{inner}</FONT>'
+
+
+def _table(rows: list[str], align: str = "CENTER", padding: int = 0) -> str:
+    cells = "".join(f'<TR><TD ALIGN="{align}">{row}</TD></TR>' for row in rows)
+    return f'<TABLE BORDER="0" CELLSPACING="{padding}" CELLPADDING="0">{cells}</TABLE>'
+
+
+def _joined(*words: str) -> str:
+    return " · ".join(filter(None, words))
+
+
+def _heading(box: Box, most: int) -> str:
+    name, kind = box.labels.title
+    return _joined(clip(name, most), clip(kind, most))
+
+
+def _details(box: Box) -> str:
+    lines = [_heading(box, 200), *(f"{name}: {clip(value, 500)}" for name, value in box.labels.details)]
+    return tooltip("\n".join(lines))
+
+
+class _Writer:
+    """`overview` is for TensorBoard's small card: narrow boxes, larger text, no legend."""
+
+    def __init__(self, view: View, color: str, overview: bool) -> None:
+        self.view, self.overview, self.painter = view, overview, Painter(view, color)
+
+    def box(self, box: Box) -> str:
+        labels, paint = box.labels, self.painter.paint(box)
+        marks = box.part.marks[0]
+        small = paint.text if paint.text == "#FFFFFF" or self.painter.note(box) else MUTED
+        if self.overview:
+            name, kind = labels.title
+            rows = [_text(clip(kind, 26), 13, paint.text, bold=True)]
+            lines = [clip(name or labels.contents, 26), labels.untrained, "ops hidden" if labels.hiding else ""]
+        else:
+            rows = [_text(_heading(box, 36), 11, paint.text, bold=True)]
+            figures = _joined(clip(labels.shape, 40), labels.size, labels.untrained)
+            lines = [clip(labels.contents, 44), figures, labels.hiding, self.painter.note(box)]
+        size = 12 if self.overview else 10
+        rows += [_text(line, size, small) for line in lines if line]
+        for mark in marks[:2]:
+            colour = small if small == "#FFFFFF" else MARKS[mark.kind].line
+            rows.append(_text(clip(f"{_SIGNS[mark.kind]} {mark.text}", 40), size, colour, bold=True))
+        line = MARKS["warning"].line if marks and marks[0].kind == "warning" else paint.line
+        return (
+            f'"{box.part.id}" [id="{box.part.id}" label=<{_table(rows)}> tooltip={_details(box)} '
+            f'fillcolor="{paint.fill}" color="{line}" penwidth={2.2 if marks else 1} '
+            f'style="rounded,filled{",dashed" if paint.dashed else ""}"]'
+        )
+
+    def frame(self, box: Box, level: int) -> str:
+        part = box.part
+        name, kind = box.labels.title
+        # Two short lines, as Graphviz lets edges cross a long one.
+        lines = [kind, _joined(clip(name, 36), box.labels.size)] if part.period else [name, kind]
+        first, *rest = filter(None, lines)
+        rows = [_text(clip(first, 26 if self.overview else 40), 12 if self.overview else 11, "#39424C", bold=True)]
+        label = _table(rows + [_text(clip(line, 50), 9, MUTED) for line in rest if not self.overview], "LEFT")
+        return (
+            f'subgraph "cluster_{part.id}" {{ id="{part.id}" label=<{label}> tooltip={_details(box)} '
+            f'labeljust=l margin=9 style="rounded,filled" fillcolor="{"#FFFFFF" if level % 2 else "#F4F6F8"}" '
+            f'color="{"#B0578A" if part.period else "#C3CAD1"}" penwidth={1.6 if part.period else 1}'
+        )
+
+    def header(self) -> str:
+        if self.overview:
+            return _table([_text(clip(self.view.title, 36), 13, "#1B1F24", bold=True)], padding=3)
+        rows = [_text(clip(self.view.title, 70), 15, "#1B1F24", bold=True), _text(self.view.subtitle, 10, MUTED)]
+        kinds = {edge.kind for edge in self.view.edges}
+        keys = [_swatch(paint) for paint in self.painter.legend(self.view)]
+        lines = [f"<TD>{_text(text, 9, colour)}</TD>" for k, (colour, text) in _EDGE_LEGEND.items() if k in kinds]
+        for cells in filter(None, [keys, lines] if len(keys + lines) > 5 else [keys + lines]):
+            rows.append(f'<TABLE BORDER="0" CELLSPACING="4" CELLPADDING="2"><TR>{"".join(cells)}</TR></TABLE>')
+        return _table(rows, padding=2)
+
+
+def _swatch(paint: Paint) -> str:
+    return (
+        f'<TD BORDER="1" COLOR="{paint.line}" BGCOLOR="{paint.fill}">{_text(f" {paint.legend} ", 9, paint.text)}</TD>'
+    )
+
+
+def to_dot(view: View, color: str = "kind", *, overview: bool = False, framed: Collection[Part] = ()) -> str:
+    """An open span has no frame, as it is no part of the model, unless it is in `framed`."""
+    writer = _Writer(view, color, overview)
+    lines = [
+        'digraph "autograd" {',
+        f'graph [{_FONT} label=<{writer.header()}> labelloc=t tooltip=" " pad=0.15 nodesep=0.22 ranksep=0.26]',
+        f'node [{_FONT} shape=box height=0.3 width=0.9 margin="0.16,0.05"]',
+        'edge [color="#6A737D" arrowsize=0.6 tooltip=" "]',
+    ]
+    frames = [frame for frame in view.frames if frame.part.kind != "span" or frame.part in framed]
+    around: list[str] = []
+    for box in sorted(view.boxes + frames, key=lambda box: [int(step) for step in box.part.id.split("-")[1:]]):
+        while around and not box.part.id.startswith(around[-1]):
+            around.pop()
+            lines.append("}")
+        if box in frames:
+            lines.append(writer.frame(box, len(around)))
+            around.append(box.part.id + "-")
+        else:
+            lines.append(writer.box(box))
+    lines += ["}"] * len(around)
+    order = {box.part.id: position for position, box in enumerate(view.boxes)}
+    for source, target, kind in view.edges:
+        style = f'id="{source}_{target}_{kind}" {_EDGES[kind]}'
+        if kind == "carried" and order[source] > order[target]:  # laid out forwards, drawn backwards
+            source, target, style = target, source, f"{style} dir=back weight=0"
+        lines.append(f'"{source}" -> "{target}" [{style}]')
+    for above, below in zip(view.boxes, view.boxes[1:]):  # idle modules stand in a column
+        if not above.part.nodes and not below.part.nodes and above.part.parent is below.part.parent:
+            lines.append(f'"{above.part.id}" -> "{below.part.id}" [style=invis]')
+    return "\n".join([*lines, "}\n"])

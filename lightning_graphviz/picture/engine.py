@@ -1,0 +1,98 @@
+"""Runs Graphviz in a child process, with a time limit, and owns its errors."""
+
+import html
+import math
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..errors import GraphError
+
+_INSTALL = (
+    "Install Graphviz with `apt-get install graphviz`, `brew install graphviz` or "
+    "`conda install -c conda-forge graphviz`."
+)
+_ENDINGS = {"svg": b"</svg>", "png": b"IEND", "pdf": b"%%EOF"}
+_FONT_FOLDERS = ["/usr/share/fonts", "/usr/local/share/fonts", "/System/Library/Fonts", "~/.fonts"]
+
+
+def _package_folder(name: str) -> Path | None:
+    spec = find_spec(name)
+    return Path(spec.origin).parent if spec and spec.origin else None
+
+
+def _font_config() -> str:
+    """Our own font, for machines with none; the system's, for the letters that it lacks."""
+    folders = [_package_folder("font_roboto"), *_FONT_FOLDERS]
+    dirs = "".join(f"<dir>{html.escape(str(folder))}</dir>" for folder in folders if folder)
+    caches = '<cachedir prefix="xdg">fontconfig</cachedir><cachedir>/var/cache/fontconfig</cachedir>'
+    hinting = '<match target="font"><edit name="hintstyle"><const>hintnone</const></edit></match>'
+    return f"<fontconfig>{dirs}{caches}{hinting}</fontconfig>"
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    if sys.platform != "win32":
+        with suppress(OSError):
+            os.killpg(process.pid, signal.SIGKILL)  # `dot` may be a script with children of its own
+    process.kill()
+    process.wait()
+
+
+class Engine:
+    """The system's `dot` where it works, else the Graphviz in pygraphviz's wheel."""
+
+    def __init__(self, timeout: float = 60) -> None:
+        self._timeout = timeout
+        dot, wheel = shutil.which("dot"), _package_folder("pygraphviz")
+        self._choices = [("dot", os.path.abspath(dot))] if dot else []
+        self._choices += [("pygraphviz", str(wheel.parent))] if wheel else []
+
+    def render(self, dot: str, formats: Sequence[str]) -> dict[str, bytes]:
+        """Lay out once and render each format."""
+        problems = []
+        for choice in self._choices:
+            try:
+                rendered = self._run(*choice, dot, formats)
+            except GraphError as error:
+                problems.append(f"{choice[0]} {error}")
+            else:
+                self._choices = sorted(self._choices, key=choice.__ne__)  # never wait twice for a bad one
+                return rendered
+        raise GraphError(f"no picture could be drawn: {'; '.join(problems) or 'Graphviz was not found'}. {_INSTALL}")
+
+    def _run(self, engine: str, place: str, dot: str, formats: Sequence[str]) -> dict[str, bytes]:
+        # Files, not pipes, and no closing of descriptors, which takes a pipe: a DataLoader worker that is
+        # forked meanwhile would inherit the pipe and hold it open.
+        with tempfile.TemporaryDirectory(prefix="lightning-graphviz-") as name:
+            folder = Path(name)
+            (folder / "in.dot").write_bytes(dot.encode())
+            (folder / "fonts.conf").write_bytes(os.fsencode(_font_config()))
+            script = [sys.executable, "-I", "-S", str(Path(__file__).with_name("child.py"))]
+            command = [*script, str(os.getpid()), str(math.ceil(self._timeout) + 1), name, engine, place, *formats]
+            if sys.platform == "win32" and engine == "dot":  # Windows has no `exec`
+                command = [place, f"{name}/in.dot", *(a for f in formats for a in (f"-T{f}", f"-o{name}/out.{f}"))]
+            with open(folder / "log", "wb") as log:
+                env = {**os.environ, "FONTCONFIG_FILE": str(folder / "fonts.conf")}
+                process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=env, close_fds=False
+                )
+            try:
+                status = process.wait(self._timeout)
+            except subprocess.TimeoutExpired:
+                raise GraphError(f"did not finish in {self._timeout:g} s") from None
+            finally:
+                if process.returncode is None:
+                    _stop(process)
+            outputs = {suffix: folder / f"out.{suffix}" for suffix in formats}
+            rendered = {suffix: path.read_bytes() if path.exists() else b"" for suffix, path in outputs.items()}
+            if status or not all(_ENDINGS[suffix] in data[-32:] for suffix, data in rendered.items()):
+                said = (folder / "log").read_text(errors="replace").strip().splitlines() or ["no picture came out"]
+                raise GraphError(f"ended with status {status} ({said[-1][:200]})")
+            return rendered

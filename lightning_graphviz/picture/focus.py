@@ -1,0 +1,49 @@
+"""Cuts one module's part out of a graph."""
+
+import difflib
+
+from msgspec.structs import replace
+
+from .. import paths
+from ..errors import GraphError
+from ..graph import Graph, Node
+from ..inference import weights
+from .marks import Marks
+
+
+def _refuse(graph: Graph, module: str) -> GraphError:
+    if any(paths.within(path, module) for path, _ in graph.model.modules):
+        return GraphError(f"module {module!r} has no op in the graph {graph.name!r}: it is frozen or not reached")
+    known = sorted({step for call in graph.calls for step in paths.lineage(call.path)})
+    close = difflib.get_close_matches(module, known) or [path for path in known if "." not in path][:5]
+    return GraphError(f"there is no module {module!r}" + (f"; try {', '.join(close)}" if close else ""))
+
+
+def focus(graph: Graph, marks: Marks, module: str) -> tuple[Graph, Marks]:
+    """The module's ops and weights, with a stub for each tensor that enters or leaves."""
+    leaf_of = weights(graph)
+    inside = [paths.within(call.path, module) for call in graph.calls]
+    kept = {i for i, node in enumerate(graph.nodes) if node.kind == "op" and inside[node.call] and i not in leaf_of}
+    if not kept:
+        raise _refuse(graph, module)
+    for index in reversed(range(len(graph.nodes))):
+        if index in kept:
+            kept.update(source for source in graph.nodes[index].inputs if source in leaf_of)
+    nodes: list[Node] = []
+    moved: dict[int, int] = {}
+    for index in sorted(kept):
+        node = graph.nodes[index]
+        for source in node.inputs:
+            if source is not None and source not in moved:
+                moved[source] = len(nodes)
+                nodes.append(Node("input", "input", shapes=graph.nodes[source].shapes[:1]))
+        moved[index] = len(nodes)
+        nodes.append(replace(node, inputs=tuple(None if s is None else moved[s] for s in node.inputs)))
+    for index, consumers in enumerate(graph.consumers()):
+        if index in kept and index not in leaf_of and not kept.issuperset(consumers):
+            nodes.append(Node("output", "output", (moved[index],), shapes=graph.nodes[index].shapes[:1]))
+    # What lies above the module becomes the root.
+    calls = tuple(call if inside[call.parent] else replace(call, parent=0) for call in graph.calls)
+    owned = tuple(p for p in graph.model.parameters if any(paths.within(n, module) for n in (p.name, *p.aliases)))
+    part = replace(graph, nodes=tuple(nodes), calls=calls, model=replace(graph.model, parameters=owned))
+    return part, Marks({moved[i]: mark for i, mark in marks.nodes.items() if i in kept}, marks.paths)

@@ -1,0 +1,177 @@
+"""What a part says of itself: on its box, and in its tooltip or side panel."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+from .. import paths
+from ..graph import Node, Parameter, numel
+from ..ops import CHECKPOINT, COMPILED, LAYOUT, MATMULS, op_name
+from ..text import bytes_text, listing, params_text, plural, shape_text
+from .outline import Item
+from .parts import Part
+
+_HIDING = {
+    COMPILED: "compiled: its ops are hidden",
+    CHECKPOINT: "checkpointed: its ops are hidden",
+    "DifferentiableGraph": "fused: its ops are hidden",
+}
+
+
+class Labels:
+    def __init__(self, part: Part, parameters: dict[str, Parameter]) -> None:
+        self._part, self._outline, self._known = part, part.tree.outline, parameters
+        self._graph = self._outline.graph
+        self._nodes = [self._graph.nodes[index] for index in part.nodes]
+        self._ops = [node for node in self._nodes if node.kind == "op"]
+
+    def _op(self, item: Item) -> str:
+        node = self._graph.nodes[item.nodes[-1]]
+        if item.kind == "tensor":
+            unnamed = {"base": "base of a view", "output": "loss" if node.shape == () else "output"}
+            return node.name or unnamed.get(node.kind, node.kind)
+        if (name := op_name(node.name)) in MATMULS:
+            return "Linear" if name == "Addmm" or len(item.uses) < len(node.inputs) else "Matmul"
+        return name
+
+    def _kind(self, item: Item) -> str:
+        return self._graph.calls[item.call].kind if item.kind == "module" else self._outline.kinds.get(item.path, "")
+
+    def _names(self, items: Iterable[Item]) -> list[str]:
+        """Module paths, each from the module that called it."""
+        calls = self._graph.calls
+        owners = ((i.path, calls[i.call].parent if i.kind == "module" else i.call) for i in items if i.path)
+        return [paths.relative(path, calls[owner].path) for path, owner in owners]
+
+    @cached_property
+    def title(self) -> tuple[str, str]:
+        """Its name, and its class or op with the count of turns."""
+        part = self._part
+        modules = [item for item in part.body if item.path]
+        times = f" ×{len(part.items) // part.period}" if part.period else ""
+        if part is part.tree.root:
+            return "", self._graph.calls[0].kind or "model"
+        if len(part.body) == 1 and not modules:
+            return "", self._op(part.body[0]) + times
+        name = paths.summary(self._names(item for copy in part.copies for item in copy), 2)
+        if len(modules) == 1 and (part.period or len(part.body) == 1):
+            return (name, self._kind(modules[0]) + times) if self._kind(modules[0]) else ("", name + times)
+        if part.period:
+            last = {node for item in part.items[-2 * part.period : -part.period] for node in item.nodes}
+            carried = any(use in last for item in part.body for use in item.uses)
+            return name, ("Loop" if carried else "Branch") + times
+        if modules:
+            first, *_, final = self._names(modules) * 2
+            return "", first if first == final else f"{first} … {final}"
+        return "", plural(len(part.body), "op" if self._ops else "output")
+
+    @property
+    def contents(self) -> str:
+        """For a box of several things, the chief ones."""
+        body = self._part.body
+        if len(body) == 1:
+            scope = self._graph.calls[body[0].call].path
+            leaves = [self._graph.nodes[leaf] for leaf in self._taken(body) if body[0].kind != "module"]
+            return listing((paths.relative(n.name, scope) or f"{n.kind} {shape_text(n.shape)}" for n in leaves), 2)
+        names = Counter(self._kind(item) if item.path else self._op(item) for item in body)
+        chief = [name for name in names if name and name not in LAYOUT] or list(names)
+        chief.sort(key=lambda name: name not in ("Attention", "Linear", "Matmul", "Convolution"))
+        return ", ".join(chief[:3] + ["…"] * (len(names) > len(chief[:3])))
+
+    @property
+    def shape(self) -> str:
+        ends = [item for item in self._part.items if item.nodes][-1:]
+        node = self._graph.nodes[max(ends[0].nodes)] if ends else None
+        if node is None or node.shape is None:
+            return ""
+        if len(node.shapes) > 1 and len(set(node.shapes)) == 1:
+            return f"{len(node.shapes)} of {shape_text(node.shape)}"
+        return (shape_text(node.shape) if node.shape else "scalar") + (", …" if any(node.shapes[1:]) else "")
+
+    def _taken(self, items: Sequence[Item]) -> list[int]:
+        """The leaves that the items' ops take."""
+        leaf_of, nodes = self._outline.leaf_of, self._graph.nodes
+        inputs = (source for item in items for node in item.nodes for source in nodes[node].inputs)
+        return list(dict.fromkeys(leaf_of[source] for source in inputs if source in leaf_of))
+
+    def _parameters(self, items: Sequence[Item]) -> list[Parameter]:
+        """Those that the items own, frozen or not, and those that their ops take."""
+        found: dict[object, Parameter] = {}
+        for path in dict.fromkeys(item.path for item in items):
+            found.update((parameter.name, parameter) for parameter in self._outline.owned.get(path, ()))
+        for leaf in self._taken(items):
+            if (node := self._graph.nodes[leaf]).kind == "parameter":
+                found[node.name or leaf] = self._known.get(node.name) or Parameter(node.name, node.shape)
+        return list(found.values())
+
+    @cached_property
+    def parameters(self) -> list[Parameter]:
+        return self._parameters([item for copy in self._part.copies for item in copy])
+
+    @property
+    def size(self) -> str:
+        """The parameter count of one copy."""
+        own = self.parameters if len(self._part.copies) == 1 else self._parameters(self._part.items)
+        count = sum(numel(parameter.shape) for parameter in own)
+        return params_text(count) if count else ""
+
+    @property
+    def hiding(self) -> str:
+        for node in self._ops:
+            if note := _HIDING.get(op_name(node.name), "its ops are hidden" if node.hides else ""):
+                return note if len(self._ops) <= len(self._part.turns) else note.replace("its", "some")
+        return ""
+
+    @cached_property
+    def untrained(self) -> str:
+        """Why this loss trains none of its parameters, if so."""
+        if not self.parameters:
+            return ""
+        if not any(parameter.trainable for parameter in self.parameters):
+            return "frozen"
+        if not self._nodes:
+            return "not reached"
+        return "" if self.hiding or self._taken(self._part.items) else "not trained by this loss"
+
+    @cached_property
+    def gradient(self) -> float | None:
+        """The root mean square over its parameters' gradients."""
+        sized = [(p.gradient, numel(p.shape)) for p in self.parameters if p.gradient is not None]
+        if not sized:
+            return None
+        norm = math.hypot(*(math.inf if isinstance(norm, str) else norm for norm, _ in sized))
+        return norm / math.sqrt(min(max(1, sum(count for _, count in sized)), 10**30))
+
+    @cached_property
+    def memory(self) -> int:
+        return sum(self._graph.storages[index] for index in {index for node in self._ops for index in node.saved})
+
+    @property
+    def details(self) -> list[tuple[str, str]]:
+        part, optimizers = self._part, self._graph.model.optimizers
+        places = (item.path or self._graph.calls[item.call].path for copy in part.copies for item in copy)
+        ops = Counter(node.name for node in self._ops)
+        last: Node | None = self._graph.nodes[max(part.nodes)] if part.nodes else None
+        single = last if last and sum(len(item.children) or 1 for item in part.body) == 1 else None
+        held = {index for parameter in self.parameters for index in parameter.optimizers}
+        rows = {
+            "module": paths.summary(filter(None, places)),
+            "ops": listing((name if n == 1 else f"{name} ×{n}" for name, n in ops.most_common()), 8),
+            "output": listing(map(shape_text, last.shapes)) if last else "",
+            "dtype": listing(dtype for node in self._nodes for dtype in node.dtypes if dtype),
+            "attributes": ", ".join(f"{name}={value}" for name, value in single.attrs) if single else "",
+            "parameters": listing(map(_parameter_text, self.parameters), 8),
+            "optimizer": (listing(optimizers[i] for i in sorted(held)) or "none")
+            if optimizers and self.parameters
+            else "",
+            "gradient (RMS)": "" if self.gradient is None else f"{self.gradient:.2g}",
+            "saved for backward": bytes_text(self.memory) if self._graph.storages and self._ops else "",
+            "source": listing((node.source for node in self._ops if node.source), 3),
+        }
+        return [(name, value) for name, value in rows.items() if value]
+
+
+def _parameter_text(parameter: Parameter) -> str:
+    name = " = ".join((parameter.name or "unnamed", *parameter.aliases))
+    return f"{name} {shape_text(parameter.shape)}{'' if parameter.trainable else ' frozen'}"

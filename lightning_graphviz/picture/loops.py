@@ -1,0 +1,95 @@
+"""Finds the runs of sibling items that are equal and wired alike: stacks, loops and fans."""
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+from .. import paths
+from ..repeats import Stretch, find_repeats
+from .outline import Item, Outline
+
+_TRIES = 8  # of other phases and longer periods, for a stretch whose wiring does not repeat with its ops
+
+Wiring = list[tuple[int, int] | str]
+
+
+class Loop(NamedTuple):
+    start: int
+    period: int
+    turns: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.period * self.turns
+
+
+class _Siblings:
+    def __init__(self, outline: Outline, items: Sequence[Item]) -> None:
+        self.items, self.rank = items, outline.rank
+        self.position = {node: at for at, item in enumerate(items) for node in item.nodes}
+
+    def uses(self, start: int, period: int) -> list[int | None]:
+        return [use for item in self.items[start : start + period] for use in item.uses]
+
+    def wiring(self, start: int, period: int) -> Wiring:
+        """Where each input of a turn comes from: this turn, the one before, elsewhere or nowhere."""
+        wiring: Wiring = []
+        for use in self.uses(start, period):
+            at = -1 if use is None else self.position.get(use, -1)
+            if use is not None and at >= max(0, start - period):
+                wiring.append((at - start, self.rank[use] - self.items[at].start))
+            else:
+                wiring.append("nowhere" if use is None else "elsewhere")
+        return wiring
+
+    def leads_into(self, start: int, period: int) -> bool:
+        """Is this turn as the next, but for the state that it starts from, which may be constant?"""
+        began: dict[int | None, int | None] = {None: None}
+        first = zip(self.uses(start, period), self.wiring(start, period))
+        second = zip(self.uses(start + period, period), self.wiring(start + period, period))
+        for (use, wire), (next_use, next_wire) in zip(first, second):
+            internal = any(isinstance(w, tuple) and w[0] >= 0 for w in (wire, next_wire))
+            if wire != next_wire if internal else began.setdefault(next_use, use) != use:
+                return False
+        return True
+
+    def split(self, stretch: Stretch, period: int) -> list[Loop]:
+        start, stop, _ = stretch
+        phases = range(start, start + min(_TRIES, (stop - start) % period) + 1)
+        start = next((phase for phase in phases if self.leads_into(phase, period)), start)
+        loops: list[Loop] = []
+        for _, turns in groupby(range(start, stop - period + 1, period), lambda at: self.wiring(at, period)):
+            starts = list(turns)
+            loop = Loop(starts[0], period, len(starts))
+            if loops and loops[-1].turns == 1 and self.leads_into(loops[-1].start, period):
+                loop = Loop(loops.pop().start, period, loop.turns + 1)
+            loops.append(loop)
+        return [loop for loop in loops if self.is_worth_folding(loop)]
+
+    def is_worth_folding(self, loop: Loop) -> bool:
+        """`q_proj, k_proj, v_proj` read better apart, as do two or three small things."""
+        if loop.turns < 2 or loop.turns >= 5:
+            return loop.turns >= 5
+        items = self.items[loop.start : loop.stop]
+        alike = all(paths.pattern(a.path) == paths.pattern(b.path) for a, b in zip(items, items[loop.period :]))
+        blocks = any(child.kind == "module" for item in items for child in item.children)
+        modules = sum(item.kind == "module" for item in items)
+        return alike and (blocks or modules >= 6 or all(item.kind == "idle" for item in items))
+
+
+def _covered(loops: list[Loop]) -> int:
+    return sum(loop.stop - loop.start for loop in loops)
+
+
+def find_loops(outline: Outline, items: Sequence[Item]) -> Iterator[Loop]:
+    stretches = find_repeats([item.key for item in items])
+    siblings = _Siblings(outline, items if stretches else ())
+    for stretch in stretches:
+        best: list[Loop] = []
+        for multiple in range(1, min(_TRIES, stretch.turns // 2) + 1):
+            loops = siblings.split(stretch, stretch.period * multiple)
+            if _covered(loops) > 1.25 * _covered(best):
+                best = loops
+            if _covered(best) > 0.8 * (stretch.stop - stretch.start):
+                break
+        yield from best

@@ -1,0 +1,38 @@
+"""What a picture must point out and never fold away: findings and changes."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from .. import paths
+from ..graph import Finding, Graph
+
+
+class Mark(NamedTuple):
+    kind: Literal["warning", "added", "removed", "changed"]
+    text: str
+
+
+@dataclass
+class Marks:
+    nodes: dict[int, Mark] = field(default_factory=dict)
+    paths: dict[str, Mark] = field(default_factory=dict)  # for modules that have no node
+    edges: dict[tuple[int, int], str] = field(default_factory=dict)  # added or removed
+    quiet: bool = False  # fold away all that has no mark
+
+    def of_path(self, path: str) -> Mark | None:
+        """The mark on a module or on one above it."""
+        return next((self.paths[step] for step in paths.lineage(path) if step in self.paths), None)
+
+
+def mark_findings(graph: Graph, findings: Iterable[Finding]) -> Marks:
+    warnings = [finding for finding in findings if finding.severity == "warning"]
+    marks = Marks(paths={subject: Mark("warning", f.code) for f in warnings if not f.places for subject in f.subjects})
+    if marks.paths:
+        of_call = [marks.of_path(call.path) for call in graph.calls]
+        for index, node in enumerate(graph.nodes):
+            if mark := of_call[node.call] or (marks.of_path(node.name) if node.kind == "parameter" else None):
+                marks.nodes[index] = mark
+    for finding in warnings:
+        marks.nodes.update((node, Mark("warning", finding.code)) for name, node in finding.places if name == graph.name)
+    return marks

@@ -1,0 +1,145 @@
+"""The graph as a tree of module calls and ops, in which equal subtrees have equal keys."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from .. import paths
+from ..graph import Graph, Parameter
+from ..inference import weights
+from ..ops import is_extent, op_name
+from .marks import Mark, Marks
+
+
+@dataclass(slots=True, eq=False)
+class Item:
+    """An op with its weights, a tensor at the rim, a module call, or an `idle` module that has no node."""
+
+    kind: Literal["op", "tensor", "module", "idle"]
+    key: int  # equal for items that may fold together
+    shaped: int  # the same, counting activation shapes
+    nodes: Sequence[int] = ()  # an op comes last, after its weights
+    uses: Sequence[int | None] = ()  # each input from outside the item, weights apart
+    path: str = ""
+    call: int = 0
+    children: Sequence[Item] = ()
+    start: int = 0  # the rank of its first op
+    mark: Mark | None = None  # of an idle item
+
+
+class Outline:
+    """`apart` keeps blocks with different parameters from folding, for a picture of their differences."""
+
+    def __init__(self, graph: Graph, marks: Marks, *, apart: bool = False) -> None:
+        self.graph, self.marks, self._apart = graph, marks, apart
+        self.leaf_of = weights(graph)
+        self.kinds = dict(graph.model.modules)
+        self.owned: dict[str, list[Parameter]] = {}
+        for parameter in graph.model.parameters:
+            for step in {s for name in (parameter.name, *parameter.aliases) for s in paths.lineage(name)}:
+                self.owned.setdefault(step, []).append(parameter)
+        self.rank: dict[int, int] = {}  # an op's place in the order of running, weights apart
+        self._keys: dict[Hashable, int] = {}
+        self._owned_keys: dict[str, int] = {}
+        self._times_called = Counter(call.path for call in graph.calls)
+        members = self._ops()
+        idle = self._idle()
+        for index in reversed(range(len(graph.calls))):  # a call comes after its parent
+            if members[index] or not index:
+                members[index].sort(key=lambda item: item.start)
+                self.root = self._module(index, idle.get(index, []) + members[index])
+                if index:
+                    members[graph.calls[index].parent].append(self.root)
+
+    def _key(self, *parts: Hashable) -> int:
+        return self._keys.setdefault(parts, len(self._keys))
+
+    def _ops(self) -> list[list[Item]]:
+        """Each call's own ops. A weight goes with its first consumer."""
+        nodes, marked = self.graph.nodes, self.marks.nodes
+        members: list[list[Item]] = [[] for _ in self.graph.calls]
+        consumed = {source for node in nodes for source in node.inputs}
+        placed: set[int] = set()
+        for index, node in enumerate(nodes):
+            if index in self.leaf_of and index in consumed:
+                continue
+            held, uses, takes = [index], [], []
+            for source in node.inputs:
+                if source is None or source not in self.leaf_of:
+                    uses.append(source)
+                    continue
+                leaf = self.leaf_of[source]
+                takes.append((len(uses), nodes[leaf].shape, marked.get(leaf), leaf if self._apart else 0))
+                while source is not None and source not in placed:
+                    placed.add(source)
+                    held.append(source)
+                    source = next(iter(nodes[source].inputs), None)
+            name = node.name if node.kind == "op" else node.kind
+            settings = tuple(a for a in node.attrs if not is_extent(op_name(name), a[0])) if node.attrs else ()
+            key = self._key(name, settings, node.dtypes, len(uses), tuple(takes), marked.get(index), len(node.hides))
+            shaped = self._key(key, node.shapes, node.slots if len(node.slots) < 8 else ())
+            self.rank[index] = start = len(self.rank)
+            kind: Literal["op", "tensor"] = "op" if node.kind == "op" else "tensor"
+            members[node.call].append(Item(kind, key, shaped, held[::-1], uses, call=node.call, start=start))
+        return members
+
+    def _idle(self) -> dict[int, list[Item]]:
+        """The largest modules that have parameters and no node, each under the nearest call that can hold it."""
+        graph = self.graph
+        live = {self.graph.calls[call].path for call in {node.call for node in graph.nodes}}
+        hidden = {path for node in graph.nodes for path in node.hides}
+        leaves = {name for node in graph.nodes if node.kind == "parameter" for name in (node.name, *node.aliases)}
+        active = {"", *(step for path in live | hidden | leaves for step in paths.lineage(path))}
+        trained = {"", *map(paths.parent, leaves)}
+        once = {call.path: index for index, call in enumerate(graph.calls) if self._times_called[call.path] == 1}
+        found: dict[str, Mark | None] = {}
+        for parameter in graph.model.parameters:
+            steps = list(paths.lineage(parameter.name))
+            if not steps or parameter.name in leaves or not hidden.isdisjoint(steps):
+                continue
+            top = [step for step in steps if step not in active][-1:] or steps[:1]
+            if top[0] != parameter.name or (parameter.trainable and paths.parent(top[0]) in trained):
+                found[top[0]] = found.get(top[0]) or self.marks.of_path(parameter.name)
+        idle: dict[int, list[Item]] = {}
+        for path, mark in found.items():
+            call = next((once[step] for step in paths.lineage(path) if step in once), 0)
+            key = self._key("idle", self.kinds.get(path), self._owned_key(path), mark)
+            idle.setdefault(call, []).append(Item("idle", key, key, path=path, call=call, mark=mark))
+        return idle
+
+    def _owned_key(self, path: str) -> int:
+        if path not in self._owned_keys:
+            owned = tuple((p.shape, p.trainable) for p in self.owned.get(path, ()))
+            self._owned_keys[path] = self._key(owned, path if self._apart and owned else "")
+        return self._owned_keys[path]
+
+    def _module(self, index: int, children: list[Item]) -> Item:
+        call = self.graph.calls[index]
+        nodes = [node for child in children for node in child.nodes]
+        start = min((child.start for child in children if child.nodes), default=0)
+        inside = set(nodes)
+        every = [use for child in children for use in child.uses]
+        wiring = tuple(self.rank[use] - start if use is not None and use in inside else -1 for use in every)
+        own = self._key(call.kind, wiring, self._owned_key(call.path))
+        shaped = self._key(own, *(child.shaped for child in children))
+        # Two modules differ if their shapes do. One module, called in a loop, may see a growing input.
+        key = shaped if self._times_called[call.path] == 1 else self._key(own, *(child.key for child in children))
+        uses = [use for use in every if use not in inside]
+        return Item("module", key, shaped, nodes, uses, call.path, index, children, start)
+
+    def marks_in(self, items: Iterable[Item]) -> tuple[list[Mark], bool]:
+        """The marks among some items, and whether all of them have one and the same."""
+        if not self.marks.nodes and not self.marks.paths:
+            return [], False
+        found: list[Mark | None] = []
+        stack = list(items)
+        while stack:
+            item = stack.pop()
+            stack += item.children
+            if item.kind != "module":
+                found += [self.marks.nodes[n] for n in item.nodes if n in self.marks.nodes] or [item.mark]
+        distinct = list(dict.fromkeys(found))
+        return [mark for mark in distinct if mark], len(distinct) == 1

@@ -1,0 +1,82 @@
+"""Colours. They are tints of the Okabe-Ito set, and each meaning also has a word or a line style."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+from ..text import bytes_text
+from .view import Box, View
+
+
+class Paint(NamedTuple):
+    fill: str
+    line: str
+    legend: str = ""
+    text: str = "#1B1F24"
+    dashed: bool = False
+
+
+MUTED = "#555E68"
+ROLES = {
+    "trained": Paint("#D3E8F7", "#0072B2", "trained"),
+    "op": Paint("#FFFFFF", "#7B848E", "no parameters"),
+    "untrained": Paint("#E6E6E6", "#8F8F8F", "not trained", MUTED, dashed=True),
+    "hidden": Paint("#FBF6C4", "#8C8000", "ops hidden"),
+    "output": Paint("#C6EBDD", "#007A59", "output"),
+    "input": Paint("#FFFFFF", "#7B848E", dashed=True),
+}
+MARKS = {
+    "warning": Paint("#FCE0CC", "#C24E00", "! finding"),
+    "added": Paint("#C2E2F7", "#0072B2", "+ added"),
+    "removed": Paint("#FCE0CC", "#C24E00", "− removed", dashed=True),
+    "changed": Paint("#FBF3B0", "#8C7400", "~ changed"),
+}
+UNCHANGED = Paint("#F6F7F8", "#AAB1B8", "unchanged", MUTED)
+_RAMP = ["#FFFFCC", "#C7E9B4", "#7FCDBB", "#41B6C4", "#225EA8"]  # ColorBrewer's YlGnBu: light to dark
+
+
+class Painter:
+    """Paints a view's boxes by their kind, their gradient or their saved memory."""
+
+    def __init__(self, view: View, color: str) -> None:
+        self._color = color
+        self._text: Callable[[float], str] = (lambda v: bytes_text(round(v))) if color == "memory" else "{:.1e}".format
+        values = [value for value in map(self._value, view.boxes) if value and math.isfinite(value)]
+        self._high = math.log10(max(values, default=1))
+        # At least one decade for each shade of gradient, so that an even model looks even.
+        self._span = max(self._high - math.log10(min(values, default=1)), 4 if color == "gradient" else 1)
+        self._scaled = bool(values)
+
+    def _value(self, box: Box) -> float | None:
+        if self._color == "memory":
+            return box.labels.memory or None
+        return box.labels.gradient if self._color == "gradient" else None
+
+    def _shade(self, step: int) -> Paint:
+        value = 10 ** (self._high - self._span * (1 - step / (len(_RAMP) - 1)))
+        return Paint(_RAMP[step], MUTED, self._text(value), "#FFFFFF" if step == len(_RAMP) - 1 else "#1B1F24")
+
+    def note(self, box: Box) -> str:
+        """The number behind a box's shade."""
+        value = self._value(box)
+        return "" if value is None else f"{'saves' if self._color == 'memory' else 'gradient'} {self._text(value)}"
+
+    def paint(self, box: Box) -> Paint:
+        marks, value = box.part.marks[0], self._value(box)
+        if value is not None and math.isfinite(value):
+            level = 1 - (self._high - math.log10(value)) / self._span if value else 0
+            return self._shade(round(level * (len(_RAMP) - 1)))
+        if marks:
+            return MARKS[marks[0].kind if len({mark.kind for mark in marks}) == 1 else "changed"]
+        if box.part.tree.outline.marks.quiet:
+            return UNCHANGED
+        if self._color != "kind" and box.role not in ("untrained", "output"):
+            return ROLES["op"]._replace(legend="not measured" if box.labels.parameters else "")
+        return ROLES[box.role]
+
+    def legend(self, view: View) -> list[Paint]:
+        used = set(map(self.paint, view.boxes))
+        ramp = [self._shade(step) for step in range(len(_RAMP))] if self._scaled else []
+        return ramp + [
+            paint for paint in (*ROLES.values(), *MARKS.values(), UNCHANGED) if paint in used and paint.legend
+        ]
