@@ -1,0 +1,7 @@
+"""`python -m lightning_graphviz`."""
+
+import sys
+
+from .cli import main
+
+sys.exit(main())

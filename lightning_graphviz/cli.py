@@ -1,0 +1,181 @@
+"""The `lightning-graphviz` command. Exit status 0: fine or same; 1: differences or warnings; 2: could not run."""
+
+import argparse
+import json
+import os
+import sys
+from collections.abc import Sequence
+from typing import TextIO
+
+from .compare import diff, output
+from .compare.sweep import Group, sweep
+from .errors import GraphError, explain
+from .graph import Capture
+from .picture.options import COLORS
+from .storage.load import load
+from .storage.report import graph_line, summary_json, training_table
+from .text import listing, plural, printable
+
+_STYLES = {
+    "bold": "1",
+    "note": "2",
+    "warning": "31",
+    "finding": "31",
+    "removed": "31",
+    "unreached": "31",
+    "added": "32",
+}
+
+
+def _print(text: str = "", style: str = "", stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    text = printable(text).encode(stream.encoding or "utf-8", "backslashreplace").decode(stream.encoding or "utf-8")
+    coloured = style and stream.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    print(f"\033[{_STYLES.get(style, '33')}m{text}\033[0m" if coloured else text, file=stream)
+
+
+def _print_findings(capture: Capture) -> None:
+    for finding in capture.findings:
+        _print(f"{finding.severity} {finding}", finding.severity)
+    if capture.model.optimizers is None and not capture.findings:
+        _print("No findings are stored here: they come from the callback.", "note")
+    elif not capture.warnings:
+        _print("No warnings.")
+
+
+def _show(args: argparse.Namespace) -> int:
+    capture = load(args.path)
+    if args.json:
+        print(json.dumps(summary_json(capture), indent=2))
+        return 0
+    _print(f"step {capture.step}, fingerprint {capture.fingerprint}", "bold")
+    for graph in capture.graphs:
+        _print(f"  {graph_line(graph)}")
+    _print()
+    if rows := training_table(capture):
+        table = [("modules", "size", "reached by", "updated by"), *rows]
+        widths = [max(map(len, column)) for column in zip(*table)]
+        for row in table:
+            _print("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" if row is table[0] else "")
+        _print()
+    _print_findings(capture)
+    for limit in capture.limits:
+        _print(limit, "note")
+    return 0
+
+
+def _check(args: argparse.Namespace) -> int:
+    capture = load(args.path)
+    _print_findings(capture)
+    return 1 if capture.warnings else 0
+
+
+def _render(args: argparse.Namespace) -> int:
+    view = {name: getattr(args, name) for name in ("module", "depth", "max_boxes", "complete", "color")}
+    capture = load(args.path)
+    if args.loss or len(capture.graphs) == 1 or args.output.lower().endswith(".json"):
+        capture.save(args.output, loss=args.loss, **view)
+        return 0
+    capture.save(args.output, loss=capture.graphs[0].name, **view)
+    others = ", ".join(graph.name for graph in capture.graphs[1:])
+    _print(f"Drew the loss {capture.graphs[0].name}. With --loss, choose another: {others}", stream=sys.stderr)
+    return 0
+
+
+def _diff(args: argparse.Namespace) -> int:
+    changes = diff(args.a, args.b)
+    if args.output:
+        changes.save(args.output)
+    if args.json:
+        print(json.dumps(output.to_json(changes), indent=2))
+    else:
+        _print(changes.headline, "bold")
+        for kind, text in changes.lines():
+            _print(f"  {text}", kind)
+    return 1 if changes else 0
+
+
+def _progress(done: int, total: int) -> None:
+    if sys.stderr.isatty():
+        print(f"\rreading run {done} of {total}", end="\r\033[K" if done == total else "", file=sys.stderr, flush=True)
+    elif done % 50 == 0:
+        print(f"read {done} of {total} runs", file=sys.stderr)
+
+
+def _group_json(group: Group) -> dict[str, object]:
+    changes = None if group.diff is None else output.to_json(group.diff)
+    return {"fingerprint": group.fingerprint, "runs": group.runs, "warnings": group.warnings, "diff": changes}
+
+
+def _runs(args: argparse.Namespace) -> int:
+    groups, damaged = sweep(args.logdir, _progress)
+    for name, reason in damaged.items():
+        _print(f"warning: passed over {name}: {reason}", "warning", sys.stderr)
+    if not groups:
+        raise GraphError(f"no run in {args.logdir} could be read")
+    if args.json:
+        print(json.dumps({"groups": list(map(_group_json, groups)), "damaged": damaged}, indent=2))
+    for group in [] if args.json else groups:
+        warned = f", {plural(group.warnings, 'warning')}" if group.warnings else ""
+        _print(f"{group.fingerprint}  {plural(len(group.runs), 'run')}{warned}: {listing(group.runs, 12)}", "bold")
+        for kind, text in () if group.diff is None else group.diff.lines():
+            _print(f"  {text}", kind)
+    return 1 if len(groups) > 1 else 0
+
+
+def _view(args: argparse.Namespace) -> int:
+    from .explorer.serve import serve  # only this command needs a web server
+
+    serve(args.path, args.port, browse=not args.no_browser)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="lightning-graphviz", description="Read, draw and compare saved autograd graphs."
+    )
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(name: str, run: object, about: str, *places: str, as_json: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=about, description=about)
+        sub.set_defaults(run=run)
+        for place in places:
+            kinds = "a folder of runs" if place == "logdir" else "a run folder, a file in it, or a torchviz file"
+            sub.add_argument(place, metavar=place.upper(), help=kinds)
+        if as_json:
+            sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub
+
+    command("show", _show, "summary and findings", "path", as_json=True)
+    command("check", _check, "findings only; exits 1 on a warning", "path")
+    render = command("render", _render, "draw any view from the record", "path")
+    render.add_argument("-o", "--output", required=True, metavar="FILE", help=".svg, .png, .pdf, .dot or .json")
+    render.add_argument("--loss", help="which loss, where there are several")
+    render.add_argument("--module", help="draw only this module")
+    render.add_argument("--depth", type=int, help="open modules down to this depth")
+    render.add_argument("--max-boxes", type=int, help="the budget (default: 60)")
+    render.add_argument("--complete", action="store_true", help="draw every node, as torchviz does")
+    render.add_argument("--color", choices=COLORS, default="kind", help="what the colours show")
+    compare = command("diff", _diff, "what changed from A to B; exits 1 if anything did", "a", "b", as_json=True)
+    compare.add_argument("-o", "--output", metavar="FILE", help="a picture (.svg, .png, .pdf) or a report (.html)")
+    command("runs", _runs, "which runs share a graph; exits 1 if not all do", "logdir", as_json=True)
+    view = command("view", _view, "explore saved graphs in a browser", "path")
+    view.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: any free one)")
+    view.add_argument("--no-browser", action="store_true", help="only print the address")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(argv)
+    try:
+        status: int = args.run(args)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as in `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:  # a traceback would exit 1, which means "differences"
+        _print(f"lightning-graphviz: {explain(error)}", stream=sys.stderr)
+        return 2
+    return status

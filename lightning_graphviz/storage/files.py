@@ -1,0 +1,93 @@
+"""Files, local or remote, through fsspec. Every write is atomic."""
+
+import os
+import posixpath
+import secrets
+from contextlib import suppress
+from typing import Any
+
+from fsspec.core import url_to_fs
+from fsspec.implementations.local import LocalFileSystem
+
+
+class Place:
+    """A path on some file system."""
+
+    def __init__(self, url: str, fs: Any = None) -> None:
+        if fs is None and "://" not in url:  # fsspec would read `::` in a plain path as a chain of protocols
+            fs, url = LocalFileSystem(), os.path.abspath(os.path.expanduser(url)).replace(os.sep, "/")
+        elif fs is None:
+            fs, url = url_to_fs(url)
+        self.fs: Any = fs
+        self.path: str = url
+        self.is_local = isinstance(self.fs, LocalFileSystem)
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(posixpath.join(self.path, name), self.fs)
+
+    def __str__(self) -> str:
+        if not self.is_local:
+            return str(self.fs.unstrip_protocol(self.path))
+        return os.path.normpath(self.path).removeprefix(os.getcwd() + os.sep)
+
+    @property
+    def name(self) -> str:
+        return str(posixpath.basename(self.path))
+
+    @property
+    def parent(self) -> "Place":
+        return Place(posixpath.dirname(self.path), self.fs)
+
+    def is_file(self) -> bool:
+        return bool(self.fs.isfile(self.path))
+
+    def is_folder(self) -> bool:
+        return bool(self.fs.isdir(self.path))
+
+    def folders(self) -> list["Place"]:
+        """The folders in this one, links followed; none where it can't be listed."""
+        try:
+            if self.is_local:
+                with os.scandir(self.path) as entries:
+                    names = [entry.name for entry in entries if entry.is_dir()]
+            else:
+                self.fs.invalidate_cache(self.path)
+                listed = [e["name"].rstrip("/") for e in self.fs.ls(self.path, detail=True) if e["type"] == "directory"]
+                names = [posixpath.basename(name) for name in listed if name != self.path]
+        except OSError:
+            return []
+        return [self / name for name in sorted(names)]
+
+    def write(self, data: bytes) -> None:
+        if not self.is_local and self.fs.async_impl:  # an object store shows an object whole or not at all
+            self.fs.pipe_file(self.path, data)
+            return
+        self.fs.makedirs(self.parent.path, exist_ok=True)
+        draft = self.parent / f".{secrets.token_hex(6)}.tmp"
+        try:
+            self.fs.pipe_file(draft.path, data)
+            (os.replace if self.is_local else self.fs.mv)(draft.path, self.path)
+        except BaseException:
+            with suppress(OSError):
+                self.fs.rm_file(draft.path)
+            raise
+
+    def claim(self) -> bool:
+        """Make this folder ours, unless it is another's. Of two that race for it, one wins."""
+        try:
+            if self.is_local:
+                os.makedirs(self.parent.path, exist_ok=True)
+            elif self.fs.exists(self.path):
+                return False
+            else:
+                self.fs.makedirs(self.path, exist_ok=True)
+        except FileExistsError as error:
+            raise NotADirectoryError(f"{error.filename} is a file, not a folder") from None
+        try:
+            if self.is_local:
+                os.mkdir(self.path)
+            else:
+                self.fs.pipe_file((self / ".claim").path, b"", mode="create")
+        except FileExistsError:
+            return False
+        return True

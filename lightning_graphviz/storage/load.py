@@ -1,0 +1,91 @@
+"""`load`: finds the capture that a path means, and reads it whatever its encoding."""
+
+import codecs
+import os
+import re
+
+from ..errors import GraphError
+from ..graph import Capture
+from ..text import listing
+from . import dotfile, record
+from .files import Place
+from .runs import GRAPHS, Run, find_runs
+from .torchviz import read_graph
+
+_MARKS = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
+_BESIDE_A_RECORD = (".svg", ".png", ".pdf", ".md", ".html")
+
+
+def load(path: str | os.PathLike[str]) -> Capture:
+    """Read a run folder, any folder or file below one, a checkpoint's path, a record or a torchviz file.
+
+    Of a run's several captures this gives the first; for a checkpoint, the one that held at its step.
+    """
+    return load_at(path, 0)
+
+
+def load_at(path: str | os.PathLike[str], step: int) -> Capture:
+    name = os.fspath(path)
+    try:
+        return _load(Place(name), step)
+    except (OSError, ValueError, ImportError) as error:  # fsspec gives the last two for a URL that it can't open
+        reason = error.strerror if isinstance(error, OSError) and error.strerror else error
+        raise GraphError(f"cannot load {name}: {reason}") from None
+
+
+def _load(place: Place, step: int) -> Capture:
+    if place.name.endswith(".ckpt"):  # never opened: it is a pickle
+        if not place.fs.exists(place.path):
+            raise GraphError("there is no such checkpoint")
+        saved = re.search(r"step=([0-9]+)", place.name)
+        return read_file(one_run(place.parent).at(int(saved[1]) - 1 if saved else 2**63))
+    if place.is_folder():
+        return read_file(one_run(place).at(step))
+    if not place.is_file():
+        raise GraphError("there is no such file or folder")
+    folder = place.parent
+    if place.name != record.FILE_NAME and (folder / record.FILE_NAME).is_file() and folder.name.startswith("step="):
+        capture = read_file(folder / record.FILE_NAME)
+        if place.name.endswith(_BESIDE_A_RECORD) or place.name in [f"{graph.name}.dot" for graph in capture.graphs]:
+            return capture
+    in_run = (folder / GRAPHS).is_folder() or (folder / "checkpoints" / GRAPHS).is_folder()
+    if in_run and ("tfevents" in place.name or place.name.endswith((".yaml", ".csv", ".log"))):
+        return read_file(one_run(folder).at(step))
+    return read_file(place)
+
+
+def one_run(folder: Place) -> Run:
+    runs = find_runs(folder)
+    runs = [run for run in runs if not run.rank] or runs
+    if not runs:
+        raise GraphError(f"there is no {record.FILE_NAME} in {folder} or below it")
+    if len(runs) > 1:
+        raise GraphError(f"it holds {len(runs)} runs; choose one of {listing(str(run.at(0).parent) for run in runs)}")
+    return runs[0]
+
+
+def _text(data: bytes) -> str:
+    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    if encoding is None and b"\0" in data[:2]:
+        encoding = "utf-16-le" if data[0] else "utf-16-be"
+    try:
+        text = data.decode(encoding or "utf-8-sig")
+    except UnicodeDecodeError:
+        text = data.decode(encoding or "cp1252", errors="replace")  # what older Windows tools write
+    return re.sub(r"\r+\n?", "\n", text) if "\r" in text else text
+
+
+def read_file(place: Place) -> Capture:
+    if place.fs.size(place.path) > record.MOST_BYTES:
+        raise GraphError(f"it is larger than {record.MOST_BYTES // 2**20} MiB")
+    data = place.fs.cat_file(place.path)
+    if data.startswith(b'{"format"'):
+        return record.decode(data)
+    text = _text(data)
+    if not text.strip():
+        raise GraphError("the file is empty")
+    if text.lstrip().startswith("{") and not dotfile.has_digraph(text):
+        return record.decode(text)
+    if not dotfile.has_digraph(text):
+        raise GraphError("it is neither a capture's record nor a DOT digraph")
+    return record.checked(Capture((read_graph(dotfile.parse(text)),)))

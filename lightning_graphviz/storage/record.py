@@ -1,0 +1,66 @@
+"""`capture.json`: a Capture with a format version (docs/format.md)."""
+
+import msgspec
+from msgspec.structs import replace
+
+from ..errors import GraphError
+from ..graph import Capture, Model
+
+FORMAT = "lightning-graphviz"
+VERSION = 1
+FILE_NAME = "capture.json"
+
+# What readers accept. Real models stay far below each.
+MOST_BYTES = 512 * 2**20
+MOST_NODES = 2_000_000
+MOST_NESTING = 2_000  # of module calls, of the parts of a name, and of a DOT file's subgraphs
+
+
+class _Header(msgspec.Struct):
+    format: str
+    version: int
+
+
+class _Record(_Header):
+    capture: Capture
+
+
+def encode(capture: Capture) -> bytes:
+    graphs = tuple(replace(graph, model=Model()) for graph in capture.graphs)  # they share the capture's
+    return msgspec.json.encode(_Record(FORMAT, VERSION, replace(capture, graphs=graphs))) + b"\n"
+
+
+def decode(data: bytes | str) -> Capture:
+    try:
+        header = msgspec.json.decode(data, type=_Header)
+        if header.format != FORMAT or header.version < 1:
+            raise GraphError("it is JSON, but no record of a capture")
+        if header.version > VERSION:
+            raise GraphError(
+                f"its format version is {header.version} and this release reads up to {VERSION}; "
+                "upgrade lightning-graphviz"
+            )
+        capture = msgspec.json.decode(data, type=_Record).capture
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise GraphError(f"the record is damaged or cut off ({error})") from None
+    return checked(replace(capture, graphs=tuple(replace(graph, model=capture.model) for graph in capture.graphs)))
+
+
+def checked(capture: Capture) -> Capture:
+    """The capture, if it is sound and within the limits."""
+    if sum(len(graph.nodes) for graph in capture.graphs) > MOST_NODES:
+        raise GraphError(f"it has more than {MOST_NODES:,} nodes")
+    capture.lint()
+    names = [name for parameter in capture.model.parameters for name in (parameter.name, *parameter.aliases)]
+    names += [path for path, _ in capture.model.modules]
+    deepest = 0
+    for graph in capture.graphs:
+        depths = [0]
+        for call in graph.calls[1:]:
+            depths.append(depths[call.parent] + 1)
+        deepest = max(deepest, *depths)
+        names += [call.path for call in graph.calls]
+        names += [name for node in graph.nodes if node.kind == "parameter" for name in (node.name, *node.aliases)]
+    if max(deepest, *(name.count(".") for name in names)) > MOST_NESTING:
+        raise GraphError(f"its modules are nested more than {MOST_NESTING:,} deep")
+    return capture

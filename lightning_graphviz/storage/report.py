@@ -1,0 +1,86 @@
+"""A capture in words: `report.md`, and the summary that the command line and the page give."""
+
+from typing import NamedTuple
+
+from .. import paths
+from ..graph import Capture, Finding, Graph, Parameter, numel
+from ..text import listing, markdown, params_text, plural
+
+_MOST_ROWS = 40
+
+
+class Row(NamedTuple):
+    """Modules that the same losses reach and the same optimizers update."""
+
+    modules: str
+    size: str
+    losses: str
+    optimizers: str
+
+
+def _reaches(graph: Graph) -> set[str]:
+    hidden = {path for node in graph.nodes for path in node.hides}
+    behind = (p.name for p in graph.model.parameters if p.trainable and not hidden.isdisjoint(paths.lineage(p.name)))
+    return {node.name for node in graph.nodes if node.kind == "parameter"}.union(behind if hidden else ())
+
+
+def training_table(capture: Capture) -> list[Row]:
+    """Which loss reaches which module, and which optimizer updates it."""
+    model = capture.model
+    reached = {graph.name: _reaches(graph) for graph in capture.graphs}
+    measured = any(parameter.gradient is not None for parameter in model.parameters)
+    groups: dict[tuple[str, str], list[Parameter]] = {}
+    for p in model.parameters:
+        # Compiled code is linked also to parameters that it sends no gradient.
+        losses = [
+            name for name, names in reached.items() if p.name in names and (p.gradient is not None or not measured)
+        ]
+        held = "unknown" if model.optimizers is None else ", ".join(model.optimizers[i] for i in p.optimizers)
+        groups.setdefault((", ".join(losses) or ("none" if p.trainable else "frozen"), held or "none"), []).append(p)
+    rows = []
+    for (losses_text, held), members in groups.items():
+        names = {p.name for p in members}
+        modules = paths.cover((p.name for p in members), (p.name for p in model.parameters if p.name not in names))
+        rows.append(
+            Row(paths.summary(modules, 8), params_text(sum(numel(p.shape) for p in members)), losses_text, held)
+        )
+    return rows[:_MOST_ROWS] + [Row(f"{len(rows) - _MOST_ROWS} more rows", "", "", "")] * (len(rows) > _MOST_ROWS)
+
+
+def graph_line(graph: Graph) -> str:
+    return f"{graph.name}: {plural(graph.ops, 'op')}, {plural(graph.leaves, 'leaf', 'leaves')}"
+
+
+def finding_json(finding: Finding) -> dict[str, object]:
+    return {
+        "code": finding.code,
+        "severity": finding.severity,
+        "subjects": list(finding.subjects),
+        "message": finding.message,
+    }
+
+
+def summary_json(capture: Capture) -> dict[str, object]:
+    return {
+        "fingerprint": capture.fingerprint,
+        "step": capture.step,
+        "rank": capture.rank,
+        "graphs": [
+            {"name": g.name, "ops": g.ops, "leaves": g.leaves, "fingerprint": g.fingerprint} for g in capture.graphs
+        ],
+        "findings": list(map(finding_json, capture.findings)),
+        "limits": list(capture.limits),
+    }
+
+
+def report_markdown(capture: Capture) -> str:
+    lines = [f"# Autograd graph at step {capture.step}", ""]
+    lines += [f"Fingerprint `{capture.fingerprint}`. {markdown(listing(map(graph_line, capture.graphs), 16))}.", ""]
+    findings = [f"- **{f.severity}** `{f.code}`: {markdown(f.message)}" for f in capture.findings]
+    lines += ["## Findings", "", *(findings or ["None."]), ""]
+    if rows := training_table(capture):
+        lines += ["## What trains what", "", "| modules | size | reached by | updated by |", "|---|---|---|---|"]
+        lines += [*(f"| {' | '.join(map(markdown, row))} |" for row in rows), ""]
+    if capture.limits:
+        lines += ["## What this capture could not see", "", *(f"- {markdown(limit)}" for limit in capture.limits), ""]
+    return "\n".join(lines)

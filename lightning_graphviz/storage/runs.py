@@ -1,0 +1,74 @@
+"""The run folder: `graphs/[rank=R/]step=S[-vN]/capture.json`."""
+
+import re
+from dataclasses import dataclass, field
+from itertools import count
+
+from .files import Place
+from .record import FILE_NAME
+
+GRAPHS = "graphs"
+
+_STEP = re.compile(r"step=([0-9]+)(?:-v([0-9]+))?")
+_RANK = re.compile(r"rank=([0-9]+)")
+_MOST_DEPTH = 8  # below the folder given; it also ends a loop of links
+
+
+def rank_folder(folder: Place, rank: int) -> Place:
+    return folder / f"rank={rank}" if rank else folder
+
+
+def _step_folder(folder: Place, step: int, version: int) -> Place:
+    return folder / (f"step={step}-v{version}" if version else f"step={step}")
+
+
+def claim(folder: Place, step: int, version: int) -> tuple[Place, int]:
+    """A step's folder that is no other run's, with the first suffix from `version` on that is free."""
+    return next((place, v) for v in count(version) if (place := _step_folder(folder, step, v)).claim())
+
+
+@dataclass
+class Run:
+    """The captures of one rank of one `fit`."""
+
+    folder: Place
+    version: int
+    rank: int
+    steps: dict[int, Place] = field(default_factory=dict)  # to each capture.json
+
+    def at(self, step: int) -> Place:
+        """The capture that held at a step."""
+        return self.steps[max((s for s in self.steps if s <= step), default=min(self.steps))]
+
+    def name(self, root: Place) -> str:
+        """As short as tells it from the others below `root`, such as `version_3` or `version_3 rank 1`."""
+        parts = self.folder.path.removeprefix(root.path).strip("/").split("/")
+        while parts and parts[-1] in (GRAPHS, "checkpoints", ""):
+            parts.pop()
+        words = [
+            "/".join(parts) or root.name,
+            f"-v{self.version}" if self.version else "",
+            f"rank {self.rank}" if self.rank else "",
+        ]
+        return " ".join(filter(None, words))
+
+
+def natural(name: str) -> list[tuple[int, str]]:
+    """A key by which version_9 comes before version_10."""
+    return [(len(part), part) if part.isdecimal() else (0, part) for part in re.split("([0-9]+)", name)]
+
+
+def find_runs(root: Place) -> list[Run]:
+    runs: dict[tuple[str, int, int], Run] = {}
+    pending = [(root, 0)]
+    while pending:
+        folder, depth = pending.pop()
+        step = _STEP.fullmatch(folder.name)
+        if (folder / FILE_NAME).is_file():
+            home, rank = (folder.parent, _RANK.fullmatch(folder.parent.name)) if step else (folder, None)
+            run = Run(home.parent if rank else home, int(step[2] or 0) if step else 0, int(rank[1]) if rank else 0)
+            run = runs.setdefault((run.folder.path, run.version, run.rank), run)
+            run.steps[int(step[1]) if step else 0] = folder / FILE_NAME
+        elif depth < _MOST_DEPTH:
+            pending += [(below, depth + 1) for below in folder.folders() if not below.name.startswith(".")]
+    return [runs[key] for key in sorted(runs, key=lambda key: (natural(key[0]), *key[1:]))]
