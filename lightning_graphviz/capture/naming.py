@@ -1,0 +1,30 @@
+"""Names a batch's backward passes by what each trains."""
+
+import re
+from collections.abc import Sequence
+
+from .. import paths
+from ..graph import Graph
+
+_RESERVED = frozenset({"diff", "con", "prn", "aux", "nul"})  # our own files, and Windows' devices
+
+
+def loss_names(graphs: Sequence[Graph]) -> list[str]:
+    """Names that are safe as file names, and depend on the graphs alone."""
+    if len(graphs) == 1:
+        return ["loss"]
+    reached = [{node.name for node in graph.nodes if node.kind == "parameter" and node.name} for graph in graphs]
+    root = paths.common(paths.parent(name) for names in reached for name in names)
+    owners = [{paths.relative(name, root).split(".")[0] for name in names} for names in reached]
+    names: list[str] = []
+    for own in owners:
+        # A generator's loss passes through the discriminator, which has a loss of its own.
+        only = own.difference(*(other for other in owners if other < own)) or own
+        stem = re.sub(r"[^\w+-]", "_", "+".join(sorted(only)[:3]), flags=re.ASCII)[:60] or "loss"
+        stem += "-loss" if stem.lower() in _RESERVED else ""
+        name, copy = stem, 1
+        while name.lower() in map(str.lower, names):
+            copy += 1
+            name = f"{stem}-{copy}"
+        names.append(name)
+    return names
