@@ -1,0 +1,4 @@
+// Outside TensorBoard, nobody else calls `render`.
+import { render } from "./index.js";
+
+render();

@@ -1,0 +1,6 @@
+"""TensorBoard: what we write to event files, and the plugin that reads it back.
+
+Every TensorBoard launch imports this package, so it imports nothing.
+"""
+
+PLUGIN_NAME = "lightning_graphviz"

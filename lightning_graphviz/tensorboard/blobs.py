@@ -1,0 +1,47 @@
+"""How a capture lies in an event file: a small header, then the compressed record (docs/format.md)."""
+
+import gzip
+import zlib
+
+import msgspec
+
+from ..errors import GraphError
+from ..graph import Capture
+from ..storage import record
+
+
+class Header(msgspec.Struct, frozen=True):
+    """All that the list of runs needs."""
+
+    fingerprint: str
+    step: int
+    losses: tuple[str, ...]
+    warnings: int
+
+
+def header_of(capture: Capture) -> Header:
+    return Header(capture.fingerprint, capture.step, tuple(g.name for g in capture.graphs), len(capture.warnings))
+
+
+def tag_of(capture: Capture) -> str:
+    """One tag for each capture, as TensorBoard keeps only a sample of a tag's steps."""
+    return f"autograd/record/step={capture.step}/{capture.fingerprint}"
+
+
+def pack(capture: Capture, encoded: bytes) -> list[bytes]:
+    return [msgspec.json.encode(header_of(capture)), gzip.compress(encoded, 3, mtime=0)]
+
+
+def unpack_header(blob: bytes) -> Header:
+    try:
+        return msgspec.json.decode(blob, type=Header)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise GraphError(f"the record is damaged ({error})") from None
+
+
+def unpack_capture(blob: bytes) -> Capture:
+    try:
+        data = zlib.decompressobj(wbits=31).decompress(blob, record.MOST_BYTES)
+    except zlib.error as error:
+        raise GraphError(f"the record is damaged ({error})") from None
+    return record.decode(data)

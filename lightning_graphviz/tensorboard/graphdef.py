@@ -1,0 +1,65 @@
+"""A graph as a GraphDef, for TensorBoard's own Graphs tab."""
+
+import re
+from typing import Any
+
+from tensorboard.compat.proto.graph_pb2 import GraphDef
+
+from .. import paths
+from ..graph import LEAF_KINDS, Graph
+from ..inference import with_modules
+from ..ops import op_name
+from ..text import clip
+
+MOST_NODES = 20_000  # the page freezes on many more
+
+# The page keeps names as keys of plain JavaScript objects.
+_JS_KEYS = re.compile(
+    r"constructor|hasOwnProperty|isPrototypeOf|propertyIsEnumerable|to(Locale)?String|valueOf|__\w+__"
+)
+
+
+def _word(text: str) -> str:
+    """`/` would make a scope, and `:` or `^` would lose edges."""
+    word = re.sub(r"[^\w.-]", "_", clip(text, 80)) or "_"
+    return f"{word}." if _JS_KEYS.fullmatch(word) else word
+
+
+def _scopes(graph: Graph) -> list[str]:
+    scopes, counts = [""], dict[str, int]()
+    for call in graph.calls[1:]:
+        steps = paths.relative(call.path, graph.calls[call.parent].path).split(".")
+        scope = scopes[call.parent] + "/".join(map(_word, steps))
+        counts[scope] = again = counts.get(scope, -1) + 1
+        scopes.append(f"{scope}[{again}]/" if again else f"{scope}/")
+    return scopes
+
+
+def to_graphdef(graph: Graph) -> Any:
+    graphdef = GraphDef()
+    graphdef.versions.producer = 22
+    if len(graph.nodes) > MOST_NODES:
+        graphdef.node.add(name=f"{len(graph.nodes)} nodes are too many for this tab. See the Autograd tab", op="Note")
+        return graphdef
+    graph = with_modules(graph)
+    scopes, counts = _scopes(graph), dict[str, int]()
+    names: list[str] = []
+    for node in graph.nodes:
+        if node.kind == "op":
+            word = op_name(node.name)
+        else:
+            word = node.name.rpartition(".")[2] or (node.kind if node.kind in LEAF_KINDS else graph.name)
+        stem = scopes[node.call] + _word(word)
+        counts[stem] = position = counts.get(stem, -1) + 1
+        names.append(f"{stem}({position})")  # `Add_0` would be collapsed into a series
+        slots = node.slots or (0,) * len(node.inputs)
+        inputs = [names[s] + (f":{slot}" if slot else "") for s, slot in zip(node.inputs, slots) if s is not None]
+        entry = graphdef.node.add(name=names[-1], op=node.name if node.kind == "op" else node.kind, input=inputs)
+        for shape in node.shapes:
+            dims = entry.attr["_output_shapes"].list.shape.add()
+            dims.unknown_rank = shape is None
+            for size in shape or ():
+                dims.dim.add(size=-1 if size is None else size)
+        for key, value in (*node.attrs, *(("dtype", dtype) for dtype in node.dtypes[:1])):
+            entry.attr[key].s = str(value).encode()
+    return graphdef

@@ -1,0 +1,67 @@
+"""Writes summaries through a logger's own writer: a second event file would hide the first from one loader."""
+
+import re
+import struct
+from typing import Any
+
+from tensorboard.compat.proto.config_pb2 import RunMetadata
+from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_BLOB_SEQUENCE, DATA_CLASS_TENSOR, Summary
+from tensorboard.compat.proto.types_pb2 import DT_STRING
+
+from ..graph import Capture, Graph
+from ..text import markdown
+from . import PLUGIN_NAME, blobs
+from .graphdef import to_graphdef
+
+MOST_DOT_CHARS = 100_000  # the Text tab takes about a second for each megabyte
+
+
+def fenced_dot(dot: str, where: str) -> str:
+    shown = dot if len(dot) <= MOST_DOT_CHARS else dot[: dot.rindex("\n", 0, MOST_DOT_CHARS) + 1]
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", shown))])
+    cut = f"**Cut off** after {len(shown):,} of {len(dot):,} characters. " if shown != dot else ""
+    place = f"The whole graph is in {markdown(where)}" if where else "It could not be written to a file."
+    return f"{cut}{place}\n\n{fence}\n{shown}{fence}\n"
+
+
+class EventWriter:
+    def __init__(self, summary_writer: Any) -> None:
+        self._writer = summary_writer
+        self._revisions = 0
+
+    def _add(self, summary: Any, step: int) -> None:
+        self._writer._get_file_writer().add_summary(summary, step)
+
+    def _strings(self, tag: str, step: int, strings: list[bytes], plugin: str, content: bytes = b"") -> None:
+        summary = Summary()
+        value = summary.value.add(tag=tag)
+        value.metadata.plugin_data.plugin_name, value.metadata.plugin_data.content = plugin, content
+        value.metadata.data_class = DATA_CLASS_TENSOR if plugin == "text" else DATA_CLASS_BLOB_SEQUENCE
+        value.tensor.dtype = DT_STRING
+        value.tensor.string_val.extend(strings)
+        if plugin != "text":
+            value.tensor.tensor_shape.dim.add(size=len(strings))
+        self._add(summary, step)
+
+    def text(self, tag: str, step: int, text: str) -> None:
+        self._strings(f"autograd/{tag}", step, [text.encode()], "text")
+
+    def image(self, tag: str, step: int, png: bytes) -> None:
+        width, height = struct.unpack(">II", png[16:24])
+        image = Summary.Image(width=width, height=height, colorspace=4, encoded_image_string=png)
+        self._add(Summary(value=[Summary.Value(tag=f"autograd/{tag}", image=image)]), step)
+
+    def graph(self, graph: Graph, step: int) -> None:
+        """Tagged, so that it stands beside the user's `log_graph`; by step, as only a tag's last is served."""
+        metadata = RunMetadata()
+        metadata.function_graphs.add().pre_optimization_graph.CopyFrom(to_graphdef(graph))
+        tag = f"autograd/{graph.name}" + (f"/step={step}" if step else "")
+        self._strings(tag, step, [metadata.SerializeToString()], "graph_run_metadata_graph", b"1")
+
+    def record(self, capture: Capture, encoded: bytes) -> None:
+        """Each revision takes the next step: of two events at one step, a loader may serve the first."""
+        self._revisions += 1
+        self._strings(blobs.tag_of(capture), self._revisions, blobs.pack(capture, encoded), PLUGIN_NAME)
+
+    def flush(self) -> None:
+        self._writer.flush()
