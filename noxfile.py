@@ -1,0 +1,33 @@
+"""The version matrix: `nox` runs the tests on the oldest versions admitted and on the newest Python."""
+
+import nox
+
+# The floors of pyproject.toml. TensorBoard before 2.21 needs pkg_resources, and these builds NumPy 1.
+OLDEST = [
+    "torch==2.4.0",
+    "pytorch-lightning==2.2.0",
+    "lightning==2.2.0",
+    "tensorboard==2.16.2",
+    "graphviz==0.20",
+    "msgspec==0.18.5",
+    "numpy<2",
+    "protobuf<5",
+    "setuptools<81",
+    "transformers<4.47",
+    "jsonargparse<4.30",
+]
+
+
+def run_tests(session: nox.Session, *pins: str) -> None:
+    session.install("-e", ".[test]", *pins)
+    session.run("pytest", "-n", "2", *session.posargs)
+
+
+@nox.session(python="3.10")
+def oldest(session: nox.Session) -> None:
+    run_tests(session, *OLDEST)
+
+
+@nox.session(python="3.13")
+def newest(session: nox.Session) -> None:
+    run_tests(session)
