@@ -34,7 +34,7 @@ else:
 
 def _warn(text: str) -> None:
     try:
-        warnings.warn(text, GraphWarning, stacklevel=1)
+        warnings.warn_explicit(text, GraphWarning, "GraphCallback", 0, module=__name__)  # no line of ours is to blame
     except GraphWarning:  # `-W error` must not make us stop a run; `strict` is for that
         _log.warning(text)
 
@@ -96,7 +96,8 @@ class GraphCallback(_Callback):
         self._may_warn = True
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_fit": None}
+        """Without the run under way, and without the module's `log`, which Lightning sets on us for each."""
+        return {**{key: value for key, value in vars(self).items() if not key.startswith("log")}, "_fit": None}
 
     @property
     def state_key(self) -> str:
@@ -109,7 +110,7 @@ class GraphCallback(_Callback):
         _log.debug("GraphCallback failed", exc_info=error)
         if self._may_warn:
             self._may_warn = False
-            _warn(f"GraphCallback: {explain(error).rstrip('.')}. Training is not affected.")
+            _warn(f"{explain(error).rstrip('.')}. Training is not affected.")
 
     def _guarded(self, work: Callable[[Fit], None], *, may_raise: bool = True) -> None:
         if (fit := self._fit) is None:

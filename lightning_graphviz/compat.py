@@ -1,6 +1,6 @@
 """`make_dot`, as torchviz has it, without its recursion and without rerunning checkpointed blocks."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import graphviz
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .capture import private
 from .capture.inventory import shape_of
-from .capture.private import PACKED, GradFn
+from .capture.private import PACKED, Edge, GradFn
 from .capture.recording import require_tensors
-from .capture.walk import is_leaf
+from .capture.walk import is_leaf, keep_freeing_flat
 from .errors import GraphError
 from .picture import complete
 from .picture.quoting import escape
@@ -34,6 +34,7 @@ def make_dot(
     drawing = _Drawing(params, show_attrs, show_saved, max(max_attr_chars, 3))
     for _, tensor in require_tensors(var):
         drawing.output(tensor, complete.OUTPUT)
+    keep_freeing_flat(drawing.edges)
     drawing.dot.graph_attr["size"] = complete.page_size(len(drawing.dot.body))
     return drawing.dot
 
@@ -62,6 +63,7 @@ class _Drawing:
 
     def __init__(self, params: dict[str, Tensor], show_attrs: bool, show_saved: bool, width: int) -> None:
         self.dot = graphviz.Digraph(node_attr=complete.NODE_STYLE)
+        self.edges: dict[GradFn, Sequence[Edge]] = {}
         self._names = {id(tensor): str(name) for name, tensor in params.items()}
         self._show_attrs, self._show_saved, self._width = show_attrs, show_saved, width
         self._ids: dict[int, tuple[str, object]] = {}  # holding each object keeps its address its own
@@ -97,9 +99,9 @@ class _Drawing:
 
     def _op(self, fn: GradFn) -> Iterator[GradFn]:
         """Draw an op, pausing at each input for the caller to draw it."""
-        if id(fn) in self._drawn:
+        if fn in self.edges:
             return
-        self._drawn.add(id(fn))
+        self.edges[fn] = fn.next_functions
         name = self._id(fn)
         saved = _saved_values(fn) if self._show_attrs or self._show_saved else []
         for attr, value in saved if self._show_saved else []:
@@ -110,7 +112,7 @@ class _Drawing:
         if is_leaf(fn):
             self.dot.edge(self._tensor(fn.variable, complete.LEAF), name)
         self.dot.node(name, graphviz.nohtml(escape(self._label(fn, saved if self._show_attrs else []))))
-        for source, _ in fn.next_functions:
+        for source, _ in self.edges[fn]:
             if source is not None:
                 self.dot.edge(self._id(source), name)
                 yield source

@@ -20,7 +20,9 @@ def loss_names(graphs: Sequence[Graph]) -> list[str]:
     for own in owners:
         # A generator's loss passes through the discriminator, which has a loss of its own.
         only = own.difference(*(other for other in owners if other < own)) or own
-        stem = re.sub(r"[^\w+-]", "_", "+".join(sorted(only)[:3]), flags=re.ASCII)[:60] or "loss"
+        words = sorted(f"{root.rpartition('.')[2]}_{owner}" if owner.isdigit() else owner for owner in only)
+        telling = any(other != own for other in owners)
+        stem = re.sub(r"[^\w+-]", "_", "+".join(words[:3]), flags=re.ASCII)[:60] if telling and words else "loss"
         stem += "-loss" if stem.lower() in _RESERVED else ""
         name, copy = stem, 1
         while name.lower() in map(str.lower, names):

@@ -1,6 +1,6 @@
 """Walks grad_fn into a Graph, without recursion and without side effects."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 from torch import Tensor, nn
@@ -15,10 +15,7 @@ from .timeline import Attribution, Timeline
 
 # Identity ops that DDP, FSDP2 and module hooks put into the user's graph.
 _WRAPPERS = frozenset({"_DDPSinkBackward", "RegisterPostBackwardFunctionBackward", "BackwardHookFunctionBackward"})
-
-
-class TooLarge(GraphError):
-    """The graph is past the node limit."""
+_SAFE_DEPTH = 2_000
 
 
 def is_leaf(fn: GradFn) -> bool:
@@ -58,8 +55,23 @@ def discover(roots: Iterable[GradFn], limit: int | None = None) -> dict[GradFn, 
             if source is not None:
                 stack.append(source)
         if limit is not None and len(edges) > limit:
-            raise TooLarge(f"the graph has more than max_nodes={limit:,} ops; raise the limit to capture it")
+            break
+    keep_freeing_flat(edges)
+    if limit is not None and len(edges) > limit:
+        raise GraphError(f"the graph has more than max_nodes={limit:,} ops; raise the limit to capture it")
     return edges
+
+
+def keep_freeing_flat(edges: Mapping[GradFn, Sequence[Edge]]) -> None:
+    """Keep torch from overflowing the stack when it frees a deep graph that we have looked at.
+
+    Recent torch frees a node that Python has seen by recursion, and crashes on a chain of some 40,000.
+    Python frees nested containers without recursion, so each op gets to hold its inputs through one.
+    Nothing lives longer for it: the op holds them anyway.
+    """
+    if len(edges) > _SAFE_DEPTH:
+        for fn, incoming in edges.items():
+            fn.metadata["lightning_graphviz"] = incoming
 
 
 class Walk:

@@ -66,7 +66,7 @@ def _broadcast(graph: Graph, index: int) -> tuple[Shape, Shape] | None:
             return None
         assert shape is not None
         found = found or (shape, square)
-        origins.append(_source(graph, before))
+        origins.append(_source(graph, before, LAYOUT | {"Select", "Slice"}))
     return found if len(set(origins)) == len(origins) else None  # a tensor against itself is pairwise
 
 

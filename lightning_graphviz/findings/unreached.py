@@ -50,31 +50,32 @@ def _excuse(parameter: Parameter, capture: Capture, evidence: Evidence, active: 
     return ""
 
 
-def _cut_off(modules: list[str], capture: Capture, evidence: Evidence) -> Iterator[tuple[list[str], str]]:
-    """One group for each run of these modules that no trained module interrupts."""
+def _cut_off(modules: list[str], evidence: Evidence) -> Iterator[tuple[list[str], str]]:
+    """A cut ends each run of these modules that no trained one interrupts. Like cuts in a stack are one."""
     live = {step for name in evidence.reached for step in paths.lineage(name)}
     suspects = set(modules)
-    told: set[str] = set()
     owners = [(next((s for s in paths.lineage(path) if s in suspects), ""), path, off) for path, off in evidence.runs]
+    cuts: dict[tuple[str, bool], tuple[list[str], list[str]]] = {}
     for is_live, group in groupby(owners, lambda run: run[1] in live):
-        runs = [run for run in group if run[0] and run[0] not in told]
-        if is_live or not runs:
-            continue
-        names = list(dict.fromkeys(owner for owner, _, _ in runs))
-        told.update(names)
-        cuts = listing(text for path, text in evidence.cuts if not path or any(paths.within(path, n) for n in names))
-        if all(off for _, _, off in runs):
-            how = f"ran under no_grad, so its output was cut off after {runs[-1][0]}. Run it with gradients on"
+        if not is_live and (runs := [run for run in group if run[0] in suspects]):
+            names, ends = cuts.setdefault((paths.pattern(runs[-1][0]), all(off for _, _, off in runs)), ([], []))
+            names += dict.fromkeys(owner for owner, _, _ in runs)
+            ends.append(runs[-1][0])
+            suspects.difference_update(names)
+    for (_, no_grad), (names, ends) in cuts.items():
+        where = f"its output was cut off after {paths.summary(ends)}"
+        lines = listing(text for path, text in evidence.cuts if not path or any(paths.within(path, n) for n in names))
+        cause = f"by {lines}" if lines else "(a detach, .data, a trip through NumPy or a dropped result)"
+        if no_grad:
+            yield names, f"ran under no_grad, so {where}. Run it with gradients on"
         else:
-            cause = f"by {cuts}" if cuts else "(a detach, .data, a trip through NumPy or a dropped result)"
-            how = f"ran, but its output was cut off after {runs[-1][0]} {cause}. Remove the cut"
-        yield names, how
+            yield names, f"ran, but {where} {cause}. Remove the cut"
 
 
 def _groups(modules: list[str], capture: Capture, evidence: Evidence) -> Iterator[tuple[list[str], str, int, bool]]:
     """Modules that share a cause; the cause; the batches it takes to believe; is it only a note?"""
     rest = dict.fromkeys(modules)
-    for names, how in _cut_off(modules, capture, evidence):
+    for names, how in _cut_off(modules, evidence):
         rest = {name: None for name in rest if name not in names}
         yield names, how, 1, False
     kinds = dict(capture.model.modules)

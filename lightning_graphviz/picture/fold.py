@@ -127,7 +127,7 @@ def fold(outline: Outline, budget: Budget) -> Folding:
     """Every op, if the graph is small. Otherwise repeats rolled up, and the largest parts opened first."""
     if budget.boxes < 2:
         return Folding(Tree(outline), frozenset())
-    if len(outline.rank) <= 4 * budget.boxes and not outline.marks.quiet:
+    if len(outline.rank) <= 4 * budget.boxes and not outline.marks.quiet and not budget.depth:
         tree = Tree(outline, fan=budget.boxes, roll=False)
         opened, whole = _spend(tree, budget)
         if whole and count_boxes(opened) <= budget.boxes // 2:

@@ -22,8 +22,8 @@ def quote(text: str) -> str:
 
 
 def tooltip(text: str) -> str:
-    """Graphviz reads a tooltip's backslashes and entities twice."""
-    return quote(escape(text))
+    """Graphviz reads a tooltip's backslashes twice."""
+    return quote(text.replace("\\", "\\\\"))
 
 
 def markup(text: str) -> str:

@@ -1,0 +1,207 @@
+import csv
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from conftest import SHARED
+from helpers import Lit, drawn, fit, mlp, recorded
+from lightning_graphviz import GraphError, diff, load, make_dot
+from lightning_graphviz.cli import main
+from lightning_graphviz.compare.union import Union
+from lightning_graphviz.picture import Picture
+from lightning_graphviz.picture.dot import to_dot
+from lightning_graphviz.picture.engine import Engine
+from lightning_graphviz.picture.fold import Budget, fold
+from lightning_graphviz.picture.options import Options
+from lightning_graphviz.picture.view import make_view
+from lightning_graphviz.storage import record
+from lightning_graphviz.storage.report import report_markdown
+from test_pictures import within_budget
+
+VERSION_1 = Path(__file__).with_name("data") / "version-1.json"
+FILES = sorted(p.relative_to(SHARED).as_posix() for p in SHARED.glob("*/*.dot") if "other_" not in p.name) or ["none"]
+
+
+def public(shared, name):
+    return shared / "public" / f"{name}.dot"
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_a_published_file_loads_draws_and_survives_a_rewrite(name, shared, dot):
+    with open(shared / "public" / "SOURCES.tsv") as table:
+        leaves = {row["file"]: row["leaves"] for row in csv.DictReader(table, delimiter="\t")}
+    capture = load(shared / name)
+    assert capture.graph().leaves == int(leaves.get(Path(name).name, (shared / name).read_text().count("lightblue")))
+    assert within_budget(drawn(capture))
+    subprocess.run([dot, "-Tcanon", shared / name, "-o", "canon"], check=True)
+    assert load("canon") == capture
+    capture.save("ours.dot")
+    assert not diff("ours.dot", capture)
+    assert diff(capture, recorded(mlp(), torch.ones(1, 4)))
+
+
+def test_the_published_pairs(shared):
+    assert not diff(public(shared, "v1_ssd_lf"), public(shared, "v1_ssd_crlf"))
+    assert not diff(public(shared, "v2_gpt_block_saved"), public(shared, "v2_gpt_block_attrs"))
+    shapes = diff(public(shared, "v2_poisson_a"), public(shared, "v2_poisson_b"))
+    assert ([change.kind for change in shapes.changes], shapes.ops_added, shapes.ops_removed) == (["shape"], 0, 0)
+    assert "512" in shapes.changes[0].message
+    (block,) = diff(public(shared, "v2_gpt_v5"), public(shared, "v2_gpt_v6")).changes
+    assert (block.kind, block.subject) == ("added", "ff_block")
+    assert load(shared / "reference/ranker_pasted_from_web.txt") == load(shared / "reference/ranker.dot")
+
+
+@pytest.mark.parametrize("name", ["other_micrograd", "other_torchview"])
+def test_another_tools_dot_is_refused(name, shared):
+    with pytest.raises(GraphError, match="no autograd graph"):
+        load(public(shared, name))
+
+
+def torchviz_text(dim=1):
+    model = torch.nn.ModuleDict({"größe": mlp()})
+    output = model["größe"](torch.ones(2, 4)).softmax(dim)
+    return make_dot(output, dict(model.named_parameters()), show_attrs=True, show_saved=True).source
+
+
+FORMS = {
+    "CRLF": lambda text: text.replace("\n", "\r\n").encode(),
+    "CR": lambda text: text.replace("\n", "\r").encode(),
+    "BOM": lambda text: text.encode("utf-8-sig"),
+    "UTF-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "UTF-16 without a BOM": lambda text: text.encode("utf-16-be"),
+    "Windows-1252": lambda text: text.encode("cp1252"),
+    "comments": lambda text: ("// a digraph {\n# 1\n" + text.replace("{", '{ /* } " */ // }\n', 1)).encode(),
+    "a graph commented out": lambda text: ("/* old:\ndigraph { a -> b }\n*/\n" + text).encode(),
+    "fence": lambda text: f'My "model {{ isn\'t learning:\n```dot\n{text}```\nAny idea?'.encode(),
+    "text on its line": lambda text: f"Out[3]: {text}".encode(),
+    "no-break spaces": lambda text: text.replace("\t", "\xa0\xa0").encode(),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", ["graph", "notes.md", "capture.json"])
+def test_a_dot_file_in_any_form(form, name):
+    Path("plain.dot").write_bytes(torchviz_text().encode())
+    Path(name).write_bytes(FORMS[form](torchviz_text()))
+    assert load(name) == load("plain.dot")
+
+
+def test_attributes_that_both_files_show_are_compared():
+    for dim in (0, 1):
+        Path(f"{dim}.dot").write_bytes(torchviz_text(dim).encode())
+    assert [change.message for change in diff("0.dot", "1.dot").changes] == ["loss: Softmax dim 0 → 1"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_reformatted_record(encoding):
+    Path("pretty").write_text(json.dumps(json.loads(VERSION_1.read_bytes()), indent=2, sort_keys=True), encoding)
+    assert load("pretty") == load(VERSION_1)
+
+
+def test_version_1_opens_whole():
+    capture = load(VERSION_1)
+    assert json.loads(record.encode(capture))["capture"] == json.loads(VERSION_1.read_bytes())["capture"]
+    assert [(graph.name, graph.ops, graph.leaves) for graph in capture.graphs] == [("loss", 8, 4)]
+    assert sorted(finding.code for finding in capture.warnings) == ["double-activation", "no-gradient", "not-optimized"]
+    assert capture.model.optimizers == ("Adam",)
+    assert capture.fingerprint == "3d2f9b2163778ce5"
+
+
+def test_every_path_into_a_run():
+    fit(Lit())
+    run = Path("lightning_logs/version_0")
+    inside = [run.parent, run, *run.rglob("*")]
+    assert len(inside) > 12
+    assert {load(path) for path in inside} == {load(run)}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"", "empty"),
+        (b"\x89PNG\r\n\x1a\n\0\0", "neither"),
+        (b"digraph { a -> b }", "no autograd graph"),
+        (b"digraph { a [label=Start] b [label=End] a -> b }", "no autograd graph"),
+        (b"digraph { a [label=AddBackward0] a -> a }", "cycle"),
+        (b'digraph { a [label="AddBackward0', "cut off"),
+        (b"digraph { a [label=AddBackward0]\n", "cut off"),
+        (b"digraph {\n a -> ; }", "unexpected ';' on line 2"),
+        (b"digraph {" + b"{" * 100_000, "nested more than 2,000"),
+        (b'{"format":"lightning-graphviz","version":1,"capture":{"graphs":[{"no', "damaged or cut off"),
+        (b'{"format":"lightning-graphviz","version":2,"capture":7}', "version is 2.*upgrade"),
+        (b'{"format":"lightning-graphviz","version":1,"capture":{"graphs":[]}}', "at least one graph"),
+        (b'{"format":"lightning-graphviz","version":1,"capture":{"graphs":[{"nodes":[{"kind":"op","inputs":[0]}]}]}}', "not there"),
+        (b'{"a":' + b"[" * 200_000, "damaged"),
+        (b'{"name": "package"}', "no record of a capture"),
+    ],
+    ids=lambda value: str(value)[:30],
+)  # fmt: skip
+def test_bad_input_is_one_line_and_exit_2(content, cause, capsys):
+    Path("bad").write_bytes(content)
+    with pytest.raises(GraphError, match=cause):
+        load("bad")
+    assert main(["show", "bad"]) == 2
+    out, err = capsys.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+
+
+def test_bad_folders_and_a_huge_file():
+    Path("empty").mkdir()
+    for name in ("a", "b"):
+        Path(f"sweep/{name}").mkdir(parents=True)
+        shutil.copy(VERSION_1, f"sweep/{name}/capture.json")
+    with open("huge", "wb") as file:
+        file.truncate(record.MOST_BYTES + 1)
+    causes = {"empty": "no capture.json", "sweep": "2 runs.*sweep/a", "gone": "no such", "huge": "512 MiB", "no://x": "not known"}
+    for path, cause in causes.items():
+        with pytest.raises(GraphError, match=cause):
+            load(path)
+
+
+def use(path):
+    """Whatever loads must be good for all that follows."""
+    try:
+        capture = load(path)
+    except GraphError:
+        return
+    assert capture.fingerprint in report_markdown(capture)
+    Union(diff(capture, VERSION_1)).graph.lint()
+    for graph in capture.graphs:
+        outline = Picture(graph, Options(), Engine(), findings=capture.findings).outline
+        assert to_dot(make_view(fold(outline, Budget(60, 3200, 3200)), ""), "gradient")
+
+
+@settings(max_examples=300)
+@given(st.data())
+def test_fuzzed_dot(data):
+    lines = torchviz_text().split("\n")
+    junk = st.sampled_from([*lines, "{", '"', "3 -> 1", "0 -> 2 [style=dotted]", "4 [label=AccumulateGrad]", "<", "/*"])
+    for _ in range(data.draw(st.integers(1, 4))):
+        at = data.draw(st.integers(0, len(lines) - 1))
+        edge = st.builds("{} -> {}".format, st.integers(0, 20), st.integers(0, 20))
+        lines[at : at + data.draw(st.integers(0, 1))] = data.draw(st.lists(junk | edge | st.text(max_size=4), max_size=2))
+    Path("fuzzed").write_bytes("\n".join(lines).encode())
+    use("fuzzed")
+
+
+@settings(max_examples=400)
+@given(st.data())
+def test_fuzzed_record(data):
+    document = json.loads(VERSION_1.read_bytes())
+    slots, stack = [], [document]
+    while stack:
+        holder = stack.pop()
+        for key in holder if isinstance(holder, dict) else range(len(holder)):
+            slots.append((holder, key))
+            stack += [holder[key]] * isinstance(holder[key], (dict, list))
+    holder, key = slots[data.draw(st.integers(0, len(slots) - 1))]
+    kinds = st.sampled_from(["op", "output", "leaf", "base", "input", "ViewBackward0", "TBackward0", "", "..", [], [None], {}])
+    holder[key] = data.draw(st.none() | st.integers(-1, 12) | st.just(2**70) | kinds | st.just(1e308))
+    Path("fuzzed").write_text(json.dumps(document))
+    use("fuzzed")
