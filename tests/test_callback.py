@@ -248,7 +248,7 @@ def test_it_captures_again_and_writes_only_changes(option, when, step, console):
     graphs = Path(STEP_0).parent
     assert files_in(graphs) == ["step=0", f"step={step}"]
     assert files_in(graphs / f"step={step}") == sorted([*FILES, "diff.md", "diff.png", "diff.svg"])
-    assert sum("net.0 is no longer frozen" in line for line in console) == 1
+    assert sum("net.0: no longer frozen" in line for line in console) == 1
     assert load(next(graphs.parent.glob("*.ckpt"))).step == step
 
 

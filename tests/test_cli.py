@@ -62,7 +62,8 @@ def test_colour_only_on_a_terminal():
     assert b"\033" not in subprocess.run(command, capture_output=True, env=env).stdout
     assert b"\\u2192" in subprocess.run(command, capture_output=True, env={**env, "PYTHONIOENCODING": "ascii"}).stdout
     ours, theirs = pty.openpty()
-    subprocess.run(command, stdout=theirs, env=env)
+    assert subprocess.run(command, stdout=theirs, env=env).returncode == 1
+    os.close(theirs)
     assert b"\033[1m1 change" in os.read(ours, 1000)
 
 

@@ -103,16 +103,16 @@ EDITS = {
     "layers.7: the input of Add from Add is now detached": at(7, setting("join", lambda x, y: x.detach() + y)),
     "layers.7: Add takes other inputs, or the same in another order": at(7, setting("join", lambda x, y: y + y)),
     "layers.7 no longer reaches the loss": at(7, setting("join", lambda x, y: x + y.detach())),
-    "layers.7.mlp is now frozen": at(7, lambda block: block.mlp.requires_grad_(False)),
+    "layers.7.mlp: now frozen": at(7, lambda block: block.mlp.requires_grad_(False)),
     "layers.7.mlp.0.bias was removed": at(7, lambda block: setattr(block.mlp[0], "bias", None)),
-    "layers.7.norm was renamed to ln": at(7, rename),
+    "layers.7.norm: renamed to ln": at(7, rename),
     "layers.7.norm (LayerNorm) was removed": at(7, setting("norm", nn.Identity)),
     "layers.7.mlp.0.weight: shape (8, 4) → (16, 4), and 2 more parameters in layers.7.mlp.{0,2}": at(7, lambda block: setattr(block, "mlp", Block(hidden=16).mlp)),
     "layers.0–11.mlp.1: Gelu → Relu (12 places)": lambda model: [b.mlp.__setitem__(1, nn.ReLU()) for b in model.layers],
-    "layers.0–11.norm was renamed to ln (12 places)": lambda model: [rename(block) for block in model.layers],
+    "layers.0–11.norm: renamed to ln (12 places)": lambda model: [rename(block) for block in model.layers],
     "layers: 12 → 24 layers of Block": lambda model: model.layers.extend(Block() for _ in range(12)),
     "layers: 12 → 11 layers of Block": lambda model: model.layers.pop(4),
-    "embed, layers.0–2 is now frozen": lambda model: nn.ModuleList([model.embed, model.layers[:3]]).requires_grad_(False),
+    "embed, layers.0–2: now frozen": lambda model: nn.ModuleList([model.embed, model.layers[:3]]).requires_grad_(False),
     "head: Linear → Sequential": lambda model: setattr(model, "head", mlp()),
 }  # fmt: skip
 
@@ -174,7 +174,8 @@ def test_a_longer_loop_and_an_edit_in_every_turn_are_one_sentence_each(style):
     assert longer.endswith("the loop runs 20 → 50 times")
     (shorter,) = between(recurrence(50, style), recurrence(20, style))
     assert shorter.endswith("the loop runs 50 → 20 times")
-    assert between(recurrence(200, style), recurrence(200, style, torch.sin)) == ["loss: Tanh → Sin (200 places)"]
+    edit = "loss: Tanh ×200 → Sin ×200" if style == "stacked" else "loss: Tanh → Sin (200 places)"
+    assert between(recurrence(200, style), recurrence(200, style, torch.sin)) == [edit]
 
 
 def test_optimizer_membership_and_losses():
@@ -187,7 +188,7 @@ def test_optimizer_membership_and_losses():
 
 def test_a_wrapped_model_is_a_rename():
     inner = Net(lambda m, x: m.b(m.a(x)), a=mlp(4, 4), b=mlp())
-    assert between(inner, Net(lambda m, x: m.net(x), net=inner)) == ["a, b was renamed: it moved to net"]
+    assert between(inner, Net(lambda m, x: m.net(x), net=inner)) == ["a, b: renamed, now under net"]
 
 
 ACTS = [nn.ReLU, nn.Tanh, nn.GELU, nn.Sigmoid]
@@ -250,7 +251,7 @@ def test_the_picture_and_the_report(tmp_path):
         "1 · GELU− removed",
         "1 · ReLU| + added",
     ]
-    assert "Block ×22" in svg_text((tmp_path / "diff.svg").read_bytes())
+    assert "layers.8 … head" in svg_text((tmp_path / "diff.svg").read_bytes())
     changes.save("diff.html")
     page = (tmp_path / "diff.html").read_text()
     assert "&lt;script&gt; (Linear) was added" in page

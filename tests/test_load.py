@@ -39,7 +39,7 @@ def test_a_published_file_loads_draws_and_survives_a_rewrite(name, shared, dot):
     capture = load(shared / name)
     assert capture.graph().leaves == int(leaves.get(Path(name).name, (shared / name).read_text().count("lightblue")))
     assert within_budget(drawn(capture))
-    subprocess.run([dot, "-Tcanon", shared / name, "-o", "canon"], check=True)
+    subprocess.run([dot, "-Kosage", "-Tcanon", shared / name, "-o", "canon"], check=True)  # dot's layout takes minutes
     assert load("canon") == capture
     capture.save("ours.dot")
     assert not diff("ours.dot", capture)

@@ -126,11 +126,12 @@ def around_compilation(before: Undo, after: Undo) -> Undo:
     return undo
 
 
-def after_this_backward(callback: Undo) -> None:
-    """From inside a backward pass, call a function at its end. Without this, at the batch's end."""
-    engine = getattr(torch.autograd.Variable, "_execution_engine", None)
-    if engine is not None:
-        engine.queue_callback(callback)
+def after_this_backward(callback: Undo) -> bool:
+    """From inside a backward pass, call a function at its end. Without this, a raw one is not captured."""
+    queue = getattr(getattr(torch.autograd.Variable, "_execution_engine", None), "queue_callback", None)
+    if queue is not None:
+        queue(callback)
+    return queue is not None
 
 
 def running_backward(thread: int) -> tuple[Any, bool]:

@@ -33,12 +33,11 @@ class RawBackward:
             return
         tensors, nested = private.running_backward(self._thread)
         losses = find_tensors(tensors)
-        if nested or not losses:  # reentrant checkpointing runs a pass of its own, which ends too early
-            return
-        self.busy = True
-        for _, loss in losses:
-            self._began(loss)
-        private.after_this_backward(self._end)
+        # Reentrant checkpointing runs a nested pass, whose end is not that of the user's.
+        if losses and not nested and private.after_this_backward(self._end):
+            self.busy = True
+            for _, loss in losses:
+                self._began(loss)
 
     def _end(self) -> None:
         self.busy = False

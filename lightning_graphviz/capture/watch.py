@@ -105,8 +105,6 @@ class Watch:
     def end(self, *, whole: bool = True) -> None:
         """`whole` is False if an exception ended the batch."""
         step, evidence = self._step, self.evidence
-        if self._raw and self._raw.busy and whole:
-            self.after_backward()
         self.close()
         if self._failure:
             raise self._failure

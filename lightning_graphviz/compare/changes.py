@@ -10,6 +10,8 @@ ChangeKind = Literal[
     "optimizer", "renamed", "unreached", "reached", "depth", "loop", "precision", "loss",
 ]  # fmt: skip
 
+MOVED = ": renamed, now under "
+
 
 class Spot(NamedTuple):
     """A node of one side of one pair of graphs."""
@@ -41,6 +43,7 @@ def gather(edits: Iterable[Edit]) -> list[Change]:
     groups: dict[tuple[ChangeKind, str, str], list[Edit]] = {}
     for edit in edits:
         whole_module = edit.kind in ("frozen", "unfrozen", "optimizer", "unreached", "reached")
+        whole_module |= edit.text.startswith(MOVED)
         groups.setdefault((edit.kind, "" if whole_module else paths.pattern(edit.subject), edit.text), []).append(edit)
     changes = []
     for (kind, pattern, text), group in groups.items():

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from .. import paths
 from ..graph import Capture, Parameter
 from ..text import listing, plural, shape_text
-from .changes import ChangeKind, Edit, Spot
+from .changes import MOVED, ChangeKind, Edit, Spot
 from .modules import pair_paths
 from .regions import Pair
 
@@ -51,8 +51,8 @@ class Parameters:
         edits += self._membership(gone, [name for name in self._new if name not in kept])
         edits += self._shapes()
         shift = {was: self._new[now].trainable - self._old[was].trainable for was, now in self._kept.items()}
-        edits += self._by_module("frozen", " is now frozen", [name for name in shift if shift[name] < 0])
-        edits += self._by_module("unfrozen", " is no longer frozen", [name for name in shift if shift[name] > 0])
+        edits += self._by_module("frozen", ": now frozen", [name for name in shift if shift[name] < 0])
+        edits += self._by_module("unfrozen", ": no longer frozen", [name for name in shift if shift[name] > 0])
         steady = [name for name in shift if not shift[name]]  # for the others, freezing explains the rest
         edits += self._optimizers(steady)
         for pair in pairs:
@@ -97,14 +97,8 @@ class Parameters:
         for was, now in found.items():
             stems.setdefault(_stems(was, now), []).append(now)
         for (was, now), names in stems.items():
-            if paths.parent(was) == paths.parent(now):
-                text = f" was renamed to {now.rpartition('.')[2]}"
-            else:
-                text = (
-                    f" was renamed: it moved to {paths.parent(now) or 'the top'}"
-                    if now.endswith(was)
-                    else f" was renamed to {now}"
-                )
+            (old_home, _, old_name), (home, _, name) = was.rpartition("."), now.rpartition(".")
+            text = MOVED + (home or "the model") if name == old_name else f": renamed to {name if home == old_home else now}"
             yield Edit("renamed", was, text, self._spots(new=names))
 
     def _membership(self, gone: list[str], come: list[str]) -> Iterator[Edit]:

@@ -18,8 +18,8 @@ _QUOTED = r'"[^"\\]*(?:\\.[^"\\]*)*"'
 _WORD = r"(?:[\w.]|-(?![>-])|[^\x00-\x7f])+"
 _TOKEN = re.compile(rf"{_SKIP}|({_QUOTED}|->|{_WORD}|/\*|.)", re.DOTALL)
 _START = re.compile(
-    rf"(?:^|`)[ \t]*(?:/\*[^\n]{{0,500}}?\*/[ \t]*)?(?:strict\s+)?digraph\b\s*(?:{_QUOTED}|{_WORD})?\s*\{{",
-    re.MULTILINE | re.IGNORECASE,
+    rf"^[ \t]*(?://|\#)[^\n]*|^[ \t]*/\*.*?(?:\*/|\Z)|(?P<graph>\bdigraph\b\s*(?:(?:{_QUOTED}|{_WORD})\s*)?\{{)",
+    re.MULTILINE | re.IGNORECASE | re.DOTALL,
 )
 _SIGNS = frozenset("{}[]=;,:+") | {"->"}
 
@@ -30,8 +30,9 @@ class DotFile:
     edges: list[tuple[str, str, Attributes]] = field(default_factory=list)
 
 
-def has_digraph(text: str) -> bool:
-    return _START.search(text) is not None
+def body_start(text: str) -> int | None:
+    """Where the first digraph's body begins. Comments and other text before it are passed over."""
+    return next((match.end() for match in _START.finditer(text) if match["graph"]), None)
 
 
 class _Parser:
@@ -88,11 +89,11 @@ class _Parser:
 
 
 def parse(text: str) -> DotFile:
-    """The first digraph in a text. What stands around it is passed over."""
-    start = _START.search(text)
+    """The first digraph in a text."""
+    start = body_start(text)
     if start is None:
-        raise GraphError("it holds no DOT digraph")
-    parser, found, depth = _Parser(text, start.end()), DotFile(), 1
+        raise GraphError("it is neither a capture's record nor a DOT digraph")
+    parser, found, depth = _Parser(text, start), DotFile(), 1
     while parser.token != "}" or depth > 1:
         if parser.token in ("{", "}", ";"):
             depth += {"{": 1, "}": -1, ";": 0}[parser.take()]

@@ -84,8 +84,6 @@ def read_file(place: Place) -> Capture:
     text = _text(data)
     if not text.strip():
         raise GraphError("the file is empty")
-    if text.lstrip().startswith("{") and not dotfile.has_digraph(text):
+    if re.match(r'\s*\{\s*("|$)', text):
         return record.decode(text)
-    if not dotfile.has_digraph(text):
-        raise GraphError("it is neither a capture's record nor a DOT digraph")
     return record.checked(Capture((read_graph(dotfile.parse(text)),)))

@@ -17,11 +17,13 @@ MOST_NESTING = 2_000  # of module calls, of the parts of a name, and of a DOT fi
 
 
 class _Header(msgspec.Struct):
+    format: str = ""
+    version: int = 0
+
+
+class _Record(msgspec.Struct):
     format: str
     version: int
-
-
-class _Record(_Header):
     capture: Capture
 
 

@@ -1,0 +1,231 @@
+"""Broken Graphviz, broken disks, signals and races."""
+
+import errno
+import gc
+import io
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import pytorch_lightning as pl
+import torch
+from fsspec.implementations.local import LocalFileSystem
+from PIL import Image
+
+from helpers import Lit, data, files_in, fit, gan, mlp, recorded, regress
+from lightning_graphviz import GraphCallback, GraphError, load
+from lightning_graphviz.picture import engine
+from lightning_graphviz.storage.files import Place
+from lightning_graphviz.storage.runs import claim
+from lightning_graphviz.training import worker
+from test_callback import FILES, STEP_0
+
+BAD_DOTS = {
+    "missing": None,
+    "failing": "echo 'Format: png not recognized' >&2; exit 1",
+    "silent": "exit 0",
+    "crashing": "kill -SEGV $$",
+    "hanging": "/bin/sleep 60 & echo $! >> PIDS; wait",
+}
+
+
+def install_dot(script, monkeypatch):
+    Path("bin").mkdir()
+    if script:
+        Path("bin/dot").write_text(f"#!/bin/sh\n{script.replace('PIDS', str(Path.cwd() / 'pids'))}\n")
+        Path("bin/dot").chmod(0o755)
+    monkeypatch.setenv("PATH", str(Path.cwd() / "bin"))
+
+
+def is_running(pid):
+    state = subprocess.run(["/bin/ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + 90
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+def no_orphans():
+    pids = Path("pids").read_text().split() if Path("pids").exists() else []
+    return not any(map(is_running, pids))
+
+
+@pytest.mark.parametrize("kind", BAD_DOTS)
+def test_the_wheel_stands_in_for_a_bad_dot(kind, monkeypatch):
+    install_dot(BAD_DOTS[kind], monkeypatch)
+    assert fit(Lit(), GraphCallback(timeout=3)).warned == []
+    assert files_in(STEP_0) == FILES
+    assert kind != "hanging" or len(Path("pids").read_text().split()) == 1  # it is not tried twice
+    wait_for(no_orphans)
+
+
+@pytest.mark.parametrize("kind", BAD_DOTS)
+def test_without_an_engine_the_record_and_dot_still_land(kind, monkeypatch):
+    install_dot(BAD_DOTS[kind], monkeypatch)
+    monkeypatch.setattr(engine, "find_spec", lambda name: None)
+    (warning,) = fit(gan(), GraphCallback(timeout=1)).warned
+    assert "apt-get install graphviz" in warning
+    assert {"failing": "png not recognized", "hanging": "did not finish in 1 s"}.get(kind, "") in warning
+    assert files_in(STEP_0) == ["capture.json", "critic.dot", "generator.dot", "report.md"]
+    with pytest.raises(GraphError, match="no picture"):
+        fit(Lit(), GraphCallback(timeout=1, strict=True))
+    wait_for(no_orphans)
+
+
+def test_training_does_not_wait_for_the_layout(monkeypatch, dot):
+    install_dot(f'while [ ! -e {Path.cwd()}/trained ]; do /bin/sleep 0.05; done; exec {dot} "$@"', monkeypatch)
+    monkeypatch.setattr(engine, "find_spec", lambda name: None)
+    model = Lit(lambda m, x, y: (m.batch_idx == 9 and Path("trained").touch()) or regress(m, x, y))
+    assert fit(model, max_steps=10).warned == []
+    assert files_in(STEP_0) == FILES
+
+
+def test_all_is_flushed_when_training_fails():
+    with pytest.raises(ZeroDivisionError):
+        fit(Lit(lambda m, x, y: regress(m, x, y) + 1 / (1 - m.batch_idx)))
+    assert files_in(STEP_0) == FILES
+
+
+@pytest.mark.parametrize("use", ["dot", "pygraphviz"])
+def test_letters_are_legible_without_system_fonts(use, monkeypatch, dot):
+    monkeypatch.setattr(engine, "_FONT_FOLDERS", [])
+    if use == "pygraphviz":
+        monkeypatch.setenv("PATH", "")
+
+    def ink(text):
+        png = engine.Engine().render(f'digraph {{ a [shape=plain fontname=Roboto label="{text}"] }}', ["png"])["png"]
+        return sum(Image.open(io.BytesIO(png)).convert("L").histogram()[:160])
+
+    assert ink("WWWW") > 4 * ink("....") > 0  # empty boxes would all have the same ink
+
+
+@pytest.mark.parametrize("code", [errno.ENOSPC, errno.EROFS])
+def test_a_full_or_read_only_disk(code, monkeypatch):
+    def pipe_file(self, path, value, **_):
+        if code == errno.ENOSPC:
+            Path(path).write_bytes(value[:10])
+        raise OSError(code, os.strerror(code))
+
+    monkeypatch.setattr(LocalFileSystem, "pipe_file", pipe_file)
+    trainer = fit(Lit())
+    assert trainer.warned == [f"OSError: [Errno {code}] {os.strerror(code)}. Training is not affected."]
+    assert (trainer.global_step, files_in(STEP_0)) == (3, [])
+    assert b"autograd/loss/picture" in next(Path(trainer.log_dir).glob("events*")).read_bytes()
+
+
+def test_a_file_in_place_of_the_folder():
+    Path("out").write_text("mine")
+    (warning,) = fit(Lit(), GraphCallback(dirpath="out")).warned
+    assert "out is a file, not a folder" in warning
+    assert Path("out").read_text() == "mine"
+
+
+def test_a_disk_that_hangs_is_given_up():
+    stuck, release = worker.Worker(patience=0.2), threading.Event()
+    stuck.add_record(release.wait)
+    with pytest.raises(GraphError, match="no progress"):
+        stuck.flush()
+    release.set()
+
+
+def test_of_many_that_race_for_a_folder_each_gets_its_own():
+    with ThreadPoolExecutor(8) as pool:
+        folders = list(pool.map(lambda _: claim(Place("out"), 0, 0)[0].path, range(40)))
+    assert len(set(folders)) == 40
+
+
+def test_a_failed_save_keeps_the_old_file(monkeypatch):
+    Path("graph.svg").write_text("old")
+    install_dot(None, monkeypatch)
+    monkeypatch.setattr(engine, "find_spec", lambda name: None)
+    with pytest.raises(GraphError, match="Graphviz was not found"):
+        recorded(mlp(), torch.ones(1, 4)).save("graph.svg")
+    assert Path("graph.svg").read_text() == "old"
+
+
+SCRIPT = """
+import pathlib, signal, sys, time
+from helpers import *
+
+def step(m, x, y):
+    loss = regress(m, x, y)
+    if sys.argv[1] == "capture":
+        loss.register_hook(lambda _: pathlib.Path("pids").touch() or time.sleep(1))
+    return loss
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+fit(Lit(step), GraphCallback(timeout=3), max_steps=-1, max_epochs=-1, enable_checkpointing=False)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a child with its parent")
+@pytest.mark.parametrize("during", ["capture", "layout"])
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
+def test_a_signal_leaves_no_broken_file_and_no_orphan(name, during, monkeypatch):
+    install_dot("echo $$ >> PIDS; exec /bin/sleep 600" if during == "layout" else None, monkeypatch)
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
+    with subprocess.Popen([sys.executable, "-c", SCRIPT, during], stderr=subprocess.DEVNULL) as process:
+        try:
+            wait_for(Path("pids").exists)
+            process.send_signal(getattr(signal, name))
+            process.wait(60)
+        finally:
+            process.kill()
+    wait_for(no_orphans)
+    folder = Path("lightning_logs/version_0/graphs/step=0")
+    if name != "SIGKILL":
+        assert files_in(folder) == FILES
+    elif during == "layout":
+        assert files_in(folder) == ["capture.json", "loss.dot", "report.md"]
+    assert (name, during) == ("SIGKILL", "capture") or load(folder).graph().leaves == 4
+
+
+def test_capturing_on_each_of_2000_steps_keeps_memory_flat():
+    sizes = {}
+
+    class Gauge(pl.Callback):
+        def on_train_batch_end(self, trainer, *_):
+            if trainer.global_step == 1700:
+                tracemalloc.start()
+            if trainer.global_step in (300, 1800, 2000):
+                gc.collect()
+                sizes[trainer.global_step] = len(gc.get_objects()), tracemalloc.get_traced_memory()[0]
+
+    try:
+        options = {"logger": False, "enable_checkpointing": False, "loader": data(1, 2000), "max_steps": 2000}
+        assert fit(Lit(), GraphCallback(every_n_steps=1), callbacks=[Gauge()], **options).warned == []
+    finally:
+        tracemalloc.stop()
+    assert sizes[2000][0] - sizes[300][0] < 500
+    assert sizes[2000][1] - sizes[1800][1] < 100_000
+    assert files_in("graphs") == ["step=0"]
+
+
+def test_a_graph_that_changes_on_each_step_keeps_the_backlog_bounded(monkeypatch, dot):
+    install_dot(f'while [ ! -e {Path.cwd()}/trained ]; do /bin/sleep 0.05; done; exec {dot} "$@"', monkeypatch)
+    callback, backlog = GraphCallback(every_n_steps=1, dirpath="out", timeout=60), []
+
+    def step(m, x, y):
+        queues = callback._fit._publisher.worker
+        backlog.append((len(queues._records), len(queues._pictures)))
+        if m.batch_idx == 30:
+            Path("trained").touch()
+        return regress(m, x, y).sqrt() if m.batch_idx % 2 else regress(m, x, y)
+
+    (warning,) = fit(Lit(step), callback, max_steps=100, loader=data(1), logger=False).warned
+    assert "faster than they can be drawn" in warning
+    assert all(records <= worker.MOST_RECORDS and pictures <= worker.MOST_PICTURES for records, pictures in backlog)
+    assert len(list(Path("out").glob("*/capture.json"))) == 100
+    assert Path("out/step=0/loss.png").exists()
+    assert Path("out/step=99/loss.png").exists()

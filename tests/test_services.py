@@ -1,0 +1,92 @@
+"""Other loggers and S3, each with its real client and no network."""
+
+import os
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import fsspec
+import pytest
+from pytorch_lightning.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
+
+from helpers import Lit, files_in, fit, mlp
+from lightning_graphviz import GraphCallback, diff, load
+from lightning_graphviz.storage.files import Place
+from lightning_graphviz.storage.runs import claim
+from test_callback import FILES
+
+
+def client(name):
+    return __import__(name) if os.environ.get("CI") else pytest.importorskip(name)
+
+
+def faulty():
+    return Lit(net=mlp(), spare=mlp())
+
+
+def test_weights_and_biases(monkeypatch, tmp_path):
+    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true", "CONFIG_DIR": tmp_path, "CACHE_DIR": tmp_path, "DATA_DIR": tmp_path}.items():
+        monkeypatch.setenv(f"WANDB_{name}", str(value))
+    wandb = client("wandb")
+    logger = WandbLogger(offline=True)
+    run, state = logger.experiment, random.getstate()
+    try:
+        assert len(fit(faulty(), GraphCallback(dirpath="out"), logger=logger).warned) == 1
+        assert random.getstate() == state
+        assert run.config["graph_fingerprint"] == load("out").fingerprint
+        home = Path(run.dir)
+    finally:
+        wandb.finish()
+        wandb.teardown()
+    assert files_in(home / "graphs/step=0") == FILES
+    assert load(home / "graphs").warnings[0].code == "no-gradient"
+    assert list(home.glob("media/images/autograd/loss*.png"))
+
+
+def test_mlflow(monkeypatch, tmp_path):
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    client("mlflow")
+    logger = MLFlowLogger(save_dir=str(tmp_path / "mlruns"))
+    run, state = logger.run_id, random.getstate()
+    assert len(fit(faulty(), GraphCallback(dirpath="out"), logger=logger).warned) == 1
+    assert random.getstate() == state
+    tags = logger.experiment.get_run(run).data.tags
+    assert (tags["graph_fingerprint"], tags["graph_warnings"]) == (load("out").fingerprint, "1")
+    folder = logger.experiment.download_artifacts(run, "graphs/step=0")
+    assert files_in(folder) == FILES
+    assert load(folder) == load("out")
+
+
+def test_every_tensorboard_logger_gets_the_graph():
+    fit(Lit(), logger=[CSVLogger("csv"), TensorBoardLogger("a"), TensorBoardLogger("b", sub_dir="below")])
+    assert all(b"autograd/loss/picture" in next(Path(name).rglob("events*")).read_bytes() for name in "ab")
+    assert load("csv").graph().leaves == 4
+
+
+def test_no_client_is_imported_unless_it_is_in_use():
+    code = "import sys, lightning_graphviz.loggers; assert not {'wandb', 'mlflow', 's3fs'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_s3(monkeypatch):
+    client("s3fs"), client("moto")
+    from moto.server import ThreadedMotoServer
+
+    server = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    server.start()
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    options = {"endpoint_url": f"http://127.0.0.1:{server.get_host_and_port()[1]}", "key": "test", "secret": "test"}
+    monkeypatch.setitem(fsspec.config.conf, "s3", options)
+    try:
+        s3 = fsspec.filesystem("s3")
+        s3.mkdir("bucket")
+        for _ in range(2):
+            assert fit(Lit(), GraphCallback(dirpath="s3://bucket/my run", baseline="previous")).warned == []
+        assert set(FILES) <= {path.rpartition("/")[2] for path in s3.find("bucket/my run/step=0")}
+        assert s3.exists("bucket/my run/step=0-v1/diff.md")
+        assert not diff("s3://bucket/my run/step=0", "s3://bucket/my run/step=0-v1/loss.png")
+        assert claim(Place("s3://bucket/my run"), 0, 0)[1] == 2
+    finally:
+        server.stop()
