@@ -48,4 +48,6 @@ def opened(browser, url, expected=(), **options):
         yield page
     finally:
         context.close()
-    assert [error for error in errors if not any(part in error for part in expected)] == []
+    expected = (*expected, "/font-roboto/")  # TensorBoard asks for its own fonts without --path_prefix
+    unexpected = [error for error in errors if not any(part in error for part in expected)]
+    assert not unexpected, unexpected

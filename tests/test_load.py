@@ -53,7 +53,7 @@ def test_the_published_pairs(shared):
     assert ([change.kind for change in shapes.changes], shapes.ops_added, shapes.ops_removed) == (["shape"], 0, 0)
     assert "512" in shapes.changes[0].message
     (block,) = diff(public(shared, "v2_gpt_v5"), public(shared, "v2_gpt_v6")).changes
-    assert (block.kind, block.subject) == ("added", "ff_block")
+    assert (block.kind, block.subject) == ("added", "ffwd")
     assert load(shared / "reference/ranker_pasted_from_web.txt") == load(shared / "reference/ranker.dot")
 
 

@@ -16,7 +16,8 @@ import programs
 from helpers import SVG, Block, Lit, Net, Stack, captured, drawn, edited, mlp, recorded, svg_boxes, svg_text
 from lightning_graphviz import GraphError, record, trace
 from lightning_graphviz.inference import with_modules
-from lightning_graphviz.picture import Picture, svg_size
+from lightning_graphviz.picture import Picture
+from lightning_graphviz.picture.svg import svg_size
 from lightning_graphviz.picture.engine import Engine
 from lightning_graphviz.picture.fold import Budget, fold
 from lightning_graphviz.picture.marks import Marks

@@ -21,15 +21,26 @@ class Union:
         for pair in diff.pairs:
             if pair.number in touched or not touched:
                 self._add(pair)
-        for edit in (edit for change in diff.changes for edit in change.edits):
-            for index in (self.index[spot] for spot in edit.spots):
-                if edit.kind in ("frozen", "unfrozen", "unreached", "reached") and index in self.marks.nodes:
-                    continue  # already marked, with the ops that came or went with it
-                self.marks.nodes.setdefault(index, Mark("changed", edit.text.lstrip(": ").replace("→", "to")))
+        self._explain(diff)
         models = [pair.new.graph.model for pair in diff.pairs if pair.new.nodes]
         reached = {node.name for node in self._nodes}
         parameters = tuple(p for p in models[0].parameters if p.name in reached) if models else ()
         self.graph = Graph(tuple(self._nodes), calls=tuple(self._calls), model=Model(parameters=parameters))
+
+    def _explain(self, diff: Diff) -> None:
+        """Mark what changed in place; and where ops came or went with a module's gradient, say that."""
+        causes: dict[int, str] = {}
+        for edit in (edit for change in diff.changes for edit in change.edits):
+            text = edit.text.lstrip(": ").replace("→", "to")  # the font has no arrow
+            for index in map(self.index.__getitem__, edit.spots):
+                mark = self.marks.nodes.setdefault(index, Mark("changed", text))
+                if mark.kind != "changed" and edit.kind in ("frozen", "unfrozen", "unreached", "reached"):
+                    causes[index] = text
+        for pair in diff.pairs if causes else ():
+            for region in pair.regions():
+                nodes = [self.index[spot] for spot in pair.spots(region.removed, region.added) if spot in self.index]
+                for cause in [causes[node] for node in nodes if node in causes][:1]:
+                    self.marks.nodes.update((node, self.marks.nodes[node]._replace(text=cause)) for node in nodes)
 
     def _add(self, pair: Pair) -> None:
         old, new = pair.old, pair.new

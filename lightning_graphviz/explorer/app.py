@@ -10,16 +10,17 @@ from werkzeug import Request, Response
 
 from ..compare import diff
 from ..errors import GraphError, explain
-from ..picture.engine import Engine
+from ..picture.engine import Engine, font_files
 from ..storage.runs import natural
 from .scene import Scene, TooMuch
 from .source import Source, Stored
 
-_STATIC = {path.name: path for path in Path(__file__).with_name("static").iterdir()}
+_STATIC = {path.name: path for path in Path(__file__).with_name("static").iterdir()} | font_files()
 _TYPES = {
     "js": "text/javascript",
     "css": "text/css",
     "html": "text/html",
+    "ttf": "font/ttf",
     "svg": "image/svg+xml",
     "png": "image/png",
     "dot": "text/vnd.graphviz",

@@ -17,6 +17,7 @@ from ..picture.engine import Engine
 from ..picture.fold import Folding, count_boxes
 from ..picture.options import MOST_BOXES, Options
 from ..picture.parts import Part
+from ..picture.svg import centre_text
 from ..picture.view import View, make_view
 from ..storage.report import finding_json
 
@@ -39,7 +40,11 @@ class Scene:
     def __init__(self, picture: Picture, engine: Engine, color: str, notes: dict[str, Any]) -> None:
         self._picture, self._engine, self._color, self._notes = picture, engine, color, notes
         self._lock = threading.Lock()  # parts are made on demand
-        self._render = lru_cache(32)(lambda dot, suffix: engine.render(dot, [suffix])[suffix])
+        self._render = lru_cache(32)(self._lay_out)
+
+    def _lay_out(self, dot: str, suffix: str) -> bytes:
+        data = self._engine.render(dot, [suffix])[suffix]
+        return centre_text(data) if suffix == "svg" else data
 
     @classmethod
     def of_loss(cls, capture: Capture, loss: str | None, color: str, engine: Engine) -> "Scene":

@@ -1,6 +1,5 @@
 """Pictures: graph -> outline -> parts -> folding -> view -> DOT -> Graphviz in a child process."""
 
-import re
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
@@ -15,23 +14,16 @@ from .fold import Budget, Folding, fold
 from .marks import Marks, mark_findings
 from .options import Options
 from .outline import Outline
+from .svg import centre_text, svg_size
 from .view import make_view
 
-_OVERVIEW = Budget(boxes=12, width=480, height=1000, detail=True)  # shown on a 350 px card
+_OVERVIEW = Budget(boxes=12, width=480, height=1000)  # shown on a 350 px card
 _BITMAP_LIMIT = 32767
 
 
 class Drawn(NamedTuple):
     files: dict[str, bytes]  # by suffix
     folding: Folding
-
-
-def svg_size(svg: bytes) -> tuple[float, float]:
-    """Width and height in pixels."""
-    match = re.search(rb'<svg width="([\d.]+)pt" height="([\d.]+)pt"', svg)
-    if match is None:
-        raise GraphError("Graphviz wrote an SVG without a size")
-    return float(match[1]) * 4 / 3, float(match[2]) * 4 / 3
 
 
 class Picture:
@@ -90,7 +82,7 @@ class Picture:
             width, height = svg_size(files["svg"])
             room = min(budget.width / (width + 2), budget.height / (height + 2))
             if room >= 1 or len(view.boxes) == 1:
-                return Drawn({**files, "dot": dot.encode()}, folding)
+                return Drawn({**files, "svg": centre_text(files["svg"]), "dot": dot.encode()}, folding)
             budget = budget._replace(boxes=int(len(view.boxes) * min(0.9, max(0.6, room))))
 
 

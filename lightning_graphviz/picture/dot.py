@@ -113,7 +113,7 @@ def to_dot(view: View, color: str = "kind", *, overview: bool = False, framed: C
     lines = [
         'digraph "autograd" {',
         f'graph [{_FONT} label=<{writer.header()}> labelloc=t tooltip=" " pad=0.15 nodesep=0.22 ranksep=0.26]',
-        f'node [{_FONT} shape=box height=0.3 width=0.9 margin="0.16,0.05"]',
+        f'node [{_FONT} shape=box height=0.3 width=0.9 margin="0.18,0.06"]',
         'edge [color="#6A737D" arrowsize=0.6 tooltip=" "]',
     ]
     frames = [frame for frame in view.frames if frame.part.kind != "span" or frame.part in framed]

@@ -28,6 +28,12 @@ def _package_folder(name: str) -> Path | None:
     return Path(spec.origin).parent if spec and spec.origin else None
 
 
+def font_files() -> dict[str, Path]:
+    """The font that pictures are laid out in, by file name."""
+    folder = _package_folder("font_roboto")
+    return {path.name: path for path in folder.glob("files/*.ttf")} if folder else {}
+
+
 def _font_config() -> str:
     """Our own font, for machines with none; the system's, for the letters that it lacks."""
     folders = [_package_folder("font_roboto"), *_FONT_FOLDERS]

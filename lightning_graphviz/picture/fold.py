@@ -8,7 +8,7 @@ from .outline import Outline
 from .parts import Part, Tree
 
 # What a box, and the frame of an open module, take with their gaps, in pixels.
-_BOX = (190, 74)
+_BOX = (190, 76)
 _FRAME = (30, 60)
 _HEADER = 110
 
@@ -112,10 +112,9 @@ def _spend(tree: Tree, budget: Budget, *, sparing: bool = False) -> tuple[set[Pa
             attempts = [[best]]
         allowed = modest if sparing and need == _Need.DETAIL else budget
         chosen = next((parts for parts in attempts if _fits(tree.root, opened.union(parts), allowed)), [])
-        if len(chosen) < len(family):
-            whole = False
-            if chosen:
-                shown.add(_family(best))
+        whole &= len(chosen) == len(family)
+        if chosen and (len(chosen) < len(family) or (sparing and need == _Need.MARK)):
+            shown.add(_family(best))
         for part in chosen or (family if need == _Need.DETAIL else [best]):
             del waiting[part]
         opened.update(chosen)

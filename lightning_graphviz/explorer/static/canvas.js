@@ -45,7 +45,7 @@ export class Canvas {
     const focused = this.#sheet.contains(document.activeElement) && document.activeElement.matches(":focus-visible");
     const picture = new DOMParser().parseFromString(svg, "image/svg+xml").documentElement;
     for (const title of picture.querySelectorAll("title")) title.remove();
-    picture.querySelector(".graph > polygon")?.remove();
+    picture.querySelector("polygon")?.remove(); // the white page
     this.#sheet.replaceChildren(picture);
     for (const group of picture.querySelectorAll(".node, .cluster")) this.#equip(group, parts[group.id]);
     const after = before && this.#box(anchor);
@@ -79,7 +79,7 @@ export class Canvas {
     for (const from of reached) {
       for (const [, source, target, kind] of edges) if (source === from && kind !== "shared") reached.add(target);
     }
-    this.#sheet.classList.toggle("selecting", Boolean(id));
+    this.#sheet.classList.toggle("selecting", reached.size > 1);
     for (const [edge, source, , kind] of edges) edge.classList.toggle("path", reached.has(source) && kind !== "shared");
     for (const box of boxes) box.classList.toggle("path", reached.has(box.id));
     this.#sheet.querySelector(".selected")?.classList.remove("selected");
@@ -112,7 +112,9 @@ export class Canvas {
     const seen = box.top > view.top && box.top + 60 < view.bottom && box.right > view.left && box.left < view.right;
     if (seen && !centre) return;
     const down = Math.max(24, (view.height - box.height) / 2);
-    this.#move(view.x + view.width / 2 - box.x - box.width / 2, view.y + down - box.y);
+    const sheet = this.#sheet.getBoundingClientRect();
+    const across = sheet.width < view.width ? sheet : box;
+    this.#move(view.x + view.width / 2 - across.x - across.width / 2, view.y + down - box.y);
   }
 
   #part(id) {

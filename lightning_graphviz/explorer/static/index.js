@@ -129,7 +129,8 @@ class Page {
     try {
       const view = await get("view", { ...this.query, ...params });
       if (request !== this.#request) return false;
-      this.view = view;
+      // What was open inside a part that is now closed is remembered for when it opens again.
+      this.view = { ...view, open: [...new Set([...view.open, ...(params.open ?? [])])] };
       this.canvas.show(view.svg, view.parts, anchor);
       this.select(anchor ?? null);
       this.tell(null);

@@ -1,0 +1,263 @@
+"""Times us and torchviz side by side, and prints the tables of docs/performance.md.
+
+python benchmarks/run.py [trace] [picture] [callback] [scaling] [compare] [tab]
+"""
+
+import argparse
+import gc
+import json
+import logging
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import tracemalloc
+import warnings
+from contextlib import contextmanager
+from pathlib import Path
+from unittest import mock
+from urllib.parse import urlencode
+from urllib.request import urlopen
+
+import pytorch_lightning as pl
+import setuptools  # noqa: F401 (it provides the distutils that torchviz imports)
+import torch
+import torchviz
+from models import MODELS, llama, lstm
+
+from lightning_graphviz import GraphCallback, diff, load, record, trace
+from lightning_graphviz.capture import step as step_module
+from lightning_graphviz.picture.complete import complete_dot
+
+PATIENCE = 60  # seconds that `dot` gets for one of torchviz's pictures
+HOOKS = ["on_train_start", "on_train_batch_start", "on_before_backward", "on_after_backward"]
+HOOKS += ["on_before_optimizer_step", "on_train_batch_end"]
+
+
+def seconds(work):
+    start = time.perf_counter()
+    work()
+    return time.perf_counter() - start
+
+
+def best(*works, rounds=5):
+    """The best time of each, taking turns so that a slow moment of the machine hits all."""
+    return [min(times) for times in zip(*([seconds(work) for work in works] for _ in range(rounds)))]
+
+
+def row(*cells):
+    print("|", " | ".join(map(str, cells)), "|", flush=True)
+
+
+def header(*cells):
+    print()
+    row(*cells)
+    print("|---" * len(cells) + "|")
+
+
+def ms(time):
+    return f"{time * 1000:,.0f} ms" if time >= 0.01 else f"{time * 1000:.1f} ms"
+
+
+def recorded_loss(model):
+    with record(model) as recording:
+        return recording, model.training_step()
+
+
+def torchviz_source(loss, model):
+    return torchviz.make_dot(loss, dict(model.named_parameters())).source
+
+
+def bench_trace():
+    header("loss of", "grad_fn nodes", "`trace`", "torchviz `make_dot().source`", "ratio")
+    for name, build in MODELS.items():
+        trace_row(name, build())
+
+
+def trace_row(name, model):
+    loss = model.training_step()
+    graph = trace(loss, model)
+    rounds = 15 if graph.ops < 10_000 else 5
+    ours, theirs = best(lambda: trace(loss, model), lambda: torchviz_source(loss, model), rounds=rounds)
+    row(name, f"{graph.ops + graph.leaves:,}", ms(ours), ms(theirs), f"{theirs / ours:.1f}×")
+
+
+def bench_picture():
+    header("loss of", "loss to PNG", "torchviz and `dot -Tpng`", "ratio")
+    for name, build in MODELS.items():
+        picture_row(name, build())
+
+
+def picture_row(name, model):
+    recording, loss = recorded_loss(model)
+    (ours,) = best(lambda: recording.trace(loss).save("ours.png"), rounds=3)
+    start = time.perf_counter()
+    try:
+        source = torchviz_source(loss, model).encode()
+        subprocess.run(["dot", "-Tpng", "-otheirs.png"], input=source, timeout=PATIENCE, capture_output=True, check=True)
+    except (subprocess.TimeoutExpired, subprocess.CalledProcessError) as error:
+        slow = isinstance(error, subprocess.TimeoutExpired)
+        row(name, ms(ours), f"over {PATIENCE} s" if slow else "`dot` fails", f"over {PATIENCE / ours:.0f}×" if slow else "")
+    else:
+        theirs = time.perf_counter() - start
+        row(name, ms(ours), f"{theirs:.1f} s", f"{theirs / ours:.0f}×")
+
+
+class Clock(pl.Callback):
+    """The training thread's own CPU time for each batch, so that the worker thread's is left out."""
+
+    def __init__(self):
+        self.marks = []
+
+    def on_train_batch_start(self, *_):
+        self.marks.append(time.thread_time())
+
+
+def batch_times(model, callback, steps):
+    clock = Clock()
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+    trainer = pl.Trainer(callbacks=[clock, *filter(None, [callback])], max_steps=steps + 1, accelerator="cpu", **quiet)
+    gc.collect()
+    trainer.fit(model)
+    return [after - before for before, after in zip(clock.marks, clock.marks[1:])]  # noqa: RUF007
+
+
+@contextmanager
+def without_probes():
+    with mock.patch.object(step_module, "MOST_PROBED_NODES", 0), mock.patch.object(step_module, "gradient_norms", lambda _: {}):
+        yield
+
+
+def idle_cost():
+    """What the hooks take in a batch once the callback is done, timed directly: it is far below the noise."""
+    callback, times = GraphCallback(), []
+
+    class Meter(pl.Callback):
+        def on_train_batch_end(self, trainer, model, *_):
+            if trainer.global_step == 20:
+                calls = [(getattr(callback, name), [None] * count) for name, count in zip(HOOKS[1:], (4, 3, 2, 3, 5))]
+                times.extend(best(lambda: [hook(*args) for _ in range(1000) for hook, args in calls]))
+
+    pl.Trainer(callbacks=[callback, Meter()], max_steps=20, enable_progress_bar=False, enable_model_summary=False).fit(lstm(2))
+    return times[0] / 1000
+
+
+def bench_callback():
+    idle = idle_cost()
+    header("model", "one step", "capture and second look", "in steps", "gradient probes", "in steps", "each later step")
+    for name, build in MODELS.items():
+        callback_row(name, build(), idle)
+
+
+def callback_row(name, model, idle):
+    rounds = []
+    for _ in range(3 if name == "lstm-10000" else 7):
+        plain = batch_times(model, None, 2)
+        with without_probes():
+            light = batch_times(model, GraphCallback(), 2)
+        rounds.append((plain[1], sum(plain), sum(light), sum(batch_times(model, GraphCallback(), 2))))
+    step, plain, light, full = map(min, zip(*rounds))
+    capture, probes = light - plain, max(0, full - light)
+    row(name, ms(step), ms(capture), f"{capture / step:.2f}", ms(probes), f"{probes / step:.2f}", f"{idle / step:.3%}")
+
+
+def scaling_figures(steps):
+    recording, loss = recorded_loss(lstm(steps))
+
+    def work():
+        graph = recording.trace(loss)
+        for name in ("capture.json", "loss.png"):
+            graph.save(name)
+        return complete_dot(graph)
+
+    tracemalloc.start()
+    work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    graphs = recording.trace(loss), trace(lstm(steps + 10).training_step())
+    return *best(lambda: recording.trace(loss), work, lambda: diff(*graphs), rounds=3), peak
+
+
+def bench_scaling():
+    header("LSTM cell", "`trace`", "trace, record, DOT and PNG", "`diff`", "peak Python memory")
+    small, large = scaling_figures(1_000), scaling_figures(10_000)
+    for name, (*times, peak) in (("15,000 nodes", small), ("150,000 nodes", large)):
+        row(name, *map(ms, times), f"{peak / 1e6:.0f} MB")
+    row("ratio", *(f"{b / a:.1f}×" for a, b in zip(small, large)))
+
+
+def graph_of(model):
+    recording, loss = recorded_loss(model)
+    return recording.trace(loss)
+
+
+def bench_compare():
+    header("task", "time")
+    edited = llama(210)
+    edited.net.model.layers[100].mlp.act_fn = torch.nn.ReLU()
+    pairs = {"a loop of 1,000 and 1,010 steps": (lstm(1000), lstm(1010)), "210-layer Llamas, one edit": (llama(210), edited)}
+    for name, models in pairs.items():
+        a, b = map(graph_of, models)
+        assert len(diff(a, b).changes) == 1
+        row(f"`diff` of {name} ({a.ops + a.leaves:,} nodes)", *map(ms, best(lambda: diff(a, b), rounds=3)))  # noqa: B023
+    graph_of(llama(32)).save("run/capture.json")
+    command = [sys.executable, "-m", "lightning_graphviz", "show", "run"]
+    row("`show` of llama-32, from process start", *map(ms, best(lambda: subprocess.run(command, capture_output=True, check=True))))
+    model = llama(80)
+    Path("big.dot").write_text(torchviz_source(model.training_step(), model))
+    row(f"`load` of a {Path('big.dot').stat().st_size / 1000:.0f} kB torchviz file", *map(ms, best(lambda: load("big.dot"))))
+
+
+def bench_tab():
+    def get(route, **params):
+        with urlopen(f"{url}data/plugin/lightning_graphviz/{route}?{urlencode(params)}") as response:
+            return json.load(response)
+
+    header("the Autograd tab", "time")
+    probe = "import time, tensorboard.default; t = time.perf_counter(); "
+    probe += "import lightning_graphviz.tensorboard.plugin; print(time.perf_counter() - t)"
+    row("added to TensorBoard's start", ms(statistics.median(float(subprocess.check_output([sys.executable, "-c", probe], stderr=subprocess.DEVNULL)) for _ in range(3))))
+    shutil.rmtree("lightning_logs", ignore_errors=True)
+    batch_times(llama(80), GraphCallback(), 1)
+    for number in range(1, 200):
+        shutil.copytree("lightning_logs/version_0", f"lightning_logs/version_{number}", ignore=lambda *_: ["graphs"])
+    command = [sys.executable, "-m", "tensorboard.main", "--logdir=lightning_logs", "--host=127.0.0.1", "--port=0"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(line for line in server.stderr if " at http" in line).split(" at ")[1].split()[0]
+            time.sleep(10)  # for TensorBoard to read the event files
+            runs = []
+            row("first list of 200 runs", ms(seconds(lambda: runs.extend(get("runs")))))
+            assert len(runs) == 200
+            where, view = {"run": "version_7", "capture": runs[7]["captures"][0]["id"]}, {}
+            row("first picture of llama-80", ms(seconds(lambda: view.update(get("view", **where)))))
+            closed = next(key for key, part in view["parts"].items() if not part["atom"] and key not in view["open"])
+            row("opening a module", ms(seconds(lambda: get("view", open=",".join([*view["open"], closed]), **where))))
+        finally:
+            server.terminate()
+
+
+def main():
+    sections = {name.removeprefix("bench_"): work for name, work in globals().items() if name.startswith("bench_")}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sections", nargs="*", help=", ".join(sections))
+    chosen = [sections[name] for name in parser.parse_args().sections or sections]
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for section in chosen:
+            section()
+
+
+if __name__ == "__main__":
+    sys.setrecursionlimit(10**7)  # torchviz recurses
+    threading.stack_size(2**30)
+    worker = threading.Thread(target=main)
+    worker.start()
+    worker.join()
