@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 
 
 class Workload(pl.LightningModule):
-    """A model with one fixed batch."""
+    """A model with one fixed batch. A subclass gives the picture its title."""
 
     def __init__(self, net, **batch):
         super().__init__()
@@ -27,27 +27,43 @@ class Workload(pl.LightningModule):
         return DataLoader(range(10_000))
 
 
+class ResNet50(Workload):
+    pass
+
+
+class GPT2(Workload):
+    pass
+
+
+class Llama(Workload):
+    pass
+
+
+class LSTM(Workload):
+    pass
+
+
 def resnet50():
     config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[64, 128, 256, 512], num_labels=10)
     net = transformers.ResNetForImageClassification(config)
-    return Workload(net, pixel_values=torch.randn(4, 3, 64, 64), labels=torch.randint(10, (4,)))
+    return ResNet50(net, pixel_values=torch.randn(4, 3, 64, 64), labels=torch.randint(10, (4,)))
 
 
-def language_model(net):
+def language_model(kind, net):
     tokens = torch.randint(256, (2, 32))
-    return Workload(net, input_ids=tokens, labels=tokens)
+    return kind(net, input_ids=tokens, labels=tokens)
 
 
 def gpt2(layers):
     sizes = {"n_embd": 64, "n_head": 4, "vocab_size": 256, "bos_token_id": 0, "eos_token_id": 0}
     config = transformers.GPT2Config(n_layer=layers, use_cache=False, **sizes)
-    return language_model(transformers.GPT2LMHeadModel(config))
+    return language_model(GPT2, transformers.GPT2LMHeadModel(config))
 
 
 def llama(layers):
     sizes = {"hidden_size": 64, "intermediate_size": 172, "num_attention_heads": 4, "vocab_size": 256}
     config = transformers.LlamaConfig(num_hidden_layers=layers, use_cache=False, **sizes)
-    return language_model(transformers.LlamaForCausalLM(config))
+    return language_model(Llama, transformers.LlamaForCausalLM(config))
 
 
 class Recurrent(nn.Module):
@@ -63,7 +79,7 @@ class Recurrent(nn.Module):
 
 
 def lstm(steps):
-    return Workload(Recurrent(), sequence=torch.randn(steps, 4, 8), target=torch.randn(4, 1))
+    return LSTM(Recurrent(), sequence=torch.randn(steps, 4, 8), target=torch.randn(4, 1))
 
 
 MODELS = {

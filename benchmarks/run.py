@@ -81,7 +81,7 @@ def bench_trace():
 def trace_row(name, model):
     loss = model.training_step()
     graph = trace(loss, model)
-    rounds = 15 if graph.ops < 10_000 else 5
+    rounds = 15 if graph.ops < 10_000 else 3
     ours, theirs = best(lambda: trace(loss, model), lambda: torchviz_source(loss, model), rounds=rounds)
     row(name, f"{graph.ops + graph.leaves:,}", ms(ours), ms(theirs), f"{theirs / ours:.1f}×")
 
@@ -98,10 +98,17 @@ def picture_row(name, model):
     start = time.perf_counter()
     try:
         source = torchviz_source(loss, model).encode()
-        subprocess.run(["dot", "-Tpng", "-otheirs.png"], input=source, timeout=PATIENCE, capture_output=True, check=True)
+        subprocess.run(
+            ["dot", "-Tpng", "-otheirs.png"], input=source, timeout=PATIENCE, capture_output=True, check=True
+        )
     except (subprocess.TimeoutExpired, subprocess.CalledProcessError) as error:
         slow = isinstance(error, subprocess.TimeoutExpired)
-        row(name, ms(ours), f"over {PATIENCE} s" if slow else "`dot` fails", f"over {PATIENCE / ours:.0f}×" if slow else "")
+        row(
+            name,
+            ms(ours),
+            f"over {PATIENCE} s" if slow else "`dot` fails",
+            f"over {PATIENCE / ours:.0f}×" if slow else "",
+        )
     else:
         theirs = time.perf_counter() - start
         row(name, ms(ours), f"{theirs:.1f} s", f"{theirs / ours:.0f}×")
@@ -123,12 +130,15 @@ def batch_times(model, callback, steps):
     trainer = pl.Trainer(callbacks=[clock, *filter(None, [callback])], max_steps=steps + 1, accelerator="cpu", **quiet)
     gc.collect()
     trainer.fit(model)
-    return [after - before for before, after in zip(clock.marks, clock.marks[1:])]  # noqa: RUF007
+    return [after - before for before, after in zip(clock.marks, clock.marks[1:])]
 
 
 @contextmanager
 def without_probes():
-    with mock.patch.object(step_module, "MOST_PROBED_NODES", 0), mock.patch.object(step_module, "gradient_norms", lambda _: {}):
+    with (
+        mock.patch.object(step_module, "MOST_PROBED_NODES", 0),
+        mock.patch.object(step_module, "gradient_norms", lambda _: {}),
+    ):
         yield
 
 
@@ -142,7 +152,9 @@ def idle_cost():
                 calls = [(getattr(callback, name), [None] * count) for name, count in zip(HOOKS[1:], (4, 3, 2, 3, 5))]
                 times.extend(best(lambda: [hook(*args) for _ in range(1000) for hook, args in calls]))
 
-    pl.Trainer(callbacks=[callback, Meter()], max_steps=20, enable_progress_bar=False, enable_model_summary=False).fit(lstm(2))
+    pl.Trainer(callbacks=[callback, Meter()], max_steps=20, enable_progress_bar=False, enable_model_summary=False).fit(
+        lstm(2)
+    )
     return times[0] / 1000
 
 
@@ -155,7 +167,7 @@ def bench_callback():
 
 def callback_row(name, model, idle):
     rounds = []
-    for _ in range(3 if name == "lstm-10000" else 7):
+    for _ in range(2 if name == "lstm-10000" else 5):
         plain = batch_times(model, None, 2)
         with without_probes():
             light = batch_times(model, GraphCallback(), 2)
@@ -199,17 +211,26 @@ def bench_compare():
     header("task", "time")
     edited = llama(210)
     edited.net.model.layers[100].mlp.act_fn = torch.nn.ReLU()
-    pairs = {"a loop of 1,000 and 1,010 steps": (lstm(1000), lstm(1010)), "210-layer Llamas, one edit": (llama(210), edited)}
+    pairs = {
+        "a loop of 1,000 and 1,010 steps": (lstm(1000), lstm(1010)),
+        "210-layer Llamas, one edit": (llama(210), edited),
+    }
     for name, models in pairs.items():
         a, b = map(graph_of, models)
         assert len(diff(a, b).changes) == 1
         row(f"`diff` of {name} ({a.ops + a.leaves:,} nodes)", *map(ms, best(lambda: diff(a, b), rounds=3)))  # noqa: B023
     graph_of(llama(32)).save("run/capture.json")
     command = [sys.executable, "-m", "lightning_graphviz", "show", "run"]
-    row("`show` of llama-32, from process start", *map(ms, best(lambda: subprocess.run(command, capture_output=True, check=True))))
+    row(
+        "`show` of llama-32, from process start",
+        *map(ms, best(lambda: subprocess.run(command, capture_output=True, check=True))),
+    )
     model = llama(80)
     Path("big.dot").write_text(torchviz_source(model.training_step(), model))
-    row(f"`load` of a {Path('big.dot').stat().st_size / 1000:.0f} kB torchviz file", *map(ms, best(lambda: load("big.dot"))))
+    row(
+        f"`load` of a {Path('big.dot').stat().st_size / 1000:.0f} kB torchviz file",
+        *map(ms, best(lambda: load("big.dot"))),
+    )
 
 
 def bench_tab():
@@ -220,7 +241,15 @@ def bench_tab():
     header("the Autograd tab", "time")
     probe = "import time, tensorboard.default; t = time.perf_counter(); "
     probe += "import lightning_graphviz.tensorboard.plugin; print(time.perf_counter() - t)"
-    row("added to TensorBoard's start", ms(statistics.median(float(subprocess.check_output([sys.executable, "-c", probe], stderr=subprocess.DEVNULL)) for _ in range(3))))
+    row(
+        "added to TensorBoard's start",
+        ms(
+            statistics.median(
+                float(subprocess.check_output([sys.executable, "-c", probe], stderr=subprocess.DEVNULL))
+                for _ in range(3)
+            )
+        ),
+    )
     shutil.rmtree("lightning_logs", ignore_errors=True)
     batch_times(llama(80), GraphCallback(), 1)
     for number in range(1, 200):

@@ -1,4 +1,7 @@
-"""The `lightning-graphviz` command. Exit status 0: fine or same; 1: differences or warnings; 2: could not run."""
+"""The `lightning-graphviz` command. Exit status 0: fine or same; 1: differences or warnings; 2: could not run.
+
+Each command imports what only it needs, so that `show` answers at once.
+"""
 
 import argparse
 import json
@@ -7,11 +10,8 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
-from .compare import diff, output
-from .compare.sweep import Group, sweep
 from .errors import GraphError, explain
 from .graph import Capture
-from .picture.options import COLORS
 from .storage.load import load
 from .storage.report import graph_line, summary_json, training_table
 from .text import listing, plural, printable
@@ -83,6 +83,8 @@ def _render(args: argparse.Namespace) -> int:
 
 
 def _diff(args: argparse.Namespace) -> int:
+    from .compare import diff, output
+
     changes = diff(args.a, args.b)
     if args.output:
         changes.save(args.output)
@@ -102,19 +104,16 @@ def _progress(done: int, total: int) -> None:
         print(f"read {done} of {total} runs", file=sys.stderr)
 
 
-def _group_json(group: Group) -> dict[str, object]:
-    changes = None if group.diff is None else output.to_json(group.diff)
-    return {"fingerprint": group.fingerprint, "runs": group.runs, "warnings": group.warnings, "diff": changes}
-
-
 def _runs(args: argparse.Namespace) -> int:
+    from .compare.sweep import sweep
+
     groups, damaged = sweep(args.logdir, _progress)
     for name, reason in damaged.items():
         _print(f"warning: passed over {name}: {reason}", "warning", sys.stderr)
     if not groups:
         raise GraphError(f"no run in {args.logdir} could be read")
     if args.json:
-        print(json.dumps({"groups": list(map(_group_json, groups)), "damaged": damaged}, indent=2))
+        print(json.dumps({"groups": [group.to_json() for group in groups], "damaged": damaged}, indent=2))
     for group in [] if args.json else groups:
         warned = f", {plural(group.warnings, 'warning')}" if group.warnings else ""
         _print(f"{group.fingerprint}  {plural(len(group.runs), 'run')}{warned}: {listing(group.runs, 12)}", "bold")
@@ -124,7 +123,7 @@ def _runs(args: argparse.Namespace) -> int:
 
 
 def _view(args: argparse.Namespace) -> int:
-    from .explorer.serve import serve  # only this command needs a web server
+    from .explorer.serve import serve
 
     serve(args.path, args.port, browse=not args.no_browser)
     return 0
@@ -155,7 +154,7 @@ def _parser() -> argparse.ArgumentParser:
     render.add_argument("--depth", type=int, help="open modules down to this depth")
     render.add_argument("--max-boxes", type=int, help="the budget (default: 60)")
     render.add_argument("--complete", action="store_true", help="draw every node, as torchviz does")
-    render.add_argument("--color", choices=COLORS, default="kind", help="what the colours show")
+    render.add_argument("--color", default="kind", help="what the colours show: kind, gradient or memory")
     compare = command("diff", _diff, "what changed from A to B; exits 1 if anything did", "a", "b", as_json=True)
     compare.add_argument("-o", "--output", metavar="FILE", help="a picture (.svg, .png, .pdf) or a report (.html)")
     command("runs", _runs, "which runs share a graph; exits 1 if not all do", "logdir", as_json=True)

@@ -1,10 +1,9 @@
 """Random tensor programs and random models, for property tests."""
 
 import torch
+from helpers import Net
 from hypothesis import strategies as st
 from torch import nn
-
-from helpers import Net
 
 
 class Cube(torch.autograd.Function):

@@ -8,12 +8,12 @@ import fsspec
 import pytest
 import pytorch_lightning as pl
 import torch
+from helpers import QUIET, Lit, adam, captured, data, files_in, fit, gan, mlp, op_names, regress, svg_boxes, update
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger, TensorBoardLogger
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from helpers import QUIET, Lit, adam, captured, data, files_in, fit, gan, mlp, op_names, regress, svg_boxes, update
 from lightning_graphviz import GraphCallback, GraphError, diff, load, trace
 
 STEP_0 = "lightning_logs/version_0/checkpoints/graphs/step=0"
@@ -74,7 +74,10 @@ def test_resume_and_a_second_fit():
 @pytest.mark.parametrize("backward", [None, torch.Tensor.backward, torch.autograd.backward])
 def test_a_gan_gives_two_named_graphs_also_with_a_raw_backward(backward, toggle):
     capture = captured(gan(backward, toggle), max_steps=4)
-    assert [(graph.name, graph.leaves) for graph in capture.graphs] == [("critic", 4), ("generator", 4 if toggle else 8)]
+    assert [(graph.name, graph.leaves) for graph in capture.graphs] == [
+        ("critic", 4),
+        ("generator", 4 if toggle else 8),
+    ]
     assert op_names(capture.graphs[1])[-3:] == ["Neg", "Softplus", "Mean"]
     assert {"critic.dot", "critic.png", "generator.svg"} < set(files_in(STEP_0))
     assert all(parameter.trainable and parameter.gradient for parameter in capture.model.parameters)
@@ -129,7 +132,7 @@ def test_it_says_once_why_nothing_was_captured():
         (lambda: {"logger": False, "enable_checkpointing": False, "default_root_dir": "root"}, None, "root/graphs"),
         (lambda: {"logger": CSVLogger("csv")}, None, "csv/lightning_logs/version_0/checkpoints/graphs"),
         (lambda: {"callbacks": [ModelCheckpoint("a"), ModelCheckpoint("b", every_n_epochs=2)]}, None, "a/graphs"),
-        (lambda: {}, Path("my gräphs [1]"), "my gräphs [1]"),
+        (dict, Path("my gräphs [1]"), "my gräphs [1]"),
         (lambda: {"fast_dev_run": True}, "given", "given"),
         (lambda: {"barebones": True, "log_every_n_steps": None}, None, "graphs"),
     ],
@@ -241,7 +244,10 @@ def unfreezing(when):
 
 @pytest.mark.parametrize(
     ("option", "when", "step"),
-    [({"every_n_steps": 2}, lambda m: m.global_step >= 3, 4), ({"every_n_epochs": 1}, lambda m: m.current_epoch >= 2, 6)],
+    [
+        ({"every_n_steps": 2}, lambda m: m.global_step >= 3, 4),
+        ({"every_n_epochs": 1}, lambda m: m.current_epoch >= 2, 6),
+    ],
 )
 def test_it_captures_again_and_writes_only_changes(option, when, step, console):
     assert fit(unfreezing(when), GraphCallback(**option), max_steps=12, limit_train_batches=3).warned == []

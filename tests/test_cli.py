@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import Lit, Stack, captured, gan, mlp, recorded, svg_boxes
 
 import lightning_graphviz
-from helpers import Lit, Stack, captured, gan, mlp, recorded, svg_boxes
 from lightning_graphviz.cli import main
 
 PACKAGE = Path(lightning_graphviz.__file__).parent
@@ -33,7 +33,9 @@ def test_show(capsys):
     shown = json.loads(out)
     assert (status, shown["fingerprint"]) == (0, capture.fingerprint)
     assert [(g["name"], g["ops"], g["leaves"]) for g in shown["graphs"]] == [("loss", 6, 4)]
-    assert [(f["code"], f["severity"], f["subjects"]) for f in shown["findings"]] == [("no-gradient", "warning", ["spare"])]
+    assert [(f["code"], f["severity"], f["subjects"]) for f in shown["findings"]] == [
+        ("no-gradient", "warning", ["spare"])
+    ]
     assert "spare    49 params  none        Adam" in run(capsys, "show", "lightning_logs")[1]
 
 
@@ -118,7 +120,9 @@ def test_only_the_capture_side_imports_torch_and_imports_have_no_cycle():
             base = (*parts[: -node.level], *(node.module or "").split(".")[: 9 * bool(node.module)])
             for target in ((*base, alias.name) for alias in node.names):
                 candidates = [target, base, (*base, "__init__")]
-                imports[parts].add(next(c for c in candidates if c and PACKAGE.joinpath(*c).with_suffix(".py").exists()))
+                imports[parts].add(
+                    next(c for c in candidates if c and PACKAGE.joinpath(*c).with_suffix(".py").exists())
+                )
     order = list(TopologicalSorter(imports).static_order())
     assert order.index(("graph",)) < order.index(("callback",))
 

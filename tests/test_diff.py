@@ -1,20 +1,20 @@
 import random
 
+import programs
 import pytest
 import torch
+from helpers import Block, Lit, Net, Stack, adam, captured, data, edited, gan, mlp, recorded, svg_boxes, svg_text
 from hypothesis import given
 from hypothesis import strategies as st
+from models import gpt2, llama
+from test_trace import needs_shapes
 from torch import nn
 from torch.nn import functional as F
 
-import programs
-from helpers import Block, Lit, Net, Stack, adam, captured, data, edited, gan, mlp, recorded, svg_boxes, svg_text
 from lightning_graphviz import GraphError, diff, load, record, trace
 from lightning_graphviz.compare import output
 from lightning_graphviz.compare.union import Union
 from lightning_graphviz.picture.engine import Engine
-from models import gpt2, llama
-from test_trace import needs_shapes
 
 X = torch.randn(2, 4)
 
@@ -142,9 +142,13 @@ def test_attributes():
 @needs_shapes
 def test_a_dropped_loss_term():
     def losses(both):
-        return lambda m, x: m.net(x).pow(2).mean() + 0.1 * m.net[0].weight.abs().sum() if both else m.net(x).pow(2).mean()
+        return lambda m, x: (
+            m.net(x).pow(2).mean() + 0.1 * m.net[0].weight.abs().sum() if both else m.net(x).pow(2).mean()
+        )
 
-    assert between(Net(losses(True), net=mlp()), Net(losses(False), net=mlp())) == ["loss: loss term dropped (Abs, Sum, Mul, Add)"]
+    assert between(Net(losses(True), net=mlp()), Net(losses(False), net=mlp())) == [
+        "loss: loss term dropped (Abs, Sum, Mul, Add)"
+    ]
 
 
 def test_swapped_arguments_and_swapped_outputs():
@@ -222,7 +226,9 @@ def test_random_edits_are_each_found_and_nothing_else_is(seed, count, with_recor
 @given(programs.programs, programs.programs, programs.programs, programs.programs)
 def test_same_means_the_same_fingerprint(before, old, new, after):
     model = nn.ParameterDict(programs.leaves())
-    a, again, b = (trace(programs.run(before + mid + after, model.values())[-1].sum(), model) for mid in (old, old, new))
+    a, again, b = (
+        trace(programs.run(before + mid + after, model.values())[-1].sum(), model) for mid in (old, old, new)
+    )
     assert not diff(a, again)
     changes = diff(a, b)
     assert changes.same == (a.fingerprint == b.fingerprint)

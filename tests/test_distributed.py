@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
-from pytorch_lightning.strategies import SingleDeviceStrategy
-
 from helpers import Lit, captured, data, files_in, mlp, op_names, recorded
+from pytorch_lightning.strategies import SingleDeviceStrategy
+from two_ranks import Model
+
 from lightning_graphviz import GraphCallback, load
 from lightning_graphviz.cli import main
-from two_ranks import Model
 
 HAS_FSDP2 = hasattr(pl.strategies, "ModelParallelStrategy")
 
@@ -59,7 +59,11 @@ def test_a_strategy_gives_the_one_process_graph_and_the_same_weights(strategy, c
 def test_unused_parameters_are_named_before_ddps_own_error():
     result = launch("ddp", "unused")
     assert result.returncode != 0
-    assert 0 < result.stdout.index("[no-gradient] spare gets no gradient: it never ran") < result.stdout.index("RuntimeError")
+    assert (
+        0
+        < result.stdout.index("[no-gradient] spare gets no gradient: it never ran")
+        < result.stdout.index("RuntimeError")
+    )
     assert load("logs/unused").warnings[0].subjects == ("spare",)
 
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 import torch
-
 from helpers import dot_network, isomorphic, svg_boxes
+
 from lightning_graphviz import diff, load, make_dot, trace
 
 EXAMPLES = Path(__file__).parents[1] / "examples"

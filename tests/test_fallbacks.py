@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-
 from helpers import Lit, Stack, captured, drawn, fit, gan, mlp, recorded, svg_text
+
 from lightning_graphviz import diff, make_dot
 from lightning_graphviz.capture import private
 from lightning_graphviz.capture.inventory import Inventory

@@ -17,15 +17,15 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from fsspec.implementations.local import LocalFileSystem
-from PIL import Image
-
 from helpers import Lit, data, files_in, fit, gan, mlp, recorded, regress
+from PIL import Image
+from test_callback import FILES, STEP_0
+
 from lightning_graphviz import GraphCallback, GraphError, load
 from lightning_graphviz.picture import engine
 from lightning_graphviz.storage.files import Place
 from lightning_graphviz.storage.runs import claim
 from lightning_graphviz.training import worker
-from test_callback import FILES, STEP_0
 
 BAD_DOTS = {
     "missing": None,

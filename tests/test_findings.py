@@ -5,17 +5,17 @@ from pathlib import Path
 
 import pytest
 import torch
+from helpers import Lit, Net, Stack, adam, captured, data, drawn, fit, gan, mlp, regress, svg_boxes, update
+from models import MODELS
+from test_callback import scaler_plugin
+from test_trace import needs_shapes
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from helpers import Lit, Net, Stack, adam, captured, data, drawn, fit, gan, mlp, regress, svg_boxes, update
 from lightning_graphviz import GraphCallback, GraphError, check, diff, load
 from lightning_graphviz.cli import main
 from lightning_graphviz.findings import CODES
-from models import MODELS
-from test_callback import scaler_plugin
-from test_trace import needs_shapes
 
 
 def through(middle, **options):
@@ -128,7 +128,10 @@ def test_a_fault_is_named_once_and_marked(name):
     assert code == "graph-leak" or any(f"! {code}" in box for box in svg_boxes((folder / "loss.svg").read_bytes()))
 
 
-@pytest.mark.parametrize("name", [c for c in CASES if c.values[0] not in ("short stack", "times zero") and FAULTS[c.values[0]][1] != "graph-leak"])
+@pytest.mark.parametrize(
+    "name",
+    [c for c in CASES if c.values[0] not in ("short stack", "times zero") and FAULTS[c.values[0]][1] != "graph-leak"],
+)
 def test_one_batch_is_enough_under_fast_dev_run(name):
     build, code, _, _ = FAULTS[name]
     (warning,) = fit(build(), fast_dev_run=True).warned
@@ -270,7 +273,10 @@ LATER = {
 
 @pytest.mark.parametrize("name", [*HEALTHY, *LATER])
 def test_healthy_training_draws_no_warning(name):
-    assert fit({**HEALTHY, **LATER}[name](), GraphCallback(strict=True), max_steps=-1, max_epochs=1, logger=False).warned == []
+    assert (
+        fit({**HEALTHY, **LATER}[name](), GraphCallback(strict=True), max_steps=-1, max_epochs=1, logger=False).warned
+        == []
+    )
 
 
 @pytest.mark.parametrize("name", HEALTHY)
@@ -326,7 +332,13 @@ def test_a_finding_deep_in_a_stack_is_not_folded_away():
 
 @pytest.mark.parametrize(
     ("ignore", "left"),
-    [("no-gradient", []), (["spare*"], []), (["spare_a"], [("spare_b",)]), ("spare_a.*", [("spare_b",)]), (["net"], [("spare_a", "spare_b")])],
+    [
+        ("no-gradient", []),
+        (["spare*"], []),
+        (["spare_a"], [("spare_b",)]),
+        ("spare_a.*", [("spare_b",)]),
+        (["net"], [("spare_a", "spare_b")]),
+    ],
 )
 def test_ignore(ignore, left):
     capture = captured(Lit(net=mlp(), spare_a=mlp(), spare_b=mlp()), options={"ignore": ignore})

@@ -12,17 +12,17 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
+from helpers import QUIET, Lit, Net, captured, data, drawn, fit, gan, mlp, op_names, regress, svg_text
 from pytorch_lightning.callbacks import BackboneFinetuning, LearningRateFinder, StochasticWeightAveraging
 from pytorch_lightning.tuner import Tuner
+from test_callback import scaler_plugin
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional as F
 from torch.nn.modules import module as modules
 from torch.utils.checkpoint import checkpoint
 
-from helpers import QUIET, Lit, Net, captured, data, drawn, fit, gan, mlp, op_names, regress, svg_text
 from lightning_graphviz import GraphCallback, GraphError, load
-from test_callback import scaler_plugin
 
 
 def noisy():
@@ -87,7 +87,15 @@ SETUPS = {
     "GAN": (gan, dict),
     "raw backward": (lambda: gan(torch.Tensor.backward, toggle=True), dict),
     "overfit_batches": (plain, lambda: {"overfit_batches": 1}),
-    "SWA": (plain, lambda: {"callbacks": [StochasticWeightAveraging(0.01, 1)], "max_epochs": 3, "max_steps": -1, "limit_train_batches": 2}),
+    "SWA": (
+        plain,
+        lambda: {
+            "callbacks": [StochasticWeightAveraging(0.01, 1)],
+            "max_epochs": 3,
+            "max_steps": -1,
+            "limit_train_batches": 2,
+        },
+    ),
     "fine-tuning": (finetuned, lambda: {"callbacks": [BackboneFinetuning(1)], "limit_train_batches": 2}),
     "lazy": (lambda: Lit(net=nn.Sequential(nn.LazyLinear(4), nn.LazyBatchNorm1d(), nn.LazyLinear(1))), dict),
     "parametrized": (lambda: Lit(net=nn.utils.parametrizations.spectral_norm(nn.Linear(4, 1))), dict),
@@ -230,7 +238,8 @@ def compiled(how, backend):
 
 
 @pytest.mark.parametrize(
-    ("how", "backend"), [*((how, "aot_eager") for how in ("whole", "part", "in place", "function")), ("part", "inductor")]
+    ("how", "backend"),
+    [*((how, "aot_eager") for how in ("whole", "part", "in place", "function")), ("part", "inductor")],
 )
 def test_torch_compile_is_not_disturbed(how, backend):
     results = []

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
-
 from conftest import SHARED
 from helpers import Lit, drawn, fit, mlp, recorded
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from test_pictures import within_budget
+
 from lightning_graphviz import GraphError, diff, load, make_dot
 from lightning_graphviz.cli import main
 from lightning_graphviz.compare.union import Union
@@ -22,7 +23,6 @@ from lightning_graphviz.picture.options import Options
 from lightning_graphviz.picture.view import make_view
 from lightning_graphviz.storage import record
 from lightning_graphviz.storage.report import report_markdown
-from test_pictures import within_budget
 
 VERSION_1 = Path(__file__).with_name("data") / "version-1.json"
 FILES = sorted(p.relative_to(SHARED).as_posix() for p in SHARED.glob("*/*.dot") if "other_" not in p.name) or ["none"]
@@ -78,7 +78,7 @@ FORMS = {
     "Windows-1252": lambda text: text.encode("cp1252"),
     "comments": lambda text: ("// a digraph {\n# 1\n" + text.replace("{", '{ /* } " */ // }\n', 1)).encode(),
     "a graph commented out": lambda text: ("/* old:\ndigraph { a -> b }\n*/\n" + text).encode(),
-    "fence": lambda text: f'My "model {{ isn\'t learning:\n```dot\n{text}```\nAny idea?'.encode(),
+    "fence": lambda text: f"My \"model {{ isn't learning:\n```dot\n{text}```\nAny idea?".encode(),
     "text on its line": lambda text: f"Out[3]: {text}".encode(),
     "no-break spaces": lambda text: text.replace("\t", "\xa0\xa0").encode(),
 }
@@ -158,7 +158,13 @@ def test_bad_folders_and_a_huge_file():
         shutil.copy(VERSION_1, f"sweep/{name}/capture.json")
     with open("huge", "wb") as file:
         file.truncate(record.MOST_BYTES + 1)
-    causes = {"empty": "no capture.json", "sweep": "2 runs.*sweep/a", "gone": "no such", "huge": "512 MiB", "no://x": "not known"}
+    causes = {
+        "empty": "no capture.json",
+        "sweep": "2 runs.*sweep/a",
+        "gone": "no such",
+        "huge": "512 MiB",
+        "no://x": "not known",
+    }
     for path, cause in causes.items():
         with pytest.raises(GraphError, match=cause):
             load(path)
@@ -185,7 +191,9 @@ def test_fuzzed_dot(data):
     for _ in range(data.draw(st.integers(1, 4))):
         at = data.draw(st.integers(0, len(lines) - 1))
         edge = st.builds("{} -> {}".format, st.integers(0, 20), st.integers(0, 20))
-        lines[at : at + data.draw(st.integers(0, 1))] = data.draw(st.lists(junk | edge | st.text(max_size=4), max_size=2))
+        lines[at : at + data.draw(st.integers(0, 1))] = data.draw(
+            st.lists(junk | edge | st.text(max_size=4), max_size=2)
+        )
     Path("fuzzed").write_bytes("\n".join(lines).encode())
     use("fuzzed")
 
@@ -201,7 +209,9 @@ def test_fuzzed_record(data):
             slots.append((holder, key))
             stack += [holder[key]] * isinstance(holder[key], (dict, list))
     holder, key = slots[data.draw(st.integers(0, len(slots) - 1))]
-    kinds = st.sampled_from(["op", "output", "leaf", "base", "input", "ViewBackward0", "TBackward0", "", "..", [], [None], {}])
+    kinds = st.sampled_from(
+        ["op", "output", "leaf", "base", "input", "ViewBackward0", "TBackward0", "", "..", [], [None], {}]
+    )
     holder[key] = data.draw(st.none() | st.integers(-1, 12) | st.just(2**70) | kinds | st.just(1e308))
     Path("fuzzed").write_text(json.dumps(document))
     use("fuzzed")

@@ -1,14 +1,14 @@
+import programs
 import pytest
 import setuptools  # noqa: F401 (it provides the distutils that torchviz imports)
 import torch
 import torchviz
+from helpers import dot_network, isomorphic, svg_text
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import programs
-from helpers import dot_network, isomorphic, svg_text
 from lightning_graphviz import make_dot, trace
 from lightning_graphviz.capture import private
 from lightning_graphviz.picture.complete import complete_dot

@@ -5,27 +5,27 @@ from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
+import programs
 import pytest
 import torch
+from helpers import SVG, Block, Lit, Net, Stack, captured, drawn, edited, mlp, recorded, svg_boxes, svg_text
 from hypothesis import given
 from hypothesis import strategies as st
+from models import MODELS
 from PIL import Image
 from torch import nn
 
-import programs
-from helpers import SVG, Block, Lit, Net, Stack, captured, drawn, edited, mlp, recorded, svg_boxes, svg_text
 from lightning_graphviz import GraphError, record, trace
 from lightning_graphviz.inference import with_modules
 from lightning_graphviz.picture import Picture
-from lightning_graphviz.picture.svg import svg_size
 from lightning_graphviz.picture.engine import Engine
 from lightning_graphviz.picture.fold import Budget, fold
 from lightning_graphviz.picture.marks import Marks
 from lightning_graphviz.picture.options import Options
 from lightning_graphviz.picture.outline import Outline
+from lightning_graphviz.picture.svg import svg_size
 from lightning_graphviz.picture.view import make_view
 from lightning_graphviz.repeats import Stretch, find_repeats
-from models import MODELS
 
 X = torch.randn(2, 4)
 
@@ -49,7 +49,10 @@ def test_every_op_is_in_one_box_and_every_edge_is_drawn(model, boxes, with_recor
     real = {(box_of[s], box_of[t]) for t, node in enumerate(graph.nodes) for s in node.inputs if s is not None}
     assert {edge[:2] for edge in view.edges} == {(a, b) for a, b in real if a != b}
     for box in view.boxes + view.frames:  # only equal things are folded together
-        ops = [[graph.nodes[n].name for item in turn for n in item.nodes if n in box.part.tree.outline.rank] for turn in box.part.turns]
+        ops = [
+            [graph.nodes[n].name for item in turn for n in item.nodes if n in box.part.tree.outline.rank]
+            for turn in box.part.turns
+        ]
         assert all(turn == ops[0] for turn in ops)
 
 
@@ -196,7 +199,9 @@ def test_bad_options(path, options, message):
     assert not Path(path).exists()
 
 
-@pytest.mark.parametrize(("suffix", "start"), [("png", b"\x89PNG"), ("pdf", b"%PDF"), ("dot", b"digraph"), ("json", b"{")])
+@pytest.mark.parametrize(
+    ("suffix", "start"), [("png", b"\x89PNG"), ("pdf", b"%PDF"), ("dot", b"digraph"), ("json", b"{")]
+)
 def test_formats(suffix, start):
     recorded(mlp(), X).save(Path("new földer") / f"a b.{suffix}")
     assert Path(f"new földer/a b.{suffix}").read_bytes().startswith(start)
@@ -230,4 +235,7 @@ def test_colour_by_memory():
     graph = recorded(mlp(4, 1000, 1), X)
     if not graph.storages:
         pytest.skip("this torch does not show saved tensors safely")
-    assert [box.rpartition(" | ")[2] for box in svg_boxes(drawn(graph, color="memory"))[:2]] == ["saves 32 B", "saves 8 kB"]
+    assert [box.rpartition(" | ")[2] for box in svg_boxes(drawn(graph, color="memory"))[:2]] == [
+        "saves 32 B",
+        "saves 8 kB",
+    ]

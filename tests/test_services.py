@@ -8,13 +8,13 @@ from pathlib import Path
 
 import fsspec
 import pytest
-from pytorch_lightning.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
-
 from helpers import Lit, files_in, fit, mlp
+from pytorch_lightning.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
+from test_callback import FILES
+
 from lightning_graphviz import GraphCallback, diff, load
 from lightning_graphviz.storage.files import Place
 from lightning_graphviz.storage.runs import claim
-from test_callback import FILES
 
 
 def client(name):
@@ -26,7 +26,14 @@ def faulty():
 
 
 def test_weights_and_biases(monkeypatch, tmp_path):
-    for name, value in {"MODE": "offline", "ERROR_REPORTING": "false", "SILENT": "true", "CONFIG_DIR": tmp_path, "CACHE_DIR": tmp_path, "DATA_DIR": tmp_path}.items():
+    for name, value in {
+        "MODE": "offline",
+        "ERROR_REPORTING": "false",
+        "SILENT": "true",
+        "CONFIG_DIR": tmp_path,
+        "CACHE_DIR": tmp_path,
+        "DATA_DIR": tmp_path,
+    }.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
     wandb = client("wandb")
     logger = WandbLogger(offline=True)

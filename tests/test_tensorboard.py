@@ -12,18 +12,18 @@ from urllib.request import Request, urlopen
 
 import pytest
 import torch
+from helpers import Lit, Net, Stack, edited, fit, gan, mlp, recorded, regress, svg_boxes
 from PIL import Image
 from playwright.sync_api import expect
 from pytorch_lightning.loggers import TensorBoardLogger
+from servers import LOADERS, opened, tensorboard, viewer
 from torch import nn
 from torch.utils.tensorboard import SummaryWriter
 
-from helpers import Lit, Net, Stack, edited, fit, gan, mlp, recorded, regress, svg_boxes
 from lightning_graphviz import GraphCallback, trace
 from lightning_graphviz.tensorboard import PLUGIN_NAME
 from lightning_graphviz.tensorboard.graphdef import to_graphdef
 from lightning_graphviz.tensorboard.writer import MOST_DOT_CHARS, EventWriter, fenced_dot
-from servers import LOADERS, opened, tensorboard, viewer
 
 HOSTILE = ["<script>alert(1)</script>", '"];', "constructor", "a:1", "^b", "<img src=x onerror=alert(1)>"]
 expect.set_options(timeout=20_000)
@@ -82,7 +82,9 @@ def listed(board):
 @pytest.fixture(scope="module", params=LOADERS)
 def board(request, logs):
     with tensorboard(logs, *LOADERS[request.param]) as url:
-        wait_for(lambda: len(listed(url).get("growing", ())) == 13 and listed(url).get("hostile", [{}])[0].get("warnings"))
+        wait_for(
+            lambda: len(listed(url).get("growing", ())) == 13 and listed(url).get("hostile", [{}])[0].get("warnings")
+        )
         wait_for(lambda: len(listed(url)) >= 7)
         yield url
 
@@ -106,7 +108,9 @@ def box(frame, title):
 
 def test_images_and_texts(board):
     tags = json.loads(get(f"{board}data/plugin/images/tags"))["gan"]
-    assert sorted(tags) == [f"autograd/{loss}/{kind}" for loss in ("critic", "generator") for kind in ("overview", "picture")]
+    assert sorted(tags) == [
+        f"autograd/{loss}/{kind}" for loss in ("critic", "generator") for kind in ("overview", "picture")
+    ]
     (image,) = json.loads(get(f"{board}data/plugin/images/images", run="base_0", tag="autograd/loss/overview"))
     with urlopen(f"{board}data/plugin/images/individualImage?{image['query']}") as response:
         assert Image.open(response).width <= 480
@@ -124,12 +128,16 @@ def test_long_dot_is_capped_and_a_fence_in_a_name_stays_inside():
 
 def test_graphdef_keeps_every_node_and_edge_whatever_the_names():
     parts = {name: nn.Linear(4, 4) for name in [*HOSTILE, "a_1", "a/1"]}
-    graph = recorded(Net(lambda m, x: sum(getattr(m, n)(x).chunk(2)[1] for n in [*parts, *parts]), **parts), torch.ones(2, 4))
+    graph = recorded(
+        Net(lambda m, x: sum(getattr(m, n)(x).chunk(2)[1] for n in [*parts, *parts]), **parts), torch.ones(2, 4)
+    )
     nodes = to_graphdef(graph).node
     names = {node.name for node in nodes}
     assert len(names) == len(graph.nodes)
     assert all(re.fullmatch(r"(?!constructor/)[\w.][\w./()\[\]-]*", name) for name in names)
-    assert sum(source.partition(":")[0] in names for node in nodes for source in node.input) == sum(map(len, graph.consumers()))
+    assert sum(source.partition(":")[0] in names for node in nodes for source in node.input) == sum(
+        map(len, graph.consumers())
+    )
 
 
 def test_the_graphs_tab_has_our_graph_beside_the_users(browser, board):
@@ -186,7 +194,9 @@ def test_opening_closing_and_selecting(tab):
     blocks.locator(".handle").click(position={"x": 20, "y": 10})
     expect(blocks).to_have_attribute("aria-expanded", "false")
     after = blocks.bounding_box()
-    assert (after["y"], after["x"] + after["width"] / 2) == pytest.approx((before["y"], before["x"] + before["width"] / 2), abs=3)
+    assert (after["y"], after["x"] + after["width"] / 2) == pytest.approx(
+        (before["y"], before["x"] + before["width"] / 2), abs=3
+    )
     blocks.click()
     box(frame, "0 · Linear").click()
     for text in ("net.layers.0–11.mlp.0", "Adam", "gradient (RMS)", "net.layers.0.mlp.0.weight (8, 4)"):

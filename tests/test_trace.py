@@ -8,19 +8,22 @@ import threading
 import weakref
 from pathlib import Path
 
+import programs
 import pytest
 import torch
+from helpers import Net, Stack, drawn, mlp, op_names, recorded, svg_boxes
 from hypothesis import given
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-import programs
-from helpers import Net, Stack, drawn, mlp, op_names, recorded, svg_boxes
 from lightning_graphviz import GraphError, load, make_dot, record, trace
 from lightning_graphviz.capture import private
 from lightning_graphviz.capture.walk import discover
 
-needs_shapes = pytest.mark.skipif(not private.output_metadata(torch.ones(1, requires_grad=True).sin().grad_fn), reason="this torch does not tell an op's shapes")
+needs_shapes = pytest.mark.skipif(
+    not private.output_metadata(torch.ones(1, requires_grad=True).sin().grad_fn),
+    reason="this torch does not tell an op's shapes",
+)
 
 
 def leaf(*shape):
@@ -28,7 +31,9 @@ def leaf(*shape):
 
 
 def places(graph):
-    return [(name, graph.call_of(n).path) for name, n in zip(op_names(graph), (n for n in graph.nodes if n.kind == "op"))]
+    return [
+        (name, graph.call_of(n).path) for name, n in zip(op_names(graph), (n for n in graph.nodes if n.kind == "op"))
+    ]
 
 
 @needs_shapes

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import pytorch_lightning as pl
 import torch
+from helpers import QUIET, Stack, adam, data, mlp, regress
 from pytorch_lightning.loggers import TensorBoardLogger
 from torch import nn
 
-from helpers import QUIET, Stack, adam, data, mlp, regress
 from lightning_graphviz import GraphCallback
 
 
@@ -58,7 +58,7 @@ class Witness(pl.Callback):
 
 
 CALLBACKS = {
-    "without": lambda: [],
+    "without": list,
     "odd": lambda: [GraphCallback(all_ranks=True)],
     "strict": lambda: [GraphCallback(baseline="pinned.json", strict=True)],
 }
@@ -68,7 +68,9 @@ if __name__ == "__main__":
     name, *scenarios = sys.argv[1:]
     for scenario in scenarios:
         sharded = name == "fsdp2"
-        strategy = pl.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1) if sharded else name
+        strategy = (
+            pl.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1) if sharded else name
+        )
         trainer = pl.Trainer(
             strategy=strategy,
             devices=2,

@@ -15,6 +15,14 @@ _MOST_VALUES = 512  # of one attribute, which may be a whole data set
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 
 
+class Canary:
+    """Lives as long as any graph that it was put in. Every part of a graph holds some leaf's accumulator."""
+
+    def put_in(self, accumulators: Iterable[GradFn]) -> None:
+        for accumulator in accumulators:
+            accumulator.metadata["lightning_graphviz"] = self
+
+
 def count_old_ops(roots: Iterable[GradFn], first: int, limit: int | None) -> int:
     """How many ops, made before the one numbered `first`, the roots reach."""
     return sum(number < first for number in private.op_numbers(discover(roots, limit)).values())

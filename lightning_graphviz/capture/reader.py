@@ -1,7 +1,7 @@
 """Reads one grad_fn node: its outputs, its plain attributes and what it saved. This is the hot path."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -28,6 +28,11 @@ def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _outputs(keys: Sequence[tuple[Any, ...]]) -> Outputs:
+    """Each key is a dtype, then the sizes."""
+    return tuple(plain_shape(key[1:]) for key in keys), tuple(dtype_name(key[0]) for key in keys)
+
+
 class Reader:
     """Equal results are shared between nodes, which saves both time and memory."""
 
@@ -45,12 +50,11 @@ class Reader:
     def outputs(self, fn: GradFn) -> Outputs:
         metadata = private.output_metadata(fn)
         try:
-            if len(metadata) != 1:
-                return tuple([plain_shape(m.shape) for m in metadata]), tuple([dtype_name(m.dtype) for m in metadata])
-            key = (metadata[0].dtype, *metadata[0].shape)
-            return self._outputs.get(key) or self._outputs.setdefault(
-                key, ((plain_shape(key[1:]),), (dtype_name(key[0]),))
-            )
+            if len(metadata) == 1:
+                key = (metadata[0].dtype, *metadata[0].shape)
+                return self._outputs.get(key) or self._outputs.setdefault(key, _outputs([key]))
+            keys = tuple([(output.dtype, *output.shape) for output in metadata])
+            return self._outputs.get(keys) or self._outputs.setdefault(keys, _outputs(keys))
         except (RuntimeError, TypeError, AttributeError):  # nested, or with sizes that can't be hashed
             return (None,) * len(metadata), ("",) * len(metadata)
 

@@ -1,7 +1,8 @@
 """Records one training batch: its graphs, its gradients and its optimizers."""
 
 import math
-from collections.abc import Sequence
+import weakref
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,6 +15,7 @@ from ..findings.evidence import Evidence, Flow
 from ..graph import LEAF_KINDS, Capture, Graph, Model
 from ..ops import COMPILED, op_name
 from ..text import plural
+from .holders import Canary
 from .inventory import Inventory, shape_of
 from .naming import loss_names
 from .private import Edge
@@ -66,6 +68,7 @@ class Step:
         self._limits: dict[str, None] = {}
         self._skipped = 0
         self._scale = 1.0
+        self.canary: Callable[[], Canary | None] = lambda: None  # alive while any of this batch's graphs is
         self.samples: dict[str, list[float]] = {}  # of parameters that get a gradient and are in no optimizer
 
     def start(self) -> None:
@@ -106,6 +109,9 @@ class Step:
         strangers = {
             i: fn.variable for fn, i in walk.index.items() if nodes[i].kind in LEAF_KINDS and not nodes[i].name
         }
+        canary = self.canary() or Canary()
+        canary.put_in(fn for fn, index in walk.index.items() if nodes[index].kind in LEAF_KINDS)
+        self.canary = weakref.ref(canary)
         self._passes.append(_Pass(graph, strangers, probe))
         self._trainable.update(node.name for node in nodes if node.kind == "parameter")
         # Compiled code is linked to all its parameters, also to those that it sends no gradient.
@@ -185,7 +191,7 @@ class Step:
         evidence.nonzero = {name for name, norm in self._norms.items() if norm}
         evidence.reached = self._reached | set(self._norms)
         for number, how, line in timeline.lines.cuts if timeline.lines else ():
-            evidence.cuts.append((timeline.runs[timeline.run_at(number)].path, f"{how} at {line}"))
+            evidence.cuts.append((timeline.runs[timeline.run_at(number)[0]].path, f"{how} at {line}"))
         strangers = {(name, i): id(t) for name, one in zip(names, self._passes) for i, t in one.strangers.items()}
         evidence.optimized_leaves = {place for place, key in strangers.items() if key in held}
         for key in held.keys() - self.inventory.parameters.keys() - set(strangers.values()):

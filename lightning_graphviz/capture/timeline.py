@@ -22,6 +22,8 @@ from .inventory import Inventory
 from .lines import SourceLines
 from .private import GradFn
 
+Origin = tuple[int, tuple[str, ...], str, range]
+
 
 class Run(NamedTuple):
     """One call of a module, whether or not it left an op in a graph."""
@@ -63,8 +65,11 @@ class Timeline:
         self._undo.close()
         self._modules = {}
 
-    def run_at(self, number: int) -> int:
-        return self._owners[bisect_right(self._numbers, number) - 1] if self._numbers[-1] else 0
+    def run_at(self, number: int) -> tuple[int, range]:
+        """The run that made an op, and the numbers of the ops that it made in the same stretch."""
+        after = bisect_right(self._numbers, number)
+        stop = self._numbers[after] if after < len(self._numbers) else 2**62
+        return self._owners[after - 1] if self._numbers[-1] else 0, range(self._numbers[after - 1], stop)
 
     def _hook(self) -> None:
         self._unhook()
@@ -116,7 +121,7 @@ def _drop_filter(entry: object) -> None:
 class Attribution:
     """Turns the runs that made a graph's ops into that graph's calls."""
 
-    NOWHERE: tuple[int, tuple[str, ...], str] = (0, (), "")
+    NOWHERE: Origin = (0, (), "", range(0))
 
     def __init__(self, timeline: Timeline | None, kinds: dict[str, str]) -> None:
         self.calls = [Call("", kinds.get("", ""))]
@@ -124,11 +129,11 @@ class Attribution:
         self._kinds = kinds
         self._call_of = {0: 0}
 
-    def locate(self, number: int, fn: GradFn) -> tuple[int, tuple[str, ...], str]:
-        """An op's call, the modules that it hides, and its source line."""
+    def locate(self, number: int, fn: GradFn) -> Origin:
+        """An op's call, the modules that it hides, its source line, and the ops for which the same holds."""
         timeline = self._timeline
         assert timeline
-        run = timeline.run_at(number)
+        run, span = timeline.run_at(number)
         hides: tuple[str, ...] = ()
         if number in timeline.hidden and private.is_custom(fn):
             inside = [inner for inner in timeline.hidden[number] if timeline.runs[inner].parent == run]
@@ -137,7 +142,8 @@ class Attribution:
                 run = inside[0]
         if run not in self._call_of:
             self._add_call(run, timeline.runs)
-        return self._call_of[run], hides, timeline.lines.of_op.get(number, "") if timeline.lines else ""
+        line = timeline.lines.of_op.get(number, "") if timeline.lines else ""
+        return self._call_of[run], hides, line, range(0) if timeline.lines or timeline.hidden else span
 
     def _add_call(self, run: int, runs: list[Run]) -> None:
         missing = []

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 from torch import Tensor, nn
 
+from ..collector import collector_paused
 from ..errors import GraphError
 from ..graph import Graph, Kind, Node
 from . import private
@@ -46,13 +47,13 @@ def discover(roots: Iterable[GradFn], limit: int | None = None) -> dict[GradFn, 
         incoming = fn.next_functions
         if not incoming and is_leaf(fn):
             continue
-        for source, _ in incoming:
-            if type(source).__name__ in _WRAPPERS:
-                incoming = tuple(map(unwrap, incoming))
-                break
         edges[fn] = incoming
         for source, _ in incoming:
-            if source is not None:
+            if type(source).__name__ in _WRAPPERS:
+                edges[fn] = tuple(map(unwrap, incoming))
+                stack += [source for source, _ in edges[fn] if source is not None]
+                break
+            if source is not None and source not in edges:
                 stack.append(source)
         if limit is not None and len(edges) > limit:
             break
@@ -87,6 +88,7 @@ class Walk:
         self._attribution = Attribution(timeline, inventory.kinds)
         self._doubtful: list[int] = []  # custom Functions with several outputs
 
+    @collector_paused()
     def add_ops(self, roots: Sequence[GradFn], limit: int | None = None) -> None:
         edges = discover(roots, limit)
         numbers = private.op_numbers(edges)
@@ -94,13 +96,13 @@ class Walk:
         pending = sorted(edges, key=numbers.__getitem__, reverse=True) if numbers else list(edges)[::-1]
         index, nodes, reader = self.index, self._nodes, self._reader
         locate = self._attribution.locate if self._timeline and numbers else None
-        call, hides, source_line = self._attribution.NOWHERE
+        call, hides, source_line, span = Attribution.NOWHERE
         while pending:
             fn = pending.pop()
             if fn in index:
                 continue
-            if locate:
-                call, hides, source_line = locate(numbers[fn], fn)
+            if locate and numbers[fn] not in span:
+                call, hides, source_line, span = locate(numbers[fn], fn)
             inputs: list[int | None] = []
             slots: tuple[int, ...] = ()
             for source, slot in edges[fn]:

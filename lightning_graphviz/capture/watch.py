@@ -35,6 +35,8 @@ class Watch:
         self._inventory = Inventory(None)
         self._samples: dict[str, list[float]] = {}
         self._doubtful = False
+        self._canary: Callable[[], object] = lambda: None
+        self._graph_kept = False  # did the captured batch's graph outlive it? If not, nothing leaks
         self._first_op = 0  # of this batch
         self._old_in_loss: int | None = None
         self._backward_done = False
@@ -47,6 +49,8 @@ class Watch:
         if self.capture is None:
             self._step = Step(self._setup)
             self._inventory = self._step.inventory
+        elif self.evidence.batches == 1:
+            self._graph_kept = self._canary() is not None
         if not self._setup.automatic:
             self._raw = RawBackward(
                 self._inventory.named().values(),
@@ -100,7 +104,7 @@ class Watch:
             self.evidence.nonzero.update(name for name, norm in norms.items() if norm)
 
     def _may_grow(self, holder: str) -> bool:
-        return self.evidence.batches == 1 or holder in self.evidence.growth
+        return (self.evidence.batches == 1 and self._graph_kept) or holder in self.evidence.growth
 
     def end(self, *, whole: bool = True) -> None:
         """`whole` is False if an exception ended the batch."""
@@ -113,7 +117,7 @@ class Watch:
         elif found := step.finish():
             self.capture, self.evidence = found
             self.evidence.stepped, self.evidence.whole = evidence.stepped, whole and self._backward_done
-            self._inventory, self._samples = step.inventory, step.samples
+            self._inventory, self._samples, self._canary = step.inventory, step.samples, step.canary
         parameters = self._inventory.named() if self._samples else {}
         self.evidence.updated.update(
             name for name, was in self._samples.items() if repr(sample(parameters[name])) != repr(was)
@@ -122,7 +126,7 @@ class Watch:
     def _look_again(self) -> None:
         """A holder stays a suspect while it keeps more old ops than it did a batch ago."""
         evidence = self.evidence
-        if evidence.batches == 1 or evidence.growth:
+        if self._may_grow(LOSS) or evidence.growth:
             holders = graph_holders(self._inventory)
             limit = self._setup.max_nodes
             counts = {

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from ..collector import collector_paused
 from ..errors import GraphError
 from ..graph import Capture, Finding, Graph
 from ..storage.load import load
@@ -108,6 +109,7 @@ def _only_in(capture: Capture, other: Capture) -> tuple[Finding, ...]:
     return tuple(finding for finding in capture.warnings if (finding.code, finding.subjects) not in known)
 
 
+@collector_paused()
 def diff(a: Comparable, b: Comparable) -> Diff:
     """What changed from `a` to `b`: graphs, captures, or paths that `load` takes."""
     old, new = _capture(a), _capture(b)

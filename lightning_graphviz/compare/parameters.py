@@ -98,7 +98,11 @@ class Parameters:
             stems.setdefault(_stems(was, now), []).append(now)
         for (was, now), names in stems.items():
             (old_home, _, old_name), (home, _, name) = was.rpartition("."), now.rpartition(".")
-            text = MOVED + (home or "the model") if name == old_name else f": renamed to {name if home == old_home else now}"
+            text = (
+                MOVED + (home or "the model")
+                if name == old_name
+                else f": renamed to {name if home == old_home else now}"
+            )
             yield Edit("renamed", was, text, self._spots(new=names))
 
     def _membership(self, gone: list[str], come: list[str]) -> Iterator[Edit]:

@@ -3,8 +3,10 @@
 from collections import Counter
 from functools import cached_property
 
+from msgspec.structs import replace
+
 from ..canonical import Core
-from ..graph import Graph
+from ..graph import Graph, Node
 from ..inference import with_modules
 from ..ops import op_name
 
@@ -47,6 +49,16 @@ class Side:
             if node.kind == "op":
                 weight[index if index in self.labels else (self.core.stand_ins[index] or (-1,))[0]] += 1
         return weight
+
+    @cached_property
+    def shown(self) -> dict[int, Node]:
+        """Each node, with the shape that it has after the reshapes that its own module does next."""
+        nodes = self.graph.nodes
+        shown = {index: nodes[index] for index in self.labels}
+        for index, wire in self.core.stand_ins.items():
+            if wire and self.labels[wire[0]] == "Matmul" and nodes[index].call == nodes[wire[0]].call != 0:
+                shown[wire[0]] = replace(nodes[wire[0]], shapes=nodes[index].shapes)
+        return shown
 
     @cached_property
     def callers(self) -> set[int]:

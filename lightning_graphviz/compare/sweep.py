@@ -8,7 +8,7 @@ from ..graph import Capture
 from ..storage.files import Place
 from ..storage.load import read_file
 from ..storage.runs import find_runs
-from . import Diff, diff
+from . import Diff, diff, output
 
 
 @dataclass
@@ -18,6 +18,10 @@ class Group:
     runs: list[str] = field(default_factory=list)
     warnings: int = 0  # the most that one of its runs has
     diff: Diff | None = None  # from the largest group
+
+    def to_json(self) -> dict[str, object]:
+        changes = None if self.diff is None else output.to_json(self.diff)
+        return {"fingerprint": self.fingerprint, "runs": self.runs, "warnings": self.warnings, "diff": changes}
 
 
 def sweep(logdir: str, progress: Callable[[int, int], None]) -> tuple[list[Group], dict[str, str]]:

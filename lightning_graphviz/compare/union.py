@@ -62,7 +62,7 @@ class Union:
         added = set(pair.added)
         for spot in spots:
             side, here = old if spot.side == "old" else new, self.index[spot]
-            node = side.graph.nodes[spot.node]
+            node = side.shown[spot.node]
             inputs = [wire and self.index[spot._replace(node=wire[0])] for wire in side.core.wires[spot.node]]
             if spot.side == "old" or spot.node in added:
                 word = "removed" if spot.side == "old" else "added"

@@ -44,6 +44,6 @@ class FileSource:
             return [_stored(root.name, root, partial(load, self._path))]
         places = [(found.name(root), place) for found in find_runs(root) for place in found.steps.values()]
         if not any(place.parent.path == root.path for _, place in places):
-            files = (Place(path, root.fs) for path in sorted(root.fs.ls(root.path, detail=False)))
+            files = (root / path.rpartition("/")[2] for path in sorted(root.fs.ls(root.path, detail=False)))
             places += [(file.name, file) for file in files if file.name.endswith((".dot", ".gv")) and file.is_file()]
         return [_stored(name, place, partial(read_file, place)) for name, place in places if run in (None, name)]

@@ -1,31 +1,9 @@
 """The complete graph as DOT, every node, in the look that torchviz made known."""
 
-from ..graph import LEAF_KINDS, Graph, Shape
-from ..text import clip, shape_text
+from ..graph import LEAF_KINDS, Graph
+from ..look import BASE, LEAF, NODE_STYLE, OUTPUT, page_size, tensor_label
+from ..text import clip
 from .quoting import quote
-
-NODE_STYLE = {
-    "align": "left",
-    "fontname": "monospace",
-    "fontsize": "10",
-    "height": "0.2",
-    "ranksep": "0.1",
-    "shape": "box",
-    "style": "filled",
-}
-LEAF = "lightblue"
-OUTPUT = "darkolivegreen1"
-BASE = "darkolivegreen3"
-SAVED = "orange"
-
-
-def tensor_label(name: str, shape: Shape | None) -> str:
-    return f"{clip(name, 2000)}\n {shape_text(shape)}"  # older Graphviz refuses strings past 16 kB
-
-
-def page_size(statements: int) -> str:
-    inches = max(12, statements * 0.15)
-    return f"{inches},{inches}"
 
 
 def complete_dot(graph: Graph, *, page: bool = True) -> str:

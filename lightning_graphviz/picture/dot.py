@@ -18,6 +18,7 @@ _EDGES = {
     "added": f'color="{MARKS["added"].line}" penwidth=2.2',
     "removed": f'color="{MARKS["removed"].line}" penwidth=2.2 style=dashed',
 }
+_COLOURED_BY = {"gradient": ", coloured by gradient size (RMS)", "memory": ", coloured by memory saved for backward"}
 _EDGE_LEGEND = {"carried": ("#B0578A", "– – to the next turn"), "shared": ("#0072B2", "···· shared parameter")}
 
 
@@ -50,6 +51,7 @@ class _Writer:
 
     def __init__(self, view: View, color: str, overview: bool) -> None:
         self.view, self.overview, self.painter = view, overview, Painter(view, color)
+        self.subtitle = view.subtitle + _COLOURED_BY.get(color, "")
 
     def box(self, box: Box) -> str:
         labels, paint = box.labels, self.painter.paint(box)
@@ -92,7 +94,7 @@ class _Writer:
     def header(self) -> str:
         if self.overview:
             return _table([_text(clip(self.view.title, 36), 13, "#1B1F24", bold=True)], padding=3)
-        rows = [_text(clip(self.view.title, 70), 15, "#1B1F24", bold=True), _text(self.view.subtitle, 10, MUTED)]
+        rows = [_text(clip(self.view.title, 70), 15, "#1B1F24", bold=True), _text(self.subtitle, 10, MUTED)]
         kinds = {edge.kind for edge in self.view.edges}
         keys = [_swatch(paint) for paint in self.painter.legend(self.view)]
         lines = [f"<TD>{_text(text, 9, colour)}</TD>" for k, (colour, text) in _EDGE_LEGEND.items() if k in kinds]

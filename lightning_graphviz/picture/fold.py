@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from enum import IntEnum
+from itertools import takewhile
 from typing import NamedTuple
 
-from .outline import Outline
+from .outline import Item, Outline
 from .parts import Part, Tree
 
 # What a box, and the frame of an open module, take with their gaps, in pixels.
@@ -67,6 +68,12 @@ def _fits(root: Part, opened: set[Part], budget: Budget) -> bool:
     return width <= budget.width and height <= budget.height
 
 
+def _ends_the_step(item: Item, tree: Tree, most: int) -> bool:
+    """Is it among the step's last few ops, which no module follows?"""
+    tail = takewhile(lambda other: other.kind != "module", reversed(tree.outline.root.children[-most:]))
+    return item in tail
+
+
 def _need(part: Part, budget: Budget) -> _Need:
     marks, alike = part.marks
     if part.is_atom or (part.is_module and budget.depth and part.depth + 1 >= budget.depth):
@@ -80,15 +87,15 @@ def _need(part: Part, budget: Budget) -> _Need:
         return _Need.STRUCTURE
     if not budget.detail:
         return _Need.NONE
-    if part.parent is part.tree.root and part.kind == "span" and part in part.parent.children[-3:]:
-        return _Need.LOSS if len(inside) <= budget.boxes // 2 else _Need.DETAIL
+    if part.kind == "span" and part.depth == 0 and _ends_the_step(part.items[0], part.tree, budget.boxes // 2):
+        return _Need.LOSS
     return _Need.STRUCTURE if part.kind == "repeat" and not part.is_module else _Need.DETAIL
 
 
 def _family(part: Part) -> object:
-    """Modules of one class open together, or else only the largest does. Containers are no family."""
+    """Modules of one class open together, or else only the largest does. Containers go by their parent."""
     kind = part.tree.outline.graph.calls[part.body[0].call].kind if part.is_module else ""
-    return kind if kind and kind != "Sequential" else part
+    return (kind, part.parent) if kind == "Sequential" else kind or part
 
 
 def _spend(tree: Tree, budget: Budget, *, sparing: bool = False) -> tuple[set[Part], bool]:

@@ -8,7 +8,7 @@ from functools import cached_property
 from .. import paths
 from ..graph import Node, Parameter, numel
 from ..ops import CHECKPOINT, COMPILED, LAYOUT, MATMULS, op_name
-from ..text import bytes_text, listing, params_text, plural, shape_text
+from ..text import bytes_text, clip, listing, params_text, plural, shape_text
 from .outline import Item
 from .parts import Part
 
@@ -62,8 +62,8 @@ class Labels:
             carried = any(use in last for item in part.body for use in item.uses)
             return name, ("Loop" if carried else "Branch") + times
         if modules:
-            first, *_, final = self._names(modules) * 2
-            return "", first if first == final else f"{first} … {final}"
+            first, final = (clip(name, 16) for name in self._names([modules[0], modules[-1]]))
+            return "", f"{first} … {final}" if len(modules) > 1 else f"{first} and {plural(len(part.body) - 1, 'op')}"
         return "", plural(len(part.body), "op" if self._ops else "output")
 
     @property

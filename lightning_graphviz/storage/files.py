@@ -6,24 +6,28 @@ import secrets
 from contextlib import suppress
 from typing import Any
 
-from fsspec.core import url_to_fs
-from fsspec.implementations.local import LocalFileSystem
-
 
 class Place:
-    """A path on some file system."""
+    """A path on some file system. Reading a local one spares the command line fsspec's slow import."""
 
-    def __init__(self, url: str, fs: Any = None) -> None:
-        if fs is None and "://" not in url:  # fsspec would read `::` in a plain path as a chain of protocols
-            fs, url = LocalFileSystem(), os.path.abspath(os.path.expanduser(url)).replace(os.sep, "/")
-        elif fs is None:
-            fs, url = url_to_fs(url)
-        self.fs: Any = fs
-        self.path: str = url
-        self.is_local = isinstance(self.fs, LocalFileSystem)
+    def __init__(self, path: str, remote: Any = None) -> None:
+        if remote is None and "://" in path:
+            from fsspec.core import url_to_fs
+
+            remote, path = url_to_fs(path)
+            remote = None if "file" in remote.protocol else remote
+        self._remote = remote
+        self.is_local = remote is None
+        self.path = os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/") if self.is_local else path
+
+    @property
+    def fs(self) -> Any:
+        import fsspec
+
+        return self._remote or fsspec.filesystem("file")
 
     def __truediv__(self, name: str) -> "Place":
-        return Place(posixpath.join(self.path, name), self.fs)
+        return Place(posixpath.join(self.path, name), self._remote)
 
     def __str__(self) -> str:
         if not self.is_local:
@@ -32,17 +36,24 @@ class Place:
 
     @property
     def name(self) -> str:
-        return str(posixpath.basename(self.path))
+        return posixpath.basename(self.path)
 
     @property
     def parent(self) -> "Place":
-        return Place(posixpath.dirname(self.path), self.fs)
+        return Place(posixpath.dirname(self.path), self._remote)
 
     def is_file(self) -> bool:
-        return bool(self.fs.isfile(self.path))
+        return os.path.isfile(self.path) if self.is_local else bool(self.fs.isfile(self.path))
 
     def is_folder(self) -> bool:
-        return bool(self.fs.isdir(self.path))
+        return os.path.isdir(self.path) if self.is_local else bool(self.fs.isdir(self.path))
+
+    def size(self) -> int:
+        return os.path.getsize(self.path) if self.is_local else int(self.fs.size(self.path))
+
+    def read(self) -> bytes:
+        with open(self.path, "rb") if self.is_local else self.fs.open(self.path, "rb") as file:
+            return bytes(file.read())
 
     def folders(self) -> list["Place"]:
         """The folders in this one, links followed; none where it can't be listed."""

@@ -35,7 +35,7 @@ def load_at(path: str | os.PathLike[str], step: int) -> Capture:
 
 def _load(place: Place, step: int) -> Capture:
     if place.name.endswith(".ckpt"):  # never opened: it is a pickle
-        if not place.fs.exists(place.path):
+        if not (place.is_file() or place.is_folder()):
             raise GraphError("there is no such checkpoint")
         saved = re.search(r"step=([0-9]+)", place.name)
         return read_file(one_run(place.parent).at(int(saved[1]) - 1 if saved else 2**63))
@@ -76,9 +76,9 @@ def _text(data: bytes) -> str:
 
 
 def read_file(place: Place) -> Capture:
-    if place.fs.size(place.path) > record.MOST_BYTES:
+    if place.size() > record.MOST_BYTES:
         raise GraphError(f"it is larger than {record.MOST_BYTES // 2**20} MiB")
-    data = place.fs.cat_file(place.path)
+    data = place.read()
     if data.startswith(b'{"format"'):
         return record.decode(data)
     text = _text(data)

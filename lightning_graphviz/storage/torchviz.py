@@ -7,10 +7,10 @@ in an order that follows from the structure alone, and a rewritten file gives th
 import re
 from dataclasses import dataclass, field
 
+from .. import look
 from ..canonical import hashes
 from ..errors import GraphError
 from ..graph import Attrs, Graph, Kind, Node, Scalar, Shape
-from ..picture import complete
 from ..text import printable
 from .dotfile import Attributes, DotFile, label_text
 
@@ -53,18 +53,18 @@ def _attrs(lines: list[str]) -> Attrs:
 
 def _box(name: str, declarations: list[Attributes]) -> _Box:
     # A tensor that is also saved is declared twice; its orange self says less.
-    telling = [d for d in declarations if "label" in d and d.get("fillcolor") != complete.SAVED] or declarations
+    telling = [d for d in declarations if "label" in d and d.get("fillcolor") != look.SAVED] or declarations
     merged = {key: value for declaration in telling for key, value in declaration.items()}
     if "label" not in merged:
         raise GraphError(f"it is no autograd graph: node {name[:40]!r} has no label")
     lines, colour = label_text(merged["label"]).split("\n"), merged.get("fillcolor")
     if sizes := _SHAPE.fullmatch(lines[-1].strip()):
         shape = tuple(None if size == "?" else int(size[:18]) for size in re.findall(r"[0-9]+|\?", sizes[1]))
-        kinds: dict[str | None, Kind] = {complete.LEAF: "parameter", complete.OUTPUT: "output", complete.BASE: "base"}
+        kinds: dict[str | None, Kind] = {look.LEAF: "parameter", look.OUTPUT: "output", look.BASE: "base"}
         return _Box(kinds.get(colour), printable(" ".join(lines[:-1]).strip()), shape)
     if not _OP.fullmatch(lines[0].strip()):
         raise GraphError(f"it is no autograd graph: {lines[0][:40]!r} is neither an op nor a tensor")
-    return _Box("op", printable(lines[0].strip()), attrs=_attrs(lines[2:]), ends=colour == complete.OUTPUT)
+    return _Box("op", printable(lines[0].strip()), attrs=_attrs(lines[2:]), ends=colour == look.OUTPUT)
 
 
 def _connect(dot: DotFile) -> dict[str, _Box]:

@@ -1,0 +1,72 @@
+"""Draws docs/gallery/: the benchmark's models, the examples, a diff and the Autograd tab."""
+
+import logging
+import os
+import shutil
+import sys
+import tempfile
+import warnings
+from importlib import import_module
+from pathlib import Path
+
+import pytorch_lightning as pl
+import torch
+from models import MODELS, llama
+from playwright.sync_api import sync_playwright
+
+from lightning_graphviz import GraphCallback, diff, load
+
+ROOT = Path(__file__).resolve().parents[1]
+GALLERY = ROOT / "docs" / "gallery"
+EXAMPLES = {"atari": "Atari", "ppo": "PPO", "sac": "SAC", "registration": "Registration", "ranker": "Ranker"}
+EXAMPLES["broken"] = "Classifier"
+sys.path += [str(ROOT / "examples"), str(ROOT / "tests")]
+
+
+def capture(model, folder="other"):
+    quiet = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
+    trainer = pl.Trainer(callbacks=[GraphCallback()], max_steps=1, default_root_dir=folder, **quiet)
+    trainer.fit(model)
+    return load(trainer.log_dir)
+
+
+def draw_models():
+    builders = {**MODELS, **{name: getattr(import_module(name), kind) for name, kind in EXAMPLES.items()}}
+    for name, build in builders.items():
+        torch.manual_seed(0)
+        found = capture(build())
+        found.save(GALLERY / f"{name}.png", loss="actor" if name == "sac" else None)
+        if name == "atari":
+            for color in ("gradient", "memory"):
+                found.save(GALLERY / f"{name}-{color}.png", color=color)
+
+
+def draw_sweep():
+    """Five runs of a Llama, of which one has another activation in one block and one has a detach."""
+    models = [llama(32) for _ in range(5)]
+    models[2].net.model.layers[7].mlp.act_fn = torch.nn.ReLU()
+    models[4].net.model.layers[20].self_attn.v_proj.register_forward_hook(lambda _, __, output: output.detach())
+    captures = [capture(model, "sweep") for model in models]
+    diff(captures[0], captures[2]).save(GALLERY / "diff.png")
+    servers = import_module("servers")
+    with sync_playwright() as playwright, servers.tensorboard("sweep/lightning_logs") as url:
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=["--disable-background-networking"]
+        )
+        with servers.opened(browser, f"{url}#lightning_graphviz") as page:
+            frame = page.frame_locator("iframe")
+            frame.locator(".card").click()
+            frame.locator(".selected").wait_for()
+            frame.locator('[aria-label="q_proj · Linear"]').last.click()
+            page.mouse.wheel(0, -24)
+            page.wait_for_timeout(300)
+            page.screenshot(path=GALLERY / "tab.png")
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        draw_models()
+        draw_sweep()
