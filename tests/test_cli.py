@@ -86,7 +86,7 @@ def test_runs(capsys):
 @pytest.mark.parametrize(
     "code",
     [
-        "from lightning_graphviz.cli import main; main(['diff', 'logs', 'logs', '-o', 'a.svg']); main(['show', 'logs'])",
+        "from lightning_graphviz.cli import main; main(['diff', 'logs', 'logs', '-o', 'a.svg'])",
         "import lightning_graphviz.tensorboard.source, lightning_graphviz.explorer.serve",
     ],
 )

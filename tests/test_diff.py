@@ -37,14 +37,34 @@ def between(a, b, x=X):
     ("build", "sample"),
     [
         (lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), lambda n: torch.randn(n, 4 + n, 8)),
-        (lambda: nn.Sequential(nn.Conv2d(2, 4, 3), nn.GroupNorm(2, 4), nn.Upsample(scale_factor=2), nn.InstanceNorm2d(4), nn.ReLU(True), nn.Flatten()), lambda n: torch.randn(n, 2, 5, 5)),
-        (lambda: Net(lambda m, x: m.rnn(x)[0][:, -1], rnn=nn.GRU(3, 4, batch_first=True)), lambda n: torch.randn(n, 5, 3)),
+        (
+            lambda: nn.Sequential(
+                nn.Conv2d(2, 4, 3),
+                nn.GroupNorm(2, 4),
+                nn.Upsample(scale_factor=2),
+                nn.InstanceNorm2d(4),
+                nn.ReLU(True),
+                nn.Flatten(),
+            ),
+            lambda n: torch.randn(n, 2, 5, 5),
+        ),
+        (
+            lambda: Net(lambda m, x: m.rnn(x)[0][:, -1], rnn=nn.GRU(3, 4, batch_first=True)),
+            lambda n: torch.randn(n, 5, 3),
+        ),
         (lambda: Net(lambda m, x: m.rnn(x)[0], rnn=nn.LSTM(3, 4, 2, batch_first=True)), lambda n: torch.randn(n, 5, 3)),
-        (lambda: Net(lambda m, x: x @ m.w + m.at[:, : x.shape[1]], w=nn.Parameter(torch.ones(3, 3)), at=nn.Parameter(torch.ones(1, 7, 3))), lambda n: torch.randn(n, n, 3)),
+        (
+            lambda: Net(
+                lambda m, x: x @ m.w + m.at[:, : x.shape[1]],
+                w=nn.Parameter(torch.ones(3, 3)),
+                at=nn.Parameter(torch.ones(1, 7, 3)),
+            ),
+            lambda n: torch.randn(n, n, 3),
+        ),
         (lambda: Net(lambda m, x: m.lm(x, labels=x).loss, lm=gpt2(2).net), lambda n: torch.randint(9, (n, 3 + n))),
         (lambda: Net(lambda m, x: m.lm(x, labels=x).loss, lm=llama(2).net), lambda n: torch.randint(9, (n, 3 + n))),
     ],
-)  # fmt: skip
+)
 def test_another_seed_or_batch_size_is_the_same(build, sample):
     first, *others = (recorded(build(), sample(size)) for size in (3, 1, 7))
     for other in others:
@@ -107,14 +127,16 @@ EDITS = {
     "layers.7.mlp.0.bias was removed": at(7, lambda block: setattr(block.mlp[0], "bias", None)),
     "layers.7.norm: renamed to ln": at(7, rename),
     "layers.7.norm (LayerNorm) was removed": at(7, setting("norm", nn.Identity)),
-    "layers.7.mlp.0.weight: shape (8, 4) → (16, 4), and 2 more parameters in layers.7.mlp.{0,2}": at(7, lambda block: setattr(block, "mlp", Block(hidden=16).mlp)),
+    "layers.7.mlp.0.weight: shape (8, 4) → (16, 4), and 2 more parameters in layers.7.mlp.{0,2}": at(
+        7, lambda block: setattr(block, "mlp", Block(hidden=16).mlp)
+    ),
     "layers.0–11.mlp.1: Gelu → Relu (12 places)": lambda model: [b.mlp.__setitem__(1, nn.ReLU()) for b in model.layers],
     "layers.0–11.norm: renamed to ln (12 places)": lambda model: [rename(block) for block in model.layers],
     "layers: 12 → 24 layers of Block": lambda model: model.layers.extend(Block() for _ in range(12)),
     "layers: 12 → 11 layers of Block": lambda model: model.layers.pop(4),
     "embed, layers.0–2: now frozen": lambda model: nn.ModuleList([model.embed, model.layers[:3]]).requires_grad_(False),
     "head: Linear → Sequential": lambda model: setattr(model, "head", mlp()),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("message", EDITS)

@@ -29,6 +29,8 @@ def test_a_node_that_tells_less(name, monkeypatch):
     full = captured(Lit(net=Stack(8)))
     without(monkeypatch, name)
     less = captured(Lit(net=Stack(8)))
+    if not {"output_metadata": full.graph().nodes[-2].shapes, "peek_saved": full.graph().storages}.get(name, True):
+        pytest.skip("this torch lacks it anyway")
     assert less.graph().nodes != full.graph().nodes
     assert (diff(full, less).changes, less.findings) == ((), ())
     assert "×8" in svg_text(drawn(less))

@@ -80,34 +80,126 @@ def short_stack():
 
 
 FAULTS = {
-    "detach": (lambda: through(lambda m, h: h.detach()), "no-gradient", ["encoder"], "ran, but its output was cut off after encoder"),
-    "NumPy": (lambda: through(lambda m, h: torch.tensor(h.tolist())), "no-gradient", ["encoder"], "cut off after encoder"),
-    "no_grad": (lambda: Lit(no_grad_step, encoder=mlp(4, 4), net=mlp()), "no-gradient", ["encoder"], "ran under no_grad"),
-    "dropped result": (lambda: through(lambda m, h: (m.side(h), h)[1], side=mlp()), "no-gradient", ["side"], "cut off after side"),
+    "detach": (
+        lambda: through(lambda m, h: h.detach()),
+        "no-gradient",
+        ["encoder"],
+        "ran, but its output was cut off after encoder",
+    ),
+    "NumPy": (
+        lambda: through(lambda m, h: torch.tensor(h.tolist())),
+        "no-gradient",
+        ["encoder"],
+        "cut off after encoder",
+    ),
+    "no_grad": (
+        lambda: Lit(no_grad_step, encoder=mlp(4, 4), net=mlp()),
+        "no-gradient",
+        ["encoder"],
+        "ran under no_grad",
+    ),
+    "dropped result": (
+        lambda: through(lambda m, h: (m.side(h), h)[1], side=mlp()),
+        "no-gradient",
+        ["side"],
+        "cut off after side",
+    ),
     "never called": (lambda: Lit(net=mlp(), spare=mlp()), "no-gradient", ["spare"], "never ran"),
     "short stack": (short_stack, "no-gradient", ["layers.2"], "never ran"),
-    "unused parameter": (lambda: Lit(net=mlp(), scale=nn.Parameter(torch.ones(2))), "no-gradient", ["scale"], "no op of the loss"),
-    "module left out": (lambda: through(lambda m, h: h, optimizers=lambda m: adam(m.net)), "not-optimized", ["encoder"], "no optimizer"),
-    "biases left out": (lambda: Lit(optimizers=lambda m: torch.optim.SGD([p for p in m.parameters() if p.ndim == 2], 0.1)), "not-optimized", ["net.0.bias", "net.2.bias"], "net.{0,2}.bias"),
-    "plain list": (lambda: through(lambda m, h: m.extra[0](h), extra=[nn.Linear(4, 4)]), "unregistered-parameter", [], "(4), (4, 4), used by Addmm"),
-    "made in forward": (lambda: Lit(net=Net(lambda m, x: nn.Linear(4, 1)(m.fc(x)), fc=mlp(4, 4))), "unregistered-parameter", ["net"], "used by Addmm in net"),
+    "unused parameter": (
+        lambda: Lit(net=mlp(), scale=nn.Parameter(torch.ones(2))),
+        "no-gradient",
+        ["scale"],
+        "no op of the loss",
+    ),
+    "module left out": (
+        lambda: through(lambda m, h: h, optimizers=lambda m: adam(m.net)),
+        "not-optimized",
+        ["encoder"],
+        "no optimizer",
+    ),
+    "biases left out": (
+        lambda: Lit(optimizers=lambda m: torch.optim.SGD([p for p in m.parameters() if p.ndim == 2], 0.1)),
+        "not-optimized",
+        ["net.0.bias", "net.2.bias"],
+        "net.{0,2}.bias",
+    ),
+    "plain list": (
+        lambda: through(lambda m, h: m.extra[0](h), extra=[nn.Linear(4, 4)]),
+        "unregistered-parameter",
+        [],
+        "(4), (4, 4), used by Addmm",
+    ),
+    "made in forward": (
+        lambda: Lit(net=Net(lambda m, x: nn.Linear(4, 1)(m.fc(x)), fc=mlp(4, 4))),
+        "unregistered-parameter",
+        ["net"],
+        "used by Addmm in net",
+    ),
     "replaced head": (lambda: replacing(1), "stale-optimizer", ["net.2"], "Adam holds 2 parameters"),
     "resized head": (lambda: replacing(3), "stale-optimizer", ["net.2"], "net.2 is in no optimizer"),
     "round": (lambda: through(lambda m, h: h.round()), "zero-gradient", ["encoder"], "dies at Round"),
     "sign": (lambda: through(lambda m, h: h.sign()), "zero-gradient", ["encoder"], "dies at Sign"),
-    "dead ReLU": (lambda: Lit(net=nn.Sequential(zeroed(nn.Linear(4, 8), -9), nn.ReLU(), nn.Linear(8, 1))), "zero-gradient", ["net.0"], "dies at Relu in net.1"),
-    "times zero": (lambda: through(lambda m, h: h + 0 * m.side(h), side=mlp()), "zero-gradient", ["side"], "dies at Mul"),
-    "masked log": (lambda: through(lambda m, h: m.safe(h), safe=Net(lambda m, h: torch.where(h > 0, h.sqrt(), 0))), "non-finite-gradient", ["safe", "encoder"], "first made by Sqrt in safe"),
-    "distance to itself": (lambda: through(lambda m, h: h + (h - h.detach()).pow(2).sum().pow(0.5)), "non-finite-gradient", ["encoder"], "first made by Pow"),
-    "mse_loss": (lambda: Lit(lambda m, x, y: F.mse_loss(m.net(x), y[:, 0])), "broadcast-loss", [], "MseLoss broadcasts (8, 1) against (8) to (8, 8)"),
+    "dead ReLU": (
+        lambda: Lit(net=nn.Sequential(zeroed(nn.Linear(4, 8), -9), nn.ReLU(), nn.Linear(8, 1))),
+        "zero-gradient",
+        ["net.0"],
+        "dies at Relu in net.1",
+    ),
+    "times zero": (
+        lambda: through(lambda m, h: h + 0 * m.side(h), side=mlp()),
+        "zero-gradient",
+        ["side"],
+        "dies at Mul",
+    ),
+    "masked log": (
+        lambda: through(lambda m, h: m.safe(h), safe=Net(lambda m, h: torch.where(h > 0, h.sqrt(), 0))),
+        "non-finite-gradient",
+        ["safe", "encoder"],
+        "first made by Sqrt in safe",
+    ),
+    "distance to itself": (
+        lambda: through(lambda m, h: h + (h - h.detach()).pow(2).sum().pow(0.5)),
+        "non-finite-gradient",
+        ["encoder"],
+        "first made by Pow",
+    ),
+    "mse_loss": (
+        lambda: Lit(lambda m, x, y: F.mse_loss(m.net(x), y[:, 0])),
+        "broadcast-loss",
+        [],
+        "MseLoss broadcasts (8, 1) against (8) to (8, 8)",
+    ),
     "l1_loss": (lambda: Lit(lambda m, x, y: F.l1_loss(m.net(x)[:, 0], y)), "broadcast-loss", [], "(8) against (8, 1)"),
-    "by hand": (lambda: Lit(lambda m, x, y: ((y[:, 0] - m.net(x)) ** 2).mean()), "broadcast-loss", [], "Sub broadcasts"),
-    "softmax": (lambda: Lit(lambda m, x, y: F.cross_entropy(m.net(x), classes(y)), net=nn.Sequential(mlp(4, 2), nn.Softmax(1))), "double-activation", ["net.1"], "Softmax in net.1 feeds LogSoftmax"),
-    "sigmoid": (lambda: Lit(lambda m, x, y: F.binary_cross_entropy_with_logits(m.net(x).sigmoid().view(-1), classes(y).float())), "double-activation", [], "Sigmoid feeds BinaryCrossEntropyWithLogits"),
+    "by hand": (
+        lambda: Lit(lambda m, x, y: ((y[:, 0] - m.net(x)) ** 2).mean()),
+        "broadcast-loss",
+        [],
+        "Sub broadcasts",
+    ),
+    "softmax": (
+        lambda: Lit(lambda m, x, y: F.cross_entropy(m.net(x), classes(y)), net=nn.Sequential(mlp(4, 2), nn.Softmax(1))),
+        "double-activation",
+        ["net.1"],
+        "Softmax in net.1 feeds LogSoftmax",
+    ),
+    "sigmoid": (
+        lambda: Lit(
+            lambda m, x, y: F.binary_cross_entropy_with_logits(m.net(x).sigmoid().view(-1), classes(y).float())
+        ),
+        "double-activation",
+        [],
+        "Sigmoid feeds BinaryCrossEntropyWithLogits",
+    ),
     "buffer": (with_buffer, "graph-leak", ["total"], "about 7 more with each batch"),
-    "list": (lambda: Lit(collecting, net=mlp(), losses=[]), "graph-leak", ["losses"], "keeps the graphs of earlier batches"),
+    "list": (
+        lambda: Lit(collecting, net=mlp(), losses=[]),
+        "graph-leak",
+        ["losses"],
+        "keeps the graphs of earlier batches",
+    ),
     "retained state": (lambda: carrying(False, retain=True), "graph-leak", ["state"], "state and through it the loss"),
-}  # fmt: skip
+}
 NEED_SHAPES = {"mse_loss", "l1_loss", "by hand", "dead ReLU"}
 CASES = [pytest.param(name, marks=[needs_shapes] * (name in NEED_SHAPES)) for name in FAULTS]
 
@@ -244,7 +336,9 @@ HEALTHY = {
     "zero-initialised head": lambda: Lit(net=nn.Sequential(mlp(4, 4, 4), zeroed(nn.Linear(4, 1)))),
     "zero-initialised residual": zero_residual,
     "frozen backbone": lambda: Lit(no_grad_step, encoder=mlp(4, 4).requires_grad_(False), net=mlp()),
-    "backbone left out of the optimizer": lambda: Lit(no_grad_step, lambda m: adam(m.net), encoder=mlp(4, 4), net=mlp()),
+    "backbone left out of the optimizer": lambda: Lit(
+        no_grad_step, lambda m: adam(m.net), encoder=mlp(4, 4), net=mlp()
+    ),
     "EMA teacher": lambda: teacher(lambda m: adam(m.net)),
     "EMA teacher in the optimizer": lambda: teacher(adam),
     "tied weights": tied,
@@ -255,20 +349,28 @@ HEALTHY = {
     "pairwise losses": lambda: Lit(pairwise),
     "gradient penalty": lambda: Lit(penalty),
     "truncated BPTT": lambda: carrying(True),
-    "reentrant checkpointing": lambda: through(lambda m, h: checkpoint(m.inner, h, use_reentrant=True), inner=mlp(4, 4)),
-    "non-reentrant checkpointing": lambda: through(lambda m, h: checkpoint(m.inner, h, use_reentrant=False), inner=mlp(4, 4)),
+    "reentrant checkpointing": lambda: through(
+        lambda m, h: checkpoint(m.inner, h, use_reentrant=True), inner=mlp(4, 4)
+    ),
+    "non-reentrant checkpointing": lambda: through(
+        lambda m, h: checkpoint(m.inner, h, use_reentrant=False), inner=mlp(4, 4)
+    ),
     "torch.compile with LoRA": lambda: Lit(net=torch.compile(LoRA(1), backend="aot_eager")),
     "attention": lambda: through(lambda m, h: m.attention(h, h, h)[0], attention=nn.MultiheadAttention(4, 2)),
     "bias before BatchNorm": lambda: Lit(net=nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), nn.Linear(4, 1))),
-    "log_softmax into cross-entropy": lambda: Lit(lambda m, x, y: F.cross_entropy(m.net(x).log_softmax(1), classes(y)), net=mlp(4, 2)),
+    "log_softmax into cross-entropy": lambda: Lit(
+        lambda m, x, y: F.cross_entropy(m.net(x).log_softmax(1), classes(y)), net=mlp(4, 2)
+    ),
     "updated by hand": lambda: Lit(by_hand, lambda m: adam(m.net), True, encoder=mlp(4, 4), net=mlp()),
     "keeps its last loss": lambda: Lit(last_loss),
     "NaN that is masked again": lambda: through(lambda m, h: torch.where(h > 0, h.relu().sqrt(), 0)),
-}  # fmt: skip
+}
 LATER = {
-    "head for every fourth batch": lambda: through(lambda m, h: h + m.side(h) if m.batch_idx % 4 == 3 else h, side=mlp()),
+    "head for every fourth batch": lambda: through(
+        lambda m, h: h + m.side(h) if m.batch_idx % 4 == 3 else h, side=mlp()
+    ),
     "weight that ramps from zero": lambda: through(lambda m, h: h + max(0, m.batch_idx - 5) * m.side(h), side=mlp()),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", [*HEALTHY, *LATER])

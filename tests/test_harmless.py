@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from helpers import QUIET, Lit, Net, captured, data, drawn, fit, gan, mlp, op_names, regress, svg_text
+from helpers import QUIET, Lit, Net, captured, data, drawn, fit, gan, mlp, op_names, regress, svg_text, update
 from pytorch_lightning.callbacks import BackboneFinetuning, LearningRateFinder, StochasticWeightAveraging
 from pytorch_lightning.tuner import Tuner
 from test_callback import scaler_plugin
@@ -63,6 +63,12 @@ def nested(m, x, y):
     return rows.relu().to_padded_tensor(0).sum() + regress(m, x, y)
 
 
+def resizing(m, x, y):
+    if m.scale.shape == (1,):
+        m.scale.data = x.std(0)
+    update(m, m.optimizers(), regress(m, x / m.scale, y), torch.Tensor.backward)
+
+
 def finetuned():
     model = Lit(lambda m, x, y: regress(m, m.backbone(x), y), backbone=mlp(4, 4), net=noisy())
     model.make_optimizers = lambda m: torch.optim.Adam(m.net.parameters())
@@ -78,13 +84,17 @@ SETUPS = {
     "reentrant checkpointing": (lambda: checkpointed(True), dict),
     "non-reentrant checkpointing": (lambda: checkpointed(False), dict),
     "bf16-mixed": (plain, lambda: {"precision": "bf16-mixed"}),
-    "bf16-true": (plain, lambda: {"precision": "bf16-true"}),
+    "bf16-true": (
+        lambda: Lit(lambda m, x, y: (m.net(x) - y).abs().mean(), net=noisy()),
+        lambda: {"precision": "bf16-true"},
+    ),
     "16-mixed with a scaler": (lambda: Lit(net=mlp()), lambda: {"plugins": [scaler_plugin(init_scale=2.0**18)]}),
     "64-bit": (plain, lambda: {"precision": "64-true"}),
     "accumulation": (plain, lambda: {"accumulate_grad_batches": 3}),
     "LBFGS": (lambda: Lit(optimizers=lambda m: torch.optim.LBFGS(m.parameters(), max_iter=4), net=noisy()), dict),
     "skipped steps": (lambda: Lit(lambda m, x, y: regress(m, x, y) if m.batch_idx % 2 else None), dict),
     "GAN": (gan, dict),
+    "resized in the step": (lambda: Lit(resizing, manual=True, net=mlp(), scale=nn.Parameter(torch.ones(1))), dict),
     "raw backward": (lambda: gan(torch.Tensor.backward, toggle=True), dict),
     "overfit_batches": (plain, lambda: {"overfit_batches": 1}),
     "SWA": (
@@ -166,7 +176,7 @@ def test_nothing_is_left_behind(ending, manual):
     assert not any(ref() for ref in watched)
     assert not modules._global_forward_hooks
     assert not modules._global_forward_pre_hooks
-    assert not any(parameter._backward_hooks for parameter in model.parameters())
+    assert not any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters())
     assert callback._fit is None
     if ending == "in backward" and not manual:
         assert "An exception ended this batch, so it may lack losses." in load("lightning_logs").limits

@@ -136,12 +136,15 @@ def test_every_path_into_a_run():
         (b'{"format":"lightning-graphviz","version":1,"capture":{"graphs":[{"no', "damaged or cut off"),
         (b'{"format":"lightning-graphviz","version":2,"capture":7}', "version is 2.*upgrade"),
         (b'{"format":"lightning-graphviz","version":1,"capture":{"graphs":[]}}', "at least one graph"),
-        (b'{"format":"lightning-graphviz","version":1,"capture":{"graphs":[{"nodes":[{"kind":"op","inputs":[0]}]}]}}', "not there"),
+        (
+            b'{"format":"lightning-graphviz","version":1,"capture":{"graphs":[{"nodes":[{"kind":"op","inputs":[0]}]}]}}',
+            "not there",
+        ),
         (b'{"a":' + b"[" * 200_000, "damaged"),
         (b'{"name": "package"}', "no record of a capture"),
     ],
     ids=lambda value: str(value)[:30],
-)  # fmt: skip
+)
 def test_bad_input_is_one_line_and_exit_2(content, cause, capsys):
     Path("bad").write_bytes(content)
     with pytest.raises(GraphError, match=cause):

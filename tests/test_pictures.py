@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from models import MODELS
 from PIL import Image
+from test_trace import needs_shapes
 from torch import nn
 
 from lightning_graphviz import GraphError, record, trace
@@ -86,6 +87,7 @@ def test_real_models(name, texts):
     assert re.search(r"×\d+", texts[0])[0] in svg_text(drawn(trace(loss, model)))
 
 
+@needs_shapes
 def test_a_small_model_shows_every_op():
     svg = drawn(recorded(Net(lambda m, x: m.net(x).sin() * 2, net=mlp()), X))
     assert [box.split(" | ")[0] for box in svg_boxes(svg)] == [

@@ -140,14 +140,19 @@ def test_graphdef_keeps_every_node_and_edge_whatever_the_names():
     )
 
 
-def test_the_graphs_tab_has_our_graph_beside_the_users(browser, board):
+def test_the_graphs_tab_has_our_graph_beside_the_users(board):
     info = json.loads(get(f"{board}data/plugin/graphs/info"))
     assert info["base_0"]["run_graph"]
     assert "autograd/loss" in info["base_0"]["tags"]
     assert b"aten::" in get(f"{board}data/plugin/graphs/graph", run="base_0")
     assert b"net/layers/3/mlp/0/Addmm(0)" in get(f"{board}data/plugin/graphs/graph", run="base_0", tag="autograd/loss")
-    with opened(browser, f"{board}#graphs&run=hostile") as page:
-        expect(page.locator('g.node[data-name$="constructor."]').first).to_be_visible()
+
+
+def test_the_graphs_tab_draws_it_whatever_the_names(browser, logs):
+    with tensorboard(logs / "hostile") as url:
+        wait_for(lambda: json.loads(get(f"{url}data/plugin/graphs/info")))
+        with opened(browser, f"{url}#graphs") as page:
+            expect(page.locator('g.node[data-name$="constructor."]').first).to_be_visible()
 
 
 def test_no_capture_is_lost_to_sampling_and_findings_are_the_final_ones(board):

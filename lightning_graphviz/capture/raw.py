@@ -1,6 +1,6 @@
 """Notices a raw `loss.backward()`, of which Lightning tells no callback, without patching torch.
 
-A hook on each parameter's accumulator fires in any backward pass that trains it. The loss is then an
+A hook on each parameter fires in any backward pass that trains it. The loss is then an
 argument of the `backward` call that the training thread is in.
 """
 
@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Iterable
 
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from . import private
 from .inventory import find_tensors, shape_of
@@ -23,12 +22,11 @@ class RawBackward:
         self.busy = False  # in a backward pass that is already known
         self._began, self._ended = began, ended
         self._thread = threading.get_ident()
-        # An accumulator lives only while something holds it.
         usable = (p for p in parameters if p.requires_grad and p.is_leaf and shape_of(p) is not None)
-        self._accumulators = [get_gradient_edge(parameter).node for parameter in usable]
-        self._handles = [accumulator.register_prehook(self._fire) for accumulator in self._accumulators]
+        # Not a hook on its accumulator: one made before the step would refuse a parameter that the step resizes.
+        self._handles = [parameter.register_post_accumulate_grad_hook(self._fire) for parameter in usable]
 
-    def _fire(self, _gradients: object) -> None:
+    def _fire(self, _parameter: Tensor) -> None:
         if self.busy:
             return
         tensors, nested = private.running_backward(self._thread)
@@ -44,6 +42,5 @@ class RawBackward:
         self._ended()
 
     def remove(self) -> None:
-        for handle in self._handles:
-            handle.remove()
-        self._handles, self._accumulators = [], []
+        while self._handles:
+            self._handles.pop().remove()

@@ -122,7 +122,9 @@ def non_finite(capture: Capture, evidence: Evidence) -> Iterator[Suspicion]:
         modules = list(dict.fromkeys(module_of(graph, op) + modules))
         # A scale of 2**16 overflows half precision, not single. A cast or an opaque op may hold either.
         halves = ["float16" in graph.nodes[at].dtypes for at in (op, *node.inputs) if at is not None]
-        overflow &= any(halves) or op_name(node.name) == CAST or "Function" in node.name or bool(node.hides)
+        overflow &= (
+            any(halves) or not node.dtypes or op_name(node.name) == CAST or "Function" in node.name or bool(node.hides)
+        )
     if overflow:
         message += ". That is usual in a gradient scaler's first steps, which it skips."
     else:

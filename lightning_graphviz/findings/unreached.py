@@ -52,7 +52,7 @@ def _excuse(parameter: Parameter, capture: Capture, evidence: Evidence, active: 
 
 def _cut_off(modules: list[str], evidence: Evidence) -> Iterator[tuple[list[str], str]]:
     """A cut ends each run of these modules that no trained one interrupts. Like cuts in a stack are one."""
-    live = {step for name in evidence.reached for step in paths.lineage(name)}
+    live = set(map(paths.parent, evidence.reached))
     suspects = set(modules)
     owners = [(next((s for s in paths.lineage(path) if s in suspects), ""), path, off) for path, off in evidence.runs]
     cuts: dict[tuple[str, bool], tuple[list[str], list[str]]] = {}
