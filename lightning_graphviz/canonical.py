@@ -74,21 +74,34 @@ class Core:
 
     def _fold_bias(self, index: int, node: Node, wires: list[Wire]) -> bool:
         """`x @ w + b` is one op or two, by version and by memory layout. Make it one."""
-        if len(wires) != 2 or wires[0] is None or wires[1] is None:
+        if len(wires) != 2 or dict(node.attrs).get("alpha", 1) != 1:
             return False
         for source, layer, bias in zip(node.inputs, wires, reversed(wires)):
-            assert layer and bias
-            if self.labels[layer[0]] not in ("Matmul", "Convolution") or self.labels[bias[0]] != "leaf":
+            if source is None or layer is None or self.labels[layer[0]] not in ("Matmul", "Convolution"):
                 continue
             taken = self.wires[layer[0]]
-            shape = self.graph.nodes[bias[0]].shape
-            while source is not None and source != layer[0] and self._uses[source] == 1:
-                source = self.graph.nodes[source].inputs[0]
-            if source == layer[0] and self._uses[source] == 1 and not any(taken[2:]) and len(shape or ()) == 1:
+            if bias is None:  # a frozen Linear, as torch computes it for an input that is not contiguous
+                names = [op_name(self.graph.nodes[at].name) for at in (layer[0], source)]
+                is_bias = names in (["Mm", "UnsafeView"], ["Bmm", "UnsafeView"]) and taken[1:] == [None]
+            else:
+                is_bias = self._is_vector(bias[0], before=layer[0]) and not any(taken[2:])
+            if is_bias and self._only_use(layer[0], source):
                 taken[2:] = [bias]
                 self.stand_ins[index] = layer
                 return True
         return False
+
+    def _is_vector(self, index: int, before: int) -> bool:
+        """A leaf of rank 1; or a piece of one, as attention splits its biases."""
+        if self.labels[index] in ("Split", "SplitWithSizes") and index < before and self.wires[index][:1]:
+            index = (self.wires[index][0] or (index,))[0]
+        return self.labels[index] == "leaf" and len(self.graph.nodes[index].shape or ()) == 1
+
+    def _only_use(self, first: int, last: int | None) -> bool:
+        """Does one chain lead from `first` to `last`, and nothing else take from it?"""
+        while last is not None and last != first and self._uses[last] == 1:
+            last = self.graph.nodes[last].inputs[0]
+        return last == first and self._uses[first] == 1
 
     def is_ordered(self, index: int) -> bool:
         return self.exact and self.labels[index] not in _COMMUTATIVE

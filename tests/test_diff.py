@@ -29,6 +29,11 @@ def messages(a, b):
     return [change.message for change in changes.changes]
 
 
+def decoder(frozen):
+    layer = nn.TransformerDecoderLayer(8, 2, 16, batch_first=True).requires_grad_(not frozen)
+    return Net(lambda m, x: m.layer(m.fc(x), m.fc(x).sin()), fc=nn.Linear(8, 8), layer=layer)
+
+
 def between(a, b, x=X):
     return messages(recorded(a, x), recorded(b, x))
 
@@ -36,6 +41,8 @@ def between(a, b, x=X):
 @pytest.mark.parametrize(
     ("build", "sample"),
     [
+        (lambda: decoder(frozen=False), lambda n: torch.randn(n, 5, 8)),
+        (lambda: decoder(frozen=True), lambda n: torch.randn(n, 5, 8)),
         (lambda: nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), lambda n: torch.randn(n, 4 + n, 8)),
         (
             lambda: nn.Sequential(

@@ -13,8 +13,9 @@ from ..storage.load import load
 from ..text import plural
 from .changes import Change, Edit, gather
 from .details import attribute_edits, precision_edits, remarks, unnamed_shape_edits
+from .pair import Pair
 from .parameters import Parameters
-from .regions import Pair
+from .sentences import region_edits
 from .side import Side
 
 Comparable = Graph | Capture | str | os.PathLike[str]
@@ -94,7 +95,7 @@ def _pair_losses(old: Capture, new: Capture) -> list[tuple[Graph | None, Graph |
 def _count_ops(pairs: list[Pair]) -> tuple[int, int]:
     added = removed = 0
     for pair in pairs:
-        old, new = pair.old.weight, pair.new.weight
+        old, new = pair.old.op_counts, pair.new.op_counts
         shifts = [new[b] - old[a] for a, b in (*pair.pairs.items(), (-1, -1))]
         added += sum(new[index] for index in pair.added) + sum(shift for shift in shifts if shift > 0)
         removed += sum(old[index] for index in pair.removed) - sum(shift for shift in shifts if shift < 0)
@@ -137,7 +138,7 @@ def diff(a: Comparable, b: Comparable) -> Diff:
     edits += parameters.edits(matched)
     resized = any(edit.kind == "shape" for edit in edits)
     for pair in matched:
-        edits += [*pair.edits(), *unnamed_shape_edits(pair), *attribute_edits(pair, resized)]
+        edits += [*region_edits(pair), *unnamed_shape_edits(pair), *attribute_edits(pair, resized)]
     edits += precision_edits(matched, alone=not edits)
     notes = list(remarks(matched))
     if parameters.renumbered:

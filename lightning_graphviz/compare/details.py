@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from ..ops import is_extent
 from ..text import plural, shape_text
 from .changes import Edit, Spot
-from .regions import Pair
+from .pair import Pair
 
 _FOLLOW_WIDTH = ("normalized_shape", "hidden_size")
 

@@ -51,10 +51,8 @@ class _View:
         return self._surroundings[index]
 
     def weights(self, index: int) -> Hashable:
-        """An op with the named parameters that it takes, straight or transposed."""
-        inputs, labels = self.side.inputs, self.side.labels
-        sources = (inputs[s][0][0] if labels[s] == "T" and inputs[s] else s for s, _ in inputs[index])
-        names = frozenset(self.label[source] for source in sources if isinstance(self.label[source], tuple))
+        """An op with the named parameters that it takes."""
+        names = frozenset(self.label[leaf] for leaf in self.side.weights(index)) - {"leaf"}
         return (self.label[index], names) if names else None
 
     def free(self) -> list[int]:

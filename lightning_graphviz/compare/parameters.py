@@ -7,7 +7,7 @@ from ..graph import Capture, Parameter
 from ..text import listing, plural, shape_text
 from .changes import MOVED, ChangeKind, Edit, Spot
 from .modules import pair_paths
-from .regions import Pair
+from .pair import Pair
 
 Table = dict[str, Parameter]
 

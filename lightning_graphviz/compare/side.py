@@ -9,6 +9,7 @@ from ..canonical import Core
 from ..graph import Graph, Node
 from ..inference import with_modules
 from ..ops import op_name
+from ..repeats import Stretch, find_repeats
 
 
 class Side:
@@ -31,18 +32,32 @@ class Side:
     def path(self, index: int) -> str:
         return self.graph.call_of(self.graph.nodes[index]).path
 
+    def is_lone_add(self, index: int) -> bool:
+        """An Add of a constant: what is left of a layer's bias when it is frozen."""
+        return self.labels[index] == "Add" and len(self.inputs[index]) == 1
+
+    def weights(self, index: int) -> list[int]:
+        """The leaves that an op takes, straight or transposed."""
+        inputs, labels = self.inputs, self.labels
+        sources = (inputs[s][0][0] if labels[s] == "T" and inputs[s] else s for s, _ in inputs[index])
+        return [source for source in sources if labels[source] == "leaf"]
+
+    @cached_property
+    def loops(self) -> dict[int, Stretch]:
+        """The loop that each op lies in, if any."""
+        ops = [index for index, label in self.labels.items() if label != "leaf"]
+        repeats = find_repeats([self.labels[index] for index in ops])
+        return {index: loop for loop in repeats if loop.turns >= 3 for index in ops[loop.start : loop.stop]}
+
     def title(self, index: int) -> str:
         """What a sentence calls a node."""
         label = self.labels[index]
         if label == "Matmul":
-            sources = (
-                self.inputs[s][0][0] if self.labels[s] == "T" and self.inputs[s] else s for s, _ in self.inputs[index]
-            )
-            return "Linear" if any(self.labels[source] == "leaf" for source in sources) else label
+            return "Linear" if self.weights(index) else label
         return op_name(self.nodes[index].name) if self.nodes[index].kind == "op" else label
 
     @cached_property
-    def weight(self) -> Counter[int]:
+    def op_counts(self) -> Counter[int]:
         """How many of the graph's ops each node stands for: itself, and those left out behind it."""
         weight: Counter[int] = Counter()
         for index, node in enumerate(self.nodes):

@@ -6,7 +6,7 @@ from ..graph import Call, Graph, Model, Node
 from ..picture.marks import Mark, Marks
 from . import Diff
 from .changes import Spot
-from .regions import Pair
+from .pair import Pair
 
 
 class Union:

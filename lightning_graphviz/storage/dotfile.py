@@ -7,6 +7,7 @@ only a node's last declaration, which in torchviz files is not always the one th
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from ..errors import GraphError
 from .record import MOST_NESTING, MOST_NODES
@@ -122,7 +123,7 @@ def _statement(parser: _Parser, found: DotFile) -> None:
         found.nodes.setdefault(name, [])
     if len(names) == 1:
         found.nodes[names[0]].append(attributes)
-    found.edges += [(tail, head, attributes) for tail, head in zip(names, names[1:])]  # noqa: RUF007
+    found.edges += [(tail, head, attributes) for tail, head in pairwise(names)]
     if len(found.nodes) > MOST_NODES or len(found.edges) > 4 * MOST_NODES:
         raise GraphError(f"it has more than {MOST_NODES:,} nodes or {4 * MOST_NODES:,} edges")
 
