@@ -4,7 +4,7 @@ import programs
 import pytest
 import torch
 from helpers import Block, Lit, Net, Stack, adam, captured, data, edited, gan, mlp, recorded, svg_boxes, svg_text
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from models import gpt2, llama
 from test_trace import needs_shapes
@@ -238,6 +238,8 @@ LOCAL_EDITS = [
 ]
 
 
+@example(seed=73534, count=3, with_record=True)  # a lost skip and a detach, with one Add between them
+@example(seed=56, count=3, with_record=False)  # the first block loses its skip, and then looks like the second
 @given(st.integers(0, 2**32), st.integers(0, 3), st.booleans())
 def test_random_edits_are_each_found_and_nothing_else_is(seed, count, with_record):
     rng = random.Random(seed)

@@ -126,9 +126,19 @@ class Match:
             for a, b in candidates:
                 self._vote(a, b, (1 + (old_at[a] == new_at[b]) / 2) / max(len(ours), len(others)))
 
+    def _is_contradicted(self, a: int, b: int) -> bool:
+        """Has `a` a neighbour whose partner is no neighbour of `b`? In a stack, each block looks like the next."""
+        old, new = self._a.side, self._b.side
+        for ours, theirs in ((old.inputs[a], new.inputs[b]), (old.consumers[a], new.consumers[b])):
+            if len(ours) + len(theirs) <= _MOST_CANDIDATES:
+                near = {index for index, _ in theirs}
+                if any(index in self.pairs and self.pairs[index] not in near for index, _ in ours):
+                    return True
+        return False
+
     def _vote(self, a: int, b: int, weight: float) -> None:
         self._votes[a, b] = score = self._votes.get((a, b), 0) + weight
-        alike = self._a.surroundings(a) == self._b.surroundings(b)
+        alike = self._a.surroundings(a) == self._b.surroundings(b) and not self._is_contradicted(a, b)
         at_home = self._a.path(a) == self._b.path(b)
         # Sure pairs all rank the same, and so go in running order: a longer loop then differs at its end.
         heapq.heappush(self._queue, (-100 if alike and weight >= 1 else -min(score, 50) - alike - at_home, a, b))

@@ -55,7 +55,11 @@ class Pair:
                     if source in alone or (side.is_lone_add(index) and key(source) in self.rewired):
                         yield key(index), key(source)
         for taker, (lost, gained) in self.rewired.items():
-            yield from ((taker, source) for source in (*lost, *map(self._key, gained)))
+            sources = [*lost, *map(self._key, gained)]
+            moved = lost and gained and all(source in self.pairs for source in sources)
+            # Unless ops changed places, a source that is still there ties its takers together, but not to
+            # an edit of its own inputs. So it goes by a number past all nodes.
+            yield from ((taker, s + len(self.old.nodes) if s in self.pairs and not moved else s) for s in sources)
 
     def regions(self) -> Iterator[Region]:
         changed = [*self.removed, *map(self._key, self.added), *self.rewired]
@@ -71,7 +75,7 @@ class Pair:
                     keys.append(key)
             if keys:
                 yield Region(
-                    removed=sorted(key for key in keys if key >= 0 and key not in self.pairs),
+                    removed=sorted(key for key in keys if key in self.old.labels and key not in self.pairs),
                     added=sorted(-1 - key for key in keys if key < 0),
                     rewired=sorted(key for key in keys if key in self.rewired),
                 )
