@@ -160,21 +160,40 @@ def idle_cost():
 
 def bench_callback():
     idle = idle_cost()
-    header("model", "one step", "capture and second look", "in steps", "gradient probes", "in steps", "each later step")
+    header("model", "one step", "the capture", "in steps", "gradient probes", "in steps", "each later step")
     for name, build in MODELS.items():
         callback_row(name, build(), idle)
 
 
+def time_in_hooks(model):
+    """The training thread's CPU time inside the callback over two batches, and the first batch's whole."""
+    callback, spent = GraphCallback(), []
+
+    def timed(hook):
+        def run(*args):
+            start = time.thread_time()
+            hook(*args)
+            spent.append(time.thread_time() - start)
+
+        return run
+
+    for name in HOOKS:
+        setattr(callback, name, timed(getattr(callback, name)))
+    (first,) = batch_times(model, callback, 1)
+    return sum(spent), first
+
+
 def callback_row(name, model, idle):
     rounds = []
-    for _ in range(2 if name == "lstm-10000" else 5):
-        plain = batch_times(model, None, 2)
+    for _ in range(1 if name == "lstm-10000" else 3):
         with without_probes():
-            light = batch_times(model, GraphCallback(), 2)
-        rounds.append((plain[1], sum(plain), sum(light), sum(batch_times(model, GraphCallback(), 2))))
-    step, plain, light, full = map(min, zip(*rounds))
-    capture, probes = light - plain, max(0, full - light)
-    row(name, ms(step), ms(capture), f"{capture / step:.2f}", ms(probes), f"{probes / step:.2f}", f"{idle / step:.3%}")
+            hooks, light = time_in_hooks(model)
+        rounds.append((batch_times(model, None, 2)[1], hooks, light, time_in_hooks(model)[1]))
+    step, hooks, light, full = map(min, zip(*rounds))
+    plain, noted = best(model.training_step, lambda: recorded_loss(model), rounds=len(rounds) + 2)
+    capture, probes = hooks + max(0, noted - plain), full - light
+    probed = ["not probed", ""] if name == "lstm-10000" else [ms(probes), f"{probes / step:.2f}"]
+    row(name, ms(step), ms(capture), f"{capture / step:.2f}", *probed, f"{idle / step:.3%}")
 
 
 def scaling_figures(steps):
