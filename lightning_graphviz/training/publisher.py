@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from .. import paths
 from ..compare import Diff, output
 from ..errors import GraphError
 from ..graph import Capture, Graph
@@ -86,7 +87,7 @@ class Publisher:
 
     def _shows_module(self, graph: Graph) -> bool:
         module = self._options.module
-        return not module or any(f"{call.path}.".startswith(f"{module}.") for call in graph.calls)
+        return not module or any(paths.within(call.path, module) for call in graph.calls)
 
     def _write_pictures(self, entry: Entry, capture: Capture) -> None:
         try:
