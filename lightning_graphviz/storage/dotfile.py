@@ -1,135 +1,201 @@
-"""Parses DOT into nodes and edges.
+"""Parses DOT into nodes and edges, by Graphviz's grammar.
 
 pydot takes seconds on a few thousand nodes, and Graphviz's own parser needs native libraries and keeps
 only a node's last declaration, which in torchviz files is not always the one that matters.
 """
 
+import html
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import pairwise
+from itertools import pairwise, product
 
-from ..errors import GraphError
+from .dottokens import Digraph, find_digraph
 from .record import MOST_NESTING, MOST_NODES
 
 Attributes = dict[str, str]
 
-_SKIP = r"\s+|//[^\n]*|/\*.*?\*/|(?<![^\n])\#[^\n]*"
-_QUOTED = r'"[^"\\]*(?:\\.[^"\\]*)*"'
-_WORD = r"(?:[\w.]|-(?![>-])|[^\x00-\x7f])+"
-_TOKEN = re.compile(rf"{_SKIP}|({_QUOTED}|->|{_WORD}|/\*|.)", re.DOTALL)
-_START = re.compile(
-    rf"^[ \t]*(?://|\#)[^\n]*|^[ \t]*/\*.*?(?:\*/|\Z)|(?P<graph>\bdigraph\b\s*(?:(?:{_QUOTED}|{_WORD})\s*)?\{{)",
-    re.MULTILINE | re.IGNORECASE | re.DOTALL,
-)
-_SIGNS = frozenset("{}[]=;,:+") | {"->"}
+_KEPT = frozenset({"label", "fillcolor", "style", "dir", "key"})  # so that defaults are cheap to copy
+_MOST_EDGES = 4 * MOST_NODES
+# A short text can stand for a huge graph, as in `{a b …} -> {c d …}`. It may stand for this many edges,
+# and one more for each of its characters.
+_FREE_EDGES = 100_000
+_LABEL_CHARS_PER_EDGE = 16
 
 
 @dataclass
 class DotFile:
     nodes: dict[str, list[Attributes]] = field(default_factory=dict)  # every declaration, in order
+    defaults: dict[str, Attributes] = field(default_factory=dict)  # those in force where each node first appears
     edges: list[tuple[str, str, Attributes]] = field(default_factory=list)
 
 
-def body_start(text: str) -> int | None:
-    """Where the first digraph's body begins. Comments and other text before it are passed over."""
-    return next((match.end() for match in _START.finditer(text) if match["graph"]), None)
+@dataclass
+class _Subgraph:
+    """It outlasts its closing brace, as a subgraph with a name can be opened again."""
+
+    defaults: dict[str, Attributes] = field(default_factory=lambda: {"node": {}, "edge": {}})  # set in it
+    named: dict[str, "_Subgraph"] = field(default_factory=dict)
+    spans: list[slice] = field(default_factory=list)  # its members, among the parser's mentions
+
+
+_End = list[str] | _Subgraph  # what stands on one side of an arrow
+
+
+@dataclass
+class _Scope:
+    """A subgraph whose closing brace is yet to come."""
+
+    subgraph: _Subgraph
+    defaults: dict[str, Attributes]  # its own, over those that it inherits
+    first_mention: int
+    ends: list[_End] = field(default_factory=list)  # of the statement under way
 
 
 class _Parser:
-    def __init__(self, text: str, start: int) -> None:
-        self._text, self._at = text, start
-        self._tokens = self._scan(start)
-        self.token = next(self._tokens)
+    def __init__(self, digraph: Digraph, allowance: int) -> None:
+        self._tokens, self._strict = digraph
+        self._allowance = allowance
+        self._found = DotFile()
+        self._mentions: list[str] = []  # a node's name for each time that it appears
+        self._edge_at: dict[tuple[str, str, str | None], int] = {}  # edges that a later statement can mean again
+        self._scopes = [_Scope(_Subgraph(), {"node": {}, "edge": {}}, 0)]
 
-    def _scan(self, start: int) -> Iterator[str]:
-        for match in _TOKEN.finditer(self._text, start):
-            if token := match[1]:
-                self._at = match.start()
-                if token in ('"', "/*"):
-                    break
-                yield token
-        raise GraphError("the DOT is cut off: its closing brace is missing")
+    def parse(self) -> DotFile:
+        tokens = self._tokens
+        tokens.take("{")
+        while True:
+            scope = self._scopes[-1]
+            if tokens.kind in ("{", "subgraph"):
+                self._open_subgraph()
+            elif tokens.kind == "id" or scope.ends:
+                self._node_list()
+            elif tokens.kind in ("graph", "node", "edge"):
+                self._set_defaults()
+            elif tokens.kind != "}":
+                tokens.take(";")
+            elif len(self._scopes) > 1:
+                self._close_subgraph()
+            else:
+                return self._found  # what follows the last brace need not be DOT
 
-    def refuse(self, what: str) -> GraphError:
-        return GraphError(f"{what} on line {self._text.count(chr(10), 0, self._at) + 1}")
+    def _spend(self, edges: int) -> None:
+        self._allowance -= edges
+        if self._allowance < 0:
+            raise self._tokens.error("its subgraphs, lists or defaults stand for too large a graph")
 
-    def take(self) -> str:
-        token, self.token = self.token, next(self._tokens)
-        return token
+    def _attributes(self) -> Attributes:
+        tokens, found = self._tokens, {}
+        while tokens.skip("["):
+            while not tokens.skip("]"):
+                key = tokens.take_id()
+                value = tokens.take_id() if tokens.skip("=") else ""
+                if key in _KEPT:
+                    found[key] = value
+                _ = tokens.skip(",") or tokens.skip(";")
+        return found
 
-    def skip(self, token: str) -> bool:
-        return self.token == token and bool(self.take())
+    def _set_defaults(self) -> None:
+        scope, kind = self._scopes[-1], self._tokens.kind
+        self._tokens.advance()
+        attributes = self._attributes()
+        attributes.pop("key", None)
+        if kind != "graph":
+            scope.subgraph.defaults[kind].update(attributes)
+            scope.defaults[kind] = scope.defaults[kind] | attributes  # a copy: earlier nodes keep the old one
 
-    def word(self) -> str:
-        if self.token == "<":
-            raise self.refuse("it is no autograd graph: it has an HTML label")
-        if self.token in _SIGNS or not (
-            len(self.token) > 1 or self.token.isalnum() or self.token in "_." or self.token > "\x7f"
-        ):
-            raise self.refuse(f"the DOT is damaged: unexpected {self.token!r}")
-        parts = [self.take()]
-        while self.skip("+"):
-            parts.append(self.take())
-        return "".join(part[1:-1].replace("\\\n", "") if part[0] == '"' else part for part in parts)
+    def _open_subgraph(self) -> None:
+        tokens, outer, subgraph = self._tokens, self._scopes[-1], _Subgraph()
+        if len(self._scopes) >= MOST_NESTING:
+            raise tokens.error(f"subgraphs are nested more than {MOST_NESTING:,} deep")
+        if tokens.skip("subgraph") and tokens.kind == "id":
+            subgraph = outer.subgraph.named.setdefault(tokens.take_id(), subgraph)
+        tokens.take("{")
+        defaults = {kind: outer.defaults[kind] | own for kind, own in subgraph.defaults.items()}
+        self._scopes.append(_Scope(subgraph, defaults, len(self._mentions)))
 
-    def node(self) -> str:
-        name = self.word()
-        while self.skip(":"):  # a port
-            self.word()
+    def _close_subgraph(self) -> None:
+        self._tokens.take("}")
+        scope = self._scopes.pop()
+        if len(self._mentions) > scope.first_mention:
+            scope.subgraph.spans.append(slice(scope.first_mention, len(self._mentions)))
+        self._add_end(scope.subgraph)
+
+    def _node_list(self) -> None:
+        tokens = self._tokens
+        name = tokens.take_id()
+        if not self._scopes[-1].ends and tokens.skip("="):  # an attribute of the graph
+            tokens.take_id()
+            return
+        names = [self._node(name)]
+        while tokens.skip(","):
+            names.append(self._node(tokens.take_id()))
+        self._add_end(names)
+
+    def _node(self, name: str) -> str:
+        while self._tokens.skip(":"):  # a port
+            self._tokens.take_id()
+        if name not in self._found.nodes:
+            if len(self._found.nodes) >= MOST_NODES:
+                raise self._tokens.error(f"it has more than {MOST_NODES:,} nodes")
+            self._found.nodes[name] = []
+            self._found.defaults[name] = defaults = self._scopes[-1].defaults["node"]
+            self._spend_on_label(name, defaults)
+        self._mentions.append(name)
         return name
 
-    def attributes(self) -> Attributes:
-        found = {}
-        while self.skip("["):
-            while not self.skip("]"):
-                key = self.word()
-                found[key] = self.word() if self.skip("=") else ""
-                _ = self.skip(",") or self.skip(";")
-        return found
+    def _spend_on_label(self, name: str, attributes: Attributes) -> None:
+        """Many nodes can share one long label, and a label can repeat its node's long name."""
+        if label := attributes.get("label"):
+            self._spend((len(label) + label.count("\\N") * len(name)) // _LABEL_CHARS_PER_EDGE)
+
+    def _add_end(self, end: _End) -> None:
+        """Add to the statement under way, and finish it unless an arrow follows."""
+        scope = self._scopes[-1]
+        scope.ends.append(end)
+        if self._tokens.skip("->"):
+            return
+        ends, scope.ends = scope.ends, []
+        attributes = self._attributes()
+        if len(ends) == 1 and isinstance(end, list):
+            for name in end:
+                self._spend_on_label(name, attributes)
+                self._found.nodes[name].append(attributes)
+        elif len(ends) > 1:
+            with_defaults = scope.defaults["edge"] | attributes
+            for tails, heads in pairwise(map(self._members, ends)):
+                self._spend(len(tails) * len(heads))
+                for tail, head in product(tails, heads):
+                    self._edge(tail, head, attributes, with_defaults)
+
+    def _members(self, end: _End) -> list[str]:
+        if isinstance(end, list):
+            return end
+        self._spend(sum(span.stop - span.start for span in end.spans))
+        return list(dict.fromkeys(name for span in end.spans for name in self._mentions[span]))
+
+    def _edge(self, tail: str, head: str, attributes: Attributes, with_defaults: Attributes) -> None:
+        edges = self._found.edges
+        if self._strict or "key" in attributes:
+            at = self._edge_at.setdefault((tail, head, None if self._strict else attributes["key"]), len(edges))
+            if at < len(edges):
+                _, _, earlier = edges[at]
+                edges[at] = (tail, head, earlier | attributes)
+                return
+        if len(edges) >= _MOST_EDGES:
+            raise self._tokens.error(f"it has more than {_MOST_EDGES:,} edges")
+        edges.append((tail, head, with_defaults))
 
 
 def parse(text: str) -> DotFile:
-    """The first digraph in a text."""
-    start = body_start(text)
-    if start is None:
-        raise GraphError("it is neither a capture's record nor a DOT digraph")
-    parser, found, depth = _Parser(text, start), DotFile(), 1
-    while parser.token != "}" or depth > 1:
-        if parser.token in ("{", "}", ";"):
-            depth += {"{": 1, "}": -1, ";": 0}[parser.take()]
-            if depth > MOST_NESTING:
-                raise parser.refuse(f"subgraphs are nested more than {MOST_NESTING:,} deep")
-        elif parser.token.lower() in ("graph", "node", "edge"):
-            parser.take()
-            parser.attributes()
-        elif parser.token.lower() == "subgraph":
-            parser.take()
-            _ = parser.token == "{" or parser.word()
-        else:
-            _statement(parser, found)
-    return found
+    """The first digraph in a text, with the attributes that tell the parts of an autograd graph apart."""
+    return _Parser(find_digraph(text), _FREE_EDGES + len(text)).parse()
 
 
-def _statement(parser: _Parser, found: DotFile) -> None:
-    names = [parser.node()]
-    if parser.skip("="):
-        parser.word()
-        return
-    while parser.skip("->"):
-        names.append(parser.node())
-    attributes = parser.attributes()
-    for name in names:
-        found.nodes.setdefault(name, [])
-    if len(names) == 1:
-        found.nodes[names[0]].append(attributes)
-    found.edges += [(tail, head, attributes) for tail, head in pairwise(names)]
-    if len(found.nodes) > MOST_NODES or len(found.edges) > 4 * MOST_NODES:
-        raise GraphError(f"it has more than {MOST_NODES:,} nodes or {4 * MOST_NODES:,} edges")
-
-
-def label_text(label: str) -> str:
-    """A label as Graphviz shows it."""
+def label_text(label: str, node: str = "") -> str:
+    """A node's label as Graphviz shows it."""
     if "\\" in label:
-        label = re.sub(r"\\(.)", lambda m: "\n" if m[1] in "nlr" else m[1], label, flags=re.DOTALL)
-    return label.replace("&amp;", "&")
+        meanings = {"n": "\n", "l": "\n", "r": "\n", "N": node}
+        label = re.sub(r"\\(.)", lambda escape: meanings.get(escape[1], escape[1]), label, flags=re.DOTALL)
+    if "&" in label:
+        label = re.sub(r"&#?\w{1,8};", lambda entity: html.unescape(entity[0]), label)
+    return label.removesuffix("\n")

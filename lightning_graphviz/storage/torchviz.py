@@ -13,8 +13,9 @@ from ..errors import GraphError
 from ..graph import Attrs, Graph, Kind, Node, Scalar, Shape
 from ..text import printable
 from .dotfile import Attributes, DotFile, label_text
+from .dottokens import Html
 
-_SHAPE = re.compile(r"\(((?:[0-9]{1,18}L?|\?|, ?| )*)\)")
+_SHAPE = re.compile(r"\(([0-9L?, ]*)\)")  # Python 2 wrote `(2L, 3L)`
 _OP = re.compile(r"[\w:.<>]+")
 _GRAD_FN = re.compile(r"Backwards?\d*$|AccumulateGrad|CopySlices|CppFunction|CppNode")
 
@@ -51,16 +52,32 @@ def _attrs(lines: list[str]) -> Attrs:
     )
 
 
-def _box(name: str, declarations: list[Attributes]) -> _Box:
+def _look(defaults: Attributes, declarations: list[Attributes]) -> Attributes:
     # A tensor that is also saved is declared twice; its orange self says less.
-    telling = [d for d in declarations if "label" in d and d.get("fillcolor") != look.SAVED] or declarations
-    merged = {key: value for declaration in telling for key, value in declaration.items()}
-    if "label" not in merged:
+    telling = [d for d in declarations if d.get("fillcolor") != look.SAVED]
+    if not any("label" in declaration for declaration in telling):
+        telling = declarations
+    return {key: value for declaration in (defaults, *telling) for key, value in declaration.items()}
+
+
+def _label_lines(name: str, attributes: Attributes) -> list[str]:
+    label = attributes.get("label", "\\N")
+    if isinstance(label, Html) and "<" in label:
+        raise GraphError(f"it is no autograd graph: node {name[:40]!r} has an HTML label")
+    if label != "\\N":
+        return label_text(label, name).split("\n")
+    # Graphviz shows the name instead. If that is a mere id, the node's declaration was lost.
+    lines = label_text(name).split("\n")
+    if not (_GRAD_FN.search(lines[0]) or _SHAPE.fullmatch(lines[-1].strip())):
         raise GraphError(f"it is no autograd graph: node {name[:40]!r} has no label")
-    lines, colour = label_text(merged["label"]).split("\n"), merged.get("fillcolor")
+    return lines
+
+
+def _box(name: str, attributes: Attributes) -> _Box:
+    lines, colour = _label_lines(name, attributes), attributes.get("fillcolor", "")[:40].lower()
     if sizes := _SHAPE.fullmatch(lines[-1].strip()):
         shape = tuple(None if size == "?" else int(size[:18]) for size in re.findall(r"[0-9]+|\?", sizes[1]))
-        kinds: dict[str | None, Kind] = {look.LEAF: "parameter", look.OUTPUT: "output", look.BASE: "base"}
+        kinds: dict[str, Kind] = {look.LEAF: "parameter", look.OUTPUT: "output", look.BASE: "base"}
         return _Box(kinds.get(colour), printable(" ".join(lines[:-1]).strip()), shape)
     if not _OP.fullmatch(lines[0].strip()):
         raise GraphError(f"it is no autograd graph: {lines[0][:40]!r} is neither an op nor a tensor")
@@ -68,7 +85,9 @@ def _box(name: str, declarations: list[Attributes]) -> _Box:
 
 
 def _connect(dot: DotFile) -> dict[str, _Box]:
-    boxes = {name: _box(name, declarations) for name, declarations in dot.nodes.items()}
+    if any("\0" in name for name in dot.nodes):  # nor does Graphviz take one; it sets our own names apart
+        raise GraphError("the DOT is damaged: a node's name holds a NUL character")
+    boxes = {name: _box(name, _look(dot.defaults[name], declarations)) for name, declarations in dot.nodes.items()}
     if not any(box.kind == "output" or (box.kind == "op" and _GRAD_FN.search(box.name)) for box in boxes.values()):
         raise GraphError("it is no autograd graph: no node is a backward op")
     edges = [(tail, head, style) for tail, head, style in dot.edges if style.get("dir") != "none"]
