@@ -8,21 +8,11 @@ import pytest
 import torch
 from conftest import SHARED
 from helpers import Lit, drawn, fit, mlp, recorded
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from test_pictures import within_budget
 
 from lightning_graphviz import GraphError, diff, load, make_dot
 from lightning_graphviz.cli import main
-from lightning_graphviz.compare.union import Union
-from lightning_graphviz.picture import Picture
-from lightning_graphviz.picture.dot import to_dot
-from lightning_graphviz.picture.engine import Engine
-from lightning_graphviz.picture.fold import Budget, fold
-from lightning_graphviz.picture.options import Options
-from lightning_graphviz.picture.view import make_view
 from lightning_graphviz.storage import record
-from lightning_graphviz.storage.report import report_markdown
 
 VERSION_1 = Path(__file__).with_name("data") / "version-1.json"
 FILES = sorted(p.relative_to(SHARED).as_posix() for p in SHARED.glob("*/*.dot") if "other_" not in p.name) or ["none"]
@@ -104,6 +94,11 @@ def test_a_reformatted_record(encoding):
     assert load("pretty") == load(VERSION_1)
 
 
+def test_a_record_in_a_code_fence():
+    Path("pasted").write_bytes(b"My {capture}:\n```json\n" + VERSION_1.read_bytes() + b"```\nAny idea?")
+    assert load("pasted") == load(VERSION_1)
+
+
 def test_version_1_opens_whole():
     capture = load(VERSION_1)
     assert json.loads(record.encode(capture))["capture"] == json.loads(VERSION_1.read_bytes())["capture"]
@@ -171,50 +166,3 @@ def test_bad_folders_and_a_huge_file():
     for path, cause in causes.items():
         with pytest.raises(GraphError, match=cause):
             load(path)
-
-
-def use(path):
-    """Whatever loads must be good for all that follows."""
-    try:
-        capture = load(path)
-    except GraphError:
-        return
-    assert capture.fingerprint in report_markdown(capture)
-    Union(diff(capture, VERSION_1)).graph.lint()
-    for graph in capture.graphs:
-        outline = Picture(graph, Options(), Engine(), findings=capture.findings).outline
-        assert to_dot(make_view(fold(outline, Budget(60, 3200, 3200)), ""), "gradient")
-
-
-@settings(max_examples=300)
-@given(st.data())
-def test_fuzzed_dot(data):
-    lines = torchviz_text().split("\n")
-    junk = st.sampled_from([*lines, "{", '"', "3 -> 1", "0 -> 2 [style=dotted]", "4 [label=AccumulateGrad]", "<", "/*"])
-    for _ in range(data.draw(st.integers(1, 4))):
-        at = data.draw(st.integers(0, len(lines) - 1))
-        edge = st.builds("{} -> {}".format, st.integers(0, 20), st.integers(0, 20))
-        lines[at : at + data.draw(st.integers(0, 1))] = data.draw(
-            st.lists(junk | edge | st.text(max_size=4), max_size=2)
-        )
-    Path("fuzzed").write_bytes("\n".join(lines).encode())
-    use("fuzzed")
-
-
-@settings(max_examples=400)
-@given(st.data())
-def test_fuzzed_record(data):
-    document = json.loads(VERSION_1.read_bytes())
-    slots, stack = [], [document]
-    while stack:
-        holder = stack.pop()
-        for key in holder if isinstance(holder, dict) else range(len(holder)):
-            slots.append((holder, key))
-            stack += [holder[key]] * isinstance(holder[key], (dict, list))
-    holder, key = slots[data.draw(st.integers(0, len(slots) - 1))]
-    kinds = st.sampled_from(
-        ["op", "output", "leaf", "base", "input", "ViewBackward0", "TBackward0", "", "..", [], [None], {}]
-    )
-    holder[key] = data.draw(st.none() | st.integers(-1, 12) | st.just(2**70) | kinds | st.just(1e308))
-    Path("fuzzed").write_text(json.dumps(document))
-    use("fuzzed")

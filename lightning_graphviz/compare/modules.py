@@ -10,19 +10,20 @@ from ..graph import Model, Parameter
 class _Tree:
     def __init__(self, model: Model, parameters: dict[str, Parameter], with_kinds: bool) -> None:
         self.kinds = dict(model.modules) if with_kinds else {}
-        self.children: dict[str, dict[str, None]] = {}
+        self.children: dict[str, dict[str, str]] = {}  # the name and path of each
         self.shapes: dict[str, list[object]] = {}
         for path in (*self.kinds, *parameters):
             for step in paths.lineage(path):
-                above, _, name = step.rpartition(".")
-                self.children.setdefault(above, {})[name] = None
+                above = paths.parent(step)
+                name = step[len(above) + 1 :] if above else step  # `.fc` keeps its dot, as it is not `fc`
+                self.children.setdefault(above, {})[name] = step
                 if path in parameters:
                     self.shapes.setdefault(step, []).append(parameters[path].shape)
 
     def numbered(self, path: str) -> dict[str, tuple[str, str]]:
         """The members of a list, in order, each with its class and the shapes that it holds."""
         names = sorted((name for name in self.children.get(path, ()) if name.isdecimal()), key=lambda n: (len(n), n))
-        members = {name: paths.join(path, name) for name in names}
+        members = {name: self.children[path][name] for name in names}
         return {n: (self.kinds.get(m, ""), repr(sorted(map(repr, self.shapes.get(m, ()))))) for n, m in members.items()}
 
 
@@ -55,8 +56,8 @@ def pair_paths(
         a, b = pending.pop()
         named = [(n, n) for n in old.children.get(a, ()) if not n.isdecimal() and n in new.children.get(b, ())]
         for old_name, new_name in (*named, *_align(old.numbered(a), new.numbered(b))):
-            pair = paths.join(a, old_name), paths.join(b, new_name)
-            if old_name and new_name and (pair[0] in parameters[0]) == (pair[1] in parameters[1]):
+            pair = old.children[a][old_name], new.children[b][new_name]
+            if (pair[0] in parameters[0]) == (pair[1] in parameters[1]):
                 pairs[pair[0]] = pair[1]
                 pending.append(pair)
     return pairs

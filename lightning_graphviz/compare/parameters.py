@@ -15,7 +15,7 @@ Table = dict[str, Parameter]
 def _table(capture: Capture, whole: bool) -> Table:
     """All the parameters; or, to be fair to a side that knows no more, those in the graphs."""
     if whole:
-        return {parameter.name: parameter for parameter in capture.model.parameters}
+        return {parameter.name: parameter for parameter in capture.model.parameters if parameter.name}
     leaves = (node for graph in capture.graphs for node in graph.nodes if node.kind == "parameter" and node.name)
     return {node.name: Parameter(node.name, node.shape) for node in leaves}
 

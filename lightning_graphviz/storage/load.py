@@ -14,6 +14,7 @@ from .torchviz import read_graph
 
 _MARKS = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
 _BESIDE_A_RECORD = (".svg", ".png", ".pdf", ".md", ".html")
+_FORMAT_FIELD = re.compile(rf'"format"\s*:\s*"{record.FORMAT}"')
 
 
 def load(path: str | os.PathLike[str]) -> Capture:
@@ -86,4 +87,6 @@ def read_file(place: Place) -> Capture:
         raise GraphError("the file is empty")
     if re.match(r'\s*\{\s*("|$)', text):
         return record.decode(text)
+    if _FORMAT_FIELD.search(text) and (start := re.search(r'\{\s*"', text)):  # in prose or a code fence
+        return record.decode(text[start.start() : text.rfind("}") + 1])
     return record.checked(Capture((read_graph(dotfile.parse(text)),)))

@@ -14,6 +14,7 @@ FILE_NAME = "capture.json"
 MOST_BYTES = 512 * 2**20
 MOST_NODES = 2_000_000
 MOST_NESTING = 2_000  # of module calls, of the parts of a name, and of a DOT file's subgraphs
+MOST_DIMENSIONS = 2_000  # of a parameter, as multiplying its sizes takes quadratic time
 
 
 class _Header(msgspec.Struct):
@@ -55,6 +56,7 @@ def checked(capture: Capture) -> Capture:
     capture.lint()
     names = [name for parameter in capture.model.parameters for name in (parameter.name, *parameter.aliases)]
     names += [path for path, _ in capture.model.modules]
+    shapes = [parameter.shape for parameter in capture.model.parameters]
     deepest = 0
     for graph in capture.graphs:
         depths = [0]
@@ -63,6 +65,9 @@ def checked(capture: Capture) -> Capture:
         deepest = max(deepest, *depths)
         names += [call.path for call in graph.calls]
         names += [name for node in graph.nodes if node.kind == "parameter" for name in (node.name, *node.aliases)]
+        shapes += [node.shape for node in graph.nodes if node.kind == "parameter"]
+    if any(len(shape or ()) > MOST_DIMENSIONS for shape in shapes):
+        raise GraphError(f"a parameter has more than {MOST_DIMENSIONS:,} dimensions")
     if max(deepest, *(name.count(".") for name in names)) > MOST_NESTING:
         raise GraphError(f"its modules are nested more than {MOST_NESTING:,} deep")
     return capture
