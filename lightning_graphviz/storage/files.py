@@ -6,16 +6,28 @@ import secrets
 from contextlib import suppress
 from typing import Any
 
+_CACHES = ("filecache::", "simplecache::", "blockcache::", "cached::")
+
+
+def _resolve(url: str) -> tuple[Any, str]:
+    """A URL's file system, or None for the local one, and the path on it."""
+    from fsspec.core import url_to_fs
+    from fsspec.implementations.cached import CachingFileSystem
+    from fsspec.implementations.local import LocalFileSystem
+
+    fs, path = url_to_fs(url)
+    # A cache would serve a record that has since been rewritten, and drops `mode="create"`.
+    while isinstance(fs, CachingFileSystem):
+        fs = fs.fs
+    return None if isinstance(fs, LocalFileSystem) else fs, path
+
 
 class Place:
     """A path on some file system. Reading a local one spares the command line fsspec's slow import."""
 
     def __init__(self, path: str, remote: Any = None) -> None:
-        if remote is None and "://" in path:
-            from fsspec.core import url_to_fs
-
-            remote, path = url_to_fs(path)
-            remote = None if "file" in remote.protocol else remote
+        if remote is None and ("://" in path or path.startswith(_CACHES)):
+            remote, path = _resolve(path)
         self._remote = remote
         self.is_local = remote is None
         self.path = os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/") if self.is_local else path
