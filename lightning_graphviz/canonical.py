@@ -152,14 +152,29 @@ def hashes(edges: dict[int, list[tuple[int, int, int]]], label: Callable[[int], 
     return Hashes(ancestry, context)
 
 
+def _one_spelling(core: Core) -> dict[tuple[str, Attrs], Attrs]:
+    """The settings for each op name and attributes. Beside an `x**2`, a `y**2.0` counts as `y**2`.
+
+    A graph that has only `2.0` keeps it, so that fingerprints which users have stored stay valid.
+    """
+    chosen: dict[tuple[str, Attrs], Attrs] = {}
+    for index in core.labels:
+        node, settings = core.graph.nodes[index], core.settings(index)
+        other = chosen.setdefault((node.name, node.attrs), settings)
+        if settings and ascii(settings) < ascii(other):
+            chosen[node.name, node.attrs] = settings
+    return chosen
+
+
 def graph_fingerprint(graph: Graph) -> str:
     core = Core(graph, graph.exact)
+    settings = _one_spelling(core)
 
     def label(index: int) -> object:
         node = graph.nodes[index]
         if node.kind in LEAF_KINDS:
             return (node.name, node.shape if node.kind == "parameter" else None)
-        return (core.labels[index], core.settings(index) if graph.exact else ())
+        return (core.labels[index], settings[node.name, node.attrs] if graph.exact else ())
 
     context = hashes({index: core.edges(index) for index in core.labels}, label).context
     return digest([ascii((core.dtypes, core.casts)).encode(), *sorted(context.values())]).hex()

@@ -41,7 +41,7 @@ class Reader:
         self._storage_index = {found[0]: -1 for found in map(private.storage_of, parameters) if found}
         self._fields: dict[type, tuple[list[str], list[str], list[str]]] = {}
         self._outputs: dict[tuple[Any, ...], Outputs] = {}
-        self._attrs: dict[tuple[Any, ...], Attrs] = {}
+        self._attrs: dict[tuple[type, str], Attrs] = {}
 
     def leave_out(self, parameter: Tensor) -> None:
         if found := private.storage_of(parameter):
@@ -75,13 +75,8 @@ class Reader:
             values = [getattr(fn, field) for field in fields]
         except RuntimeError:  # lists of scalars are freed by a backward pass
             return ()
-        key = (type(fn), *values)
-        try:
-            return self._attrs[key]
-        except KeyError:
-            return self._attrs.setdefault(key, _convert(names, values))
-        except TypeError:  # a symbolic size
-            return _convert(names, values)
+        key = (type(fn), repr(values))  # as values, 2 and 2.0 would be one key
+        return self._attrs.get(key) or self._attrs.setdefault(key, _convert(names, values))
 
     def _saved(self, fn: GradFn, fields: list[str]) -> tuple[int, ...]:
         saved = []

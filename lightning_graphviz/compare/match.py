@@ -23,6 +23,13 @@ def _grouped(items: Iterable[tuple[Hashable, int]]) -> dict[Hashable, list[int]]
     return groups
 
 
+def _by_value(value: object) -> object:
+    """2 for 2.0, 1 for True and 0 for -0.0, also in tuples: hashes go by spelling, which is no change."""
+    if isinstance(value, tuple):
+        return tuple(map(_by_value, value))
+    return int(value) if isinstance(value, bool) or (isinstance(value, float) and value.is_integer()) else value
+
+
 class _View:
     """A side, with its names in the terms that both sides share."""
 
@@ -35,7 +42,7 @@ class _View:
             node = side.nodes[index]
             if label == "leaf":
                 self.label[index] = ("leaf", names[node.name]) if node.name and node.name in names else "leaf"
-            self.detail[index] = self.label[index], side.core.settings(index) if side.core.exact else ()
+            self.detail[index] = self.label[index], _by_value(side.core.settings(index)) if side.core.exact else ()
         self.hashes = hashes(side.edges, self.detail.__getitem__)
         self._surroundings: dict[int, Hashable] = {}
 
