@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
@@ -49,9 +50,10 @@ def _trace(outputs: object, model: nn.Module | None, timeline: Timeline | None) 
     named = require_tensors(outputs)
     tensors = [tensor for _, tensor in named]
     require_gradient(tensors)
-    bases = [private.view_base(tensor) for tensor in tensors]
-    every = {id(tensor): tensor for tensor in (*tensors, *bases) if tensor is not None}
-    edges = {key: edge_of(tensor) for key, tensor in every.items()}
+    with torch._C.DisableTorchFunctionSubclass():  # a subclass that rewraps its results would add ops
+        bases = [private.view_base(tensor) for tensor in tensors]
+        every = {id(tensor): tensor for tensor in (*tensors, *bases) if tensor is not None}
+        edges = {key: edge_of(tensor) for key, tensor in every.items()}
     walk = Walk(Inventory(model), timeline)
     walk.add_ops([fn for fn, _ in edges.values()])
     names = {id(tensor): name for name, tensor in named}
