@@ -6,6 +6,16 @@ from collections.abc import Iterable, Sequence
 from .graph import Shape
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
+# The last character of each match means something in Markdown.
+_MARKUP = re.compile(
+    r"""
+    [&<>\\`*\[\]|\#~$]
+    | (?<![^\W_])_ | _(?![^\W_])  # emphasis, unless inside a word
+    | ^[-+=\s] | ^\d+[.)](?!\S)   # a list item, a rule, a heading's underline or indented code
+    | \s$                         # a line break
+    """,
+    re.VERBOSE,
+)
 
 
 def printable(text: str) -> str:
@@ -57,4 +67,4 @@ def listing(words: Iterable[str], most: int = 4) -> str:
 
 def markdown(text: str) -> str:
     """Text that stays text in Markdown, table cells included."""
-    return re.sub(r"[&<>\\`*\[\]|#~$]|(?<![^\W_])_|_(?![^\W_])", lambda m: f"&#{ord(m[0])};", printable(text))
+    return _MARKUP.sub(lambda match: f"{match[0][:-1]}&#{ord(match[0][-1])};", printable(text))
