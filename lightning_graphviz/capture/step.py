@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.optim import LBFGS, Optimizer
 
-from .. import paths
+from ..findings.copies import find_copies
 from ..findings.evidence import Evidence, Flow
 from ..graph import LEAF_KINDS, Capture, Graph, Model
 from ..ops import COMPILED, op_name
@@ -203,18 +203,5 @@ class Step:
     def _copies(self, trained: set[str]) -> set[str]:
         """Untrained parameters that mirror trained ones under another module, as a teacher's do."""
         tensors = self.inventory.named()
-        idle = [name for name in tensors if name in self._trainable and name not in trained]
-        originals: dict[tuple[object, ...], list[str]] = {}
-        for name in trained.intersection(tensors) if idle else ():
-            originals.setdefault((shape_of(tensors[name]), name.rpartition(".")[2]), []).append(name)
-        copies = set()
-        for module in paths.cover(idle, trained):
-            names = [name for name in idle if paths.within(name, module)]
-            largest = max(names, key=lambda name: math.prod(size or 0 for size in shape_of(tensors[name]) or ()))
-            values = sample(tensors[largest])
-            twins = originals.get((shape_of(tensors[largest]), largest.rpartition(".")[2]), [])
-            # The blocks of one stack may start as copies of each other, and are no teachers.
-            twins = [twin for twin in twins if paths.pattern(twin) != paths.pattern(largest)]
-            if any(are_alike(values, sample(tensors[twin])) for twin in twins):
-                copies.update(names)
-        return copies
+        shapes = {name: shape_of(t) for name, t in tensors.items() if name in self._trainable or name in trained}
+        return find_copies(shapes, trained, lambda name: sample(tensors[name]), are_alike)

@@ -1,5 +1,6 @@
 """One small rule for each fault: a capture and its evidence in, findings out (docs/findings.md)."""
 
+import re
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import NamedTuple
@@ -45,17 +46,25 @@ class Ignore:
     def __init__(self, entries: str | Iterable[str] = ()) -> None:
         if not isinstance(entries, Iterable):
             raise GraphError(f"ignore must be a list of codes and module patterns, not {entries!r}")
-        self._entries = [entries] if isinstance(entries, str) else list(entries)
-        for entry in self._entries:
+        self._entries: set[str] = set()
+        self._globs: dict[str, list[str]] = {}  # by the module that is spelt out before the first wildcard
+        for entry in [entries] if isinstance(entries, str) else entries:
             if not isinstance(entry, str) or not entry:
                 raise GraphError(f"ignore takes codes and module patterns, not {entry!r}")
             meant_as_code = entry.replace("_", "-") in CODES or ("-" in entry and not set(entry) & set(".*?["))
             if meant_as_code and entry not in CODES:
                 raise GraphError(f"ignore has the unknown code {entry!r}; the codes are {', '.join(CODES)}")
+            self._entries.add(entry)
+            if wildcard := re.search(r"[*?[]", entry):
+                self._globs.setdefault(paths.parent(entry[: wildcard.start()]), []).append(entry)
 
     def covers(self, path: str) -> bool:
+        if not self._entries:
+            return False
         steps = list(paths.lineage(path))
-        return any(fnmatchcase(step, e) or fnmatchcase(step + ".", e) for step in steps for e in self._entries)
+        spellings = steps + [step + "." for step in steps]
+        globs = [glob for step in ("", *steps) for glob in self._globs.get(step, ())]
+        return not self._entries.isdisjoint(spellings) or any(fnmatchcase(s, glob) for s in spellings for glob in globs)
 
     def drops(self, finding: Finding) -> bool:
         return finding.code in self._entries or (bool(finding.subjects) and all(map(self.covers, finding.subjects)))
@@ -74,6 +83,7 @@ def judge(capture: Capture, evidence: Evidence, ignore: Ignore, *, final: bool) 
     )
     capture = replace(capture, model=replace(capture.model, parameters=heeded))
     findings: dict[tuple[str, str], Finding] = {}
+    places: dict[tuple[str, str], list[tuple[str, int]]] = {}
     doubtful = False
     for finding, batches in (suspicion for rule in _RULES for suspicion in rule(capture, evidence)):
         if ignore.drops(finding):
@@ -81,7 +91,8 @@ def judge(capture: Capture, evidence: Evidence, ignore: Ignore, *, final: bool) 
         if finding.severity == "warning" and batches and not (final and evidence.batches >= batches):
             doubtful = True
             finding = replace(finding, severity="note", message=f"Not confirmed by enough batches: {finding.message}")
-        if twin := findings.get((finding.code, finding.message)):  # the same fault in another loss or turn
-            finding = replace(finding, places=twin.places + finding.places)
+        # The same fault in another loss, or in another turn of a loop, is one finding with more places.
         findings[finding.code, finding.message] = finding
-    return Verdict(tuple(sorted(findings.values(), key=lambda finding: finding.severity == "note")), doubtful)
+        places.setdefault((finding.code, finding.message), []).extend(finding.places)
+    merged = (replace(finding, places=tuple(places[key])) for key, finding in findings.items())
+    return Verdict(tuple(sorted(merged, key=lambda finding: finding.severity == "note")), doubtful)

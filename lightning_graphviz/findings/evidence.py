@@ -1,5 +1,6 @@
 """What was seen around a capture, beyond its graphs, and what a rule makes of it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -34,6 +35,11 @@ class Evidence:
     growth: dict[str, list[int]] = field(default_factory=dict)  # old ops that a holder keeps, by batch
 
 
+class Place(NamedTuple):
+    graph: str
+    node: int
+
+
 class Suspicion(NamedTuple):
     """A finding, and how many batches must bear it out. At 0 it is certain; otherwise it waits."""
 
@@ -48,7 +54,8 @@ def suspect(
     *,
     batches: int = 0,
     note: bool = False,
-    places: tuple[tuple[str, int], ...] = (),
+    places: Iterable[Place] = (),
 ) -> Suspicion:
     severity: Literal["note", "warning"] = "note" if note else "warning"
-    return Suspicion(Finding(code, severity, tuple(subjects), message, places), batches)
+    pairs = tuple((place.graph, place.node) for place in places)
+    return Suspicion(Finding(code, severity, tuple(subjects), message, pairs), batches)

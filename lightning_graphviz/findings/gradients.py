@@ -3,27 +3,42 @@
 import math
 from collections.abc import Iterator
 from enum import IntEnum
+from typing import NamedTuple
 
 from .. import paths
 from ..graph import Capture, Graph, numel
 from ..ops import CAST, MATMULS, op_name
 from ..text import listing
-from .evidence import FEW_BATCHES, Evidence, Flow, Suspicion, suspect
-from .unreached import container_of
-from .wording import module_of, modules_of, op_text
+from .evidence import FEW_BATCHES, Evidence, Flow, Place, Suspicion, suspect
+from .wording import Modules, module_of, op_text
 
 _STEPS = frozenset({"Round", "Sign", "Sgn", "Floor", "Ceil", "Trunc"})
 _CHOICES = frozenset({"Where", "Maximum", "Minimum", "Cat", "Stack"})
 _LAYERS = MATMULS | {"Convolution", "BatchNorm", "LayerNorm"}
 
 
-class _Death(IntEnum):
+class _Persistence(IntEnum):
     """How lasting a zero is, least first."""
 
     WAITING = 0  # on another input that is zero but learning, as LoRA's B is
     DATA = 1  # in this batch
     DEAD_LAYER = 2
     ALWAYS = 3
+
+
+_ADVICE = {
+    _Persistence.WAITING: "That is usual behind a weight that starts at zero, and ends when that weight has moved.",
+    _Persistence.DATA: "Look for a factor or mask of zero, a clamp or a saturated activation.",
+    _Persistence.DEAD_LAYER: "Every unit there is off: check the bias and the scale of its input, or use LeakyReLU.",
+    _Persistence.ALWAYS: "That op is flat: use a straight-through estimator, x + (f(x) - x).detach().",
+}
+
+
+class _Cause(NamedTuple):
+    """The op at which a gradient became zero. The least lasting cause sorts first."""
+
+    persistence: _Persistence
+    place: Place
 
 
 def _received(graph: Graph, flow: Flow) -> list[list[float]]:
@@ -36,63 +51,69 @@ def _received(graph: Graph, flow: Flow) -> list[list[float]]:
     return received
 
 
-def _death(graph: Graph, index: int, sent: list[float | None]) -> _Death:
+def _persistence(graph: Graph, index: int, sent: list[float | None]) -> _Persistence:
     node = graph.nodes[index]
     name = op_name(node.name)
     if name in _STEPS:
-        return _Death.ALWAYS
+        return _Persistence.ALWAYS
     if name not in _CHOICES and any(size for source, size in zip(node.inputs, sent) if source is not None):
-        return _Death.WAITING
+        return _Persistence.WAITING
     after_layer = any(s is not None and op_name(graph.nodes[s].name) in _LAYERS for s in node.inputs)
     wide = numel(node.shape) >= 16 and numel((node.shape or ())[1:]) > 1
-    return _Death.DEAD_LAYER if name == "Relu" and after_layer and wide else _Death.DATA
+    return _Persistence.DEAD_LAYER if name == "Relu" and after_layer and wide else _Persistence.DATA
 
 
-def _killers(graph: Graph, flow: Flow) -> dict[int, tuple[_Death, int]]:
+def _causes(graph: Graph, flow: Flow) -> dict[int, _Cause]:
     """For each node that got only zeros, the op where they began. Of several, the least lasting."""
-    received = _received(graph, flow)
-    killers: dict[int, tuple[_Death, int]] = {}
+    only_zeros = [not any(sizes) for sizes in _received(graph, flow)]
+    causes: dict[int, _Cause] = {}
     for index in sorted(flow, reverse=True):
-        for source, size in zip(graph.nodes[index].inputs, flow[index]):
-            if source is not None and size == 0 and not any(received[source]):
-                killer = killers.get(index) or (_death(graph, index, flow[index]), index)
-                killers[source] = min(killer, killers.get(source, killer))
-    return killers
+        edges = zip(graph.nodes[index].inputs, flow[index])
+        if sources := [source for source, size in edges if source is not None and size == 0 and only_zeros[source]]:
+            cause = causes.get(index) or _Cause(_persistence(graph, index, flow[index]), Place(graph.name, index))
+            for source in sources:
+                causes[source] = min(cause, causes.get(source, cause))
+    return causes
+
+
+def _causes_by_parameter(capture: Capture, evidence: Evidence, names: set[str]) -> dict[str, _Cause]:
+    causes: dict[str, _Cause] = {}
+    for graph in capture.graphs:
+        for index, cause in _causes(graph, evidence.flows.get(graph.name, {})).items():
+            if (node := graph.nodes[index]).kind == "parameter" and node.name in names:
+                causes[node.name] = min(cause, causes.get(node.name, cause))
+    return causes
+
+
+def _zero_suspicion(causes: dict[str, _Cause], graphs: dict[str, Graph], modules: Modules) -> Suspicion:
+    """For parameters whose gradients die in the same way."""
+    subjects = modules.holding(causes)
+    persistence = min(causes.values()).persistence
+    places = sorted({cause.place for cause in causes.values()})
+    ops = listing((op_text(graphs[place.graph], place.node) for place in places), 3)
+    message = f"{paths.summary(subjects)} gets only zeros as its gradient, which dies at {ops}. {_ADVICE[persistence]}"
+    routed = persistence == _Persistence.DATA and all(map(modules.container_of, subjects))
+    batches = {_Persistence.ALWAYS: 0, _Persistence.DEAD_LAYER: 1}.get(persistence, FEW_BATCHES if routed else 3)
+    note = routed or persistence == _Persistence.WAITING
+    return suspect("zero-gradient", subjects, message, batches=batches, note=note, places=places)
 
 
 def zero_gradient(capture: Capture, evidence: Evidence) -> Iterator[Suspicion]:
     zeros = {p.name for p in capture.model.parameters if p.gradient == 0 and p.name not in evidence.nonzero}
     if not zeros or not evidence.visible or not evidence.whole:
         return
-    blame: dict[str, tuple[_Death, str, int]] = {}
-    for graph in capture.graphs:
-        for index, (death, op) in _killers(graph, evidence.flows.get(graph.name, {})).items():
-            if (node := graph.nodes[index]).kind == "parameter" and node.name in zeros:
-                blame[node.name] = min((death, graph.name, op), blame.get(node.name, (death, graph.name, op)))
-    groups: dict[tuple[_Death, str, str], list[str]] = {}
-    for name, (death, graph_name, op) in blame.items():
-        graph = capture.graph(graph_name)
-        key = death, graph.nodes[op].name, paths.pattern(graph.call_of(graph.nodes[op]).path)
-        groups.setdefault(key, []).append(name)
-    for (death, _, _), names in groups.items():
-        modules = modules_of(capture.model, names)
-        places = tuple(sorted({blame[name][1:] for name in names}))
-        ops = listing((op_text(capture.graph(name), op) for name, op in places), 3)
-        chosen = death == _Death.DATA and all(container_of(capture, module) for module in modules)
-        advice = {
-            _Death.WAITING: "That is usual behind a weight that starts at zero, and ends when that weight has moved.",
-            _Death.DATA: "Look for a factor or mask of zero, a clamp or a saturated activation.",
-            _Death.DEAD_LAYER: "Every unit there is off: check the bias and the scale of its input, or use LeakyReLU.",
-            _Death.ALWAYS: "That op is flat: use a straight-through estimator, x + (f(x) - x).detach().",
-        }[death]
-        message = f"{paths.summary(modules)} gets only zeros as its gradient, which dies at {ops}. {advice}"
-        batches = {_Death.ALWAYS: 0, _Death.DEAD_LAYER: 1}.get(death, 3 if not chosen else FEW_BATCHES)
-        yield suspect(
-            "zero-gradient", modules, message, batches=batches, note=chosen or death == _Death.WAITING, places=places
-        )
+    graphs = {graph.name: graph for graph in capture.graphs}
+    groups: dict[tuple[_Persistence, str, str], dict[str, _Cause]] = {}
+    for name, cause in _causes_by_parameter(capture, evidence, zeros).items():
+        graph = graphs[cause.place.graph]
+        op = graph.nodes[cause.place.node]
+        groups.setdefault((cause.persistence, op.name, paths.pattern(graph.call_of(op).path)), {})[name] = cause
+    modules = Modules(capture.model)
+    for causes in groups.values():
+        yield _zero_suspicion(causes, graphs, modules)
 
 
-def _maker(graph: Graph, flow: Flow) -> int | None:
+def _first_non_finite(graph: Graph, flow: Flow) -> int | None:
     """The first op of the backward pass to turn finite into non-finite, on a path to a spoilt leaf."""
     received = _received(graph, flow)
     spoils: set[int] = set()
@@ -107,26 +128,30 @@ def _maker(graph: Graph, flow: Flow) -> int | None:
     return maker
 
 
+def _may_be_half(graph: Graph, op: int) -> bool:
+    """A scale of 2**16 overflows half precision, not single. A cast or an opaque op may hold either."""
+    node = graph.nodes[op]
+    if any("float16" in graph.nodes[at].dtypes for at in (op, *node.inputs) if at is not None):
+        return True
+    return not node.dtypes or op_name(node.name) == CAST or "Function" in node.name or bool(node.hides)
+
+
 def non_finite(capture: Capture, evidence: Evidence) -> Iterator[Suspicion]:
     spoilt = [p.name for p in capture.model.parameters if p.gradient == "non-finite"]
     if not spoilt:
         return
-    modules = modules_of(capture.model, spoilt)
-    makers = ((graph, _maker(graph, evidence.flows.get(graph.name, {}))) for graph in capture.graphs)
+    modules = Modules(capture.model).holding(spoilt)
+    makers = ((graph, _first_non_finite(graph, evidence.flows.get(graph.name, {}))) for graph in capture.graphs)
     graph, op = next(((graph, op) for graph, op in makers if op is not None), (None, 0))
     message = f"The gradient of {paths.summary(modules)} has NaN or infinity"
     overflow = evidence.scaled
     if graph:
-        node = graph.nodes[op]
         message += f", first made by {op_text(graph, op)}"
         modules = list(dict.fromkeys(module_of(graph, op) + modules))
-        # A scale of 2**16 overflows half precision, not single. A cast or an opaque op may hold either.
-        halves = ["float16" in graph.nodes[at].dtypes for at in (op, *node.inputs) if at is not None]
-        overflow &= (
-            any(halves) or not node.dtypes or op_name(node.name) == CAST or "Function" in node.name or bool(node.hides)
-        )
+        overflow &= _may_be_half(graph, op)
     if overflow:
         message += ". That is usual in a gradient scaler's first steps, which it skips."
     else:
         message += ". Check the batch for NaN, and keep sqrt, log, pow, acos and divisions away from their poles."
-    yield suspect("non-finite-gradient", modules, message, note=overflow, places=((graph.name, op),) if graph else ())
+    places = [Place(graph.name, op)] if graph else []
+    yield suspect("non-finite-gradient", modules, message, note=overflow, places=places)

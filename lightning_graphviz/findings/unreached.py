@@ -1,42 +1,43 @@
 """`no-gradient`: trainable parameters that no loss reaches."""
 
-from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from itertools import groupby
+from typing import NamedTuple
 
 from .. import paths
-from ..graph import Capture, Graph, Parameter
+from ..graph import Capture, Parameter
 from ..ops import COMPILED, op_name
 from ..text import listing
 from .evidence import FEW_BATCHES, Evidence, Suspicion, suspect
-from .wording import modules_of
+from .stacks import stacks
+from .wording import Modules
 
 CODE = "no-gradient"
 _DDP = " DDP fails on this: fix it, or use strategy='ddp_find_unused_parameters_true'."
 
 
-def _is_stack(graph: Graph, container: str) -> bool:
-    """Does one member of the container feed another, each running once?"""
-    member = [
-        paths.relative(c.path, container).split(".")[0] if paths.within(c.path, container) else "" for c in graph.calls
-    ]
-    if max(Counter(c.path for c in graph.calls if paths.parent(c.path) == container).values(), default=0) > 1:
-        return False
-    last: list[str] = []
-    for node in graph.nodes:
-        before = {last[source] for source in node.inputs if source is not None} - {""}
-        own = member[node.call] if node.kind == "op" else ""
-        if own and before - {own}:
-            return True
-        last.append(own or max(before, default=""))
-    return False
+class _Cause(NamedTuple):
+    how: str  # goes on from "it"
+    batches: int = 1  # how many it takes to believe it
+    note: bool = False
 
 
-def container_of(capture: Capture, module: str) -> str | None:
-    """The list or dict that has the module as a member, if any: members may be chosen by the data."""
-    container, _, name = module.rpartition(".")
-    kind = dict(capture.model.modules).get(container, "")
-    return container if container and (kind.endswith("Dict") or (name.isdigit() and kind != "Sequential")) else None
+class _Run(NamedTuple):
+    """A module call."""
+
+    path: str
+    unreached: str  # the unreached module that it is in, if any
+    no_grad: bool
+
+
+@dataclass
+class _Cut:
+    """Modules that ran and whose output went no further."""
+
+    no_grad: bool
+    modules: list[str] = field(default_factory=list)
+    ends: list[str] = field(default_factory=list)  # the last module before each place that is cut
 
 
 def _excuse(parameter: Parameter, capture: Capture, evidence: Evidence, active: set[int]) -> str:
@@ -50,72 +51,101 @@ def _excuse(parameter: Parameter, capture: Capture, evidence: Evidence, active: 
     return ""
 
 
-def _cut_off(modules: list[str], evidence: Evidence) -> Iterator[tuple[list[str], str]]:
-    """A cut ends each run of these modules that no trained one interrupts. Like cuts in a stack are one."""
-    live = set(map(paths.parent, evidence.reached))
-    suspects = set(modules)
-    owners = [(next((s for s in paths.lineage(path) if s in suspects), ""), path, off) for path, off in evidence.runs]
-    cuts: dict[tuple[str, bool], tuple[list[str], list[str]]] = {}
-    for is_live, group in groupby(owners, lambda run: run[1] in live):
-        if not is_live and (runs := [run for run in group if run[0] in suspects]):
-            names, ends = cuts.setdefault((paths.pattern(runs[-1][0]), all(off for _, _, off in runs)), ([], []))
-            names += dict.fromkeys(owner for owner, _, _ in runs)
-            ends.append(runs[-1][0])
-            suspects.difference_update(names)
-    for (_, no_grad), (names, ends) in cuts.items():
-        where = f"its output was cut off after {paths.summary(ends)}"
-        lines = listing(text for path, text in evidence.cuts if not path or any(paths.within(path, n) for n in names))
-        cause = f"by {lines}" if lines else "(a detach, .data, a trip through NumPy or a dropped result)"
-        if no_grad:
-            yield names, f"ran under no_grad, so {where}. Run it with gradients on"
-        else:
-            yield names, f"ran, but {where} {cause}. Remove the cut"
+def _cuts(unreached: list[str], evidence: Evidence) -> list[_Cut]:
+    """Unreached modules that run with no trained one between them share a cut. So do the blocks of a stack."""
+    trained = set(map(paths.parent, evidence.reached))
+    pending = set(unreached)
+    calls = [
+        _Run(path, next((step for step in paths.lineage(path) if step in pending), ""), no_grad)
+        for path, no_grad in evidence.runs
+    ]
+    cuts: dict[tuple[str, bool], _Cut] = {}
+    for is_trained, group in groupby(calls, lambda run: run.path in trained):
+        if not is_trained and (runs := [run for run in group if run.unreached in pending]):
+            end, no_grad = runs[-1].unreached, all(run.no_grad for run in runs)
+            modules = dict.fromkeys(run.unreached for run in runs)
+            cut = cuts.setdefault((paths.pattern(end), no_grad), _Cut(no_grad))
+            cut.modules += modules
+            cut.ends.append(end)
+            pending.difference_update(modules)
+    return list(cuts.values())
 
 
-def _groups(modules: list[str], capture: Capture, evidence: Evidence) -> Iterator[tuple[list[str], str, int, bool]]:
-    """Modules that share a cause; the cause; the batches it takes to believe; is it only a note?"""
-    rest = dict.fromkeys(modules)
-    for names, how in _cut_off(modules, evidence):
-        rest = {name: None for name in rest if name not in names}
-        yield names, how, 1, False
-    kinds = dict(capture.model.modules)
+def _cutting_lines(evidence: Evidence) -> dict[str, dict[str, int]]:
+    """For each module, the source lines that cut the graph after it or inside it, and their order."""
+    lines: dict[str, dict[str, int]] = {}
+    for order, (path, line) in enumerate(evidence.cuts):
+        for step in paths.lineage(path) if path else [""]:
+            lines.setdefault(step, {}).setdefault(line, order)
+    return lines
+
+
+def _cause_of_cut(cut: _Cut, lines: dict[str, dict[str, int]]) -> _Cause:
+    where = f"its output was cut off after {paths.summary(cut.ends)}"
+    if cut.no_grad:
+        return _Cause(f"ran under no_grad, so {where}. Run it with gradients on")
+    found = sorted((order, line) for module in ("", *cut.modules) for line, order in lines.get(module, {}).items())
+    text = listing(line for _, line in found)
+    by = f"by {text}" if text else "(a detach, .data, a trip through NumPy or a dropped result)"
+    return _Cause(f"ran, but {where} {by}. Remove the cut")
+
+
+def _why_not_run(path: str, modules: Modules, compiled: set[str], stacked: set[str]) -> _Cause:
+    container = modules.container_of(path)
+    if container and container not in stacked:
+        return _Cause("was not chosen in this batch. Check that it is in others", FEW_BATCHES, note=True)
+    if "" in compiled or not compiled.isdisjoint(paths.lineage(path)):
+        how = "either never ran or was cut off inside compiled code. Look for a missing call or a detach"
+    elif path in modules.kinds:
+        how = "never ran. Call it in the step"
+    else:
+        how = "is a parameter that no op of the loss takes. Use it in the step, without detach or .data"
+    return _Cause(how, FEW_BATCHES if container else 1)
+
+
+def _not_run(unreached: list[str], capture: Capture, modules: Modules) -> dict[_Cause, list[str]]:
     compiled = {g.call_of(n).path for g in capture.graphs for n in g.nodes if op_name(n.name) == COMPILED}
-    causes: dict[tuple[str, int, bool], list[str]] = {}
-    stacks: dict[str, bool] = {}
-    for module in rest:
-        how, batches, note = "never ran. Call it in the step", 1, False
-        if any(paths.within(module, region) for region in compiled):
-            how = "either never ran or was cut off inside compiled code. Look for a missing call or a detach"
-        elif module not in kinds:
-            how = "is a parameter that no op of the loss takes. Use it in the step, without detach or .data"
-        if container := container_of(capture, module):
-            if container not in stacks:
-                stacks[container] = any(_is_stack(graph, container) for graph in capture.graphs)
-            batches, note = FEW_BATCHES, not stacks[container]
-            how = "was not chosen in this batch. Check that it is in others" if note else how
-        causes.setdefault((how, batches, note), []).append(module)
-    for cause, names in causes.items():
-        yield names, *cause
+    containers = set(filter(None, map(modules.container_of, unreached)))
+    stacked = {container for graph in capture.graphs for container in stacks(graph, containers)}
+    groups: dict[_Cause, list[str]] = {}
+    for path in unreached:
+        groups.setdefault(_why_not_run(path, modules, compiled, stacked), []).append(path)
+    return groups
+
+
+def _unexcused(unreached: list[str], capture: Capture, evidence: Evidence, modules: Modules) -> Iterator[Suspicion]:
+    """One suspicion for the modules that share a cause."""
+    cuts, lines = _cuts(unreached, evidence), _cutting_lines(evidence)
+    ran = {module for cut in cuts for module in cut.modules}
+    groups = [(_cause_of_cut(cut, lines), cut.modules) for cut in cuts]
+    groups += _not_run([path for path in unreached if path not in ran], capture, modules).items()
+    for cause, group in groups:
+        message = f"{paths.summary(group)} gets no gradient: it {cause.how}, or freeze it with requires_grad_(False)."
+        if evidence.ddp_fails:
+            yield suspect(CODE, group, message + _DDP)
+        else:
+            yield suspect(CODE, group, message, batches=cause.batches, note=cause.note)
+
+
+def _by_excuse(capture: Capture, evidence: Evidence) -> dict[str, list[str]]:
+    """The unreached parameters. Those that have no excuse are under the empty one."""
+    parameters = capture.model.parameters
+    active = evidence.stepped | {i for p in parameters if p.name in evidence.reached for i in p.optimizers}
+    groups: dict[str, list[str]] = {}
+    for parameter in parameters:
+        if parameter.trainable and parameter.name not in evidence.reached and 0 not in (parameter.shape or ()):
+            excuse = "" if evidence.ddp_fails else _excuse(parameter, capture, evidence, active)
+            groups.setdefault(excuse, []).append(parameter.name)
+    return groups
 
 
 def no_gradient(capture: Capture, evidence: Evidence) -> Iterator[Suspicion]:
     if not evidence.visible or not (evidence.whole or evidence.ddp_fails):
         return
-    model = capture.model
-    active = evidence.stepped | {i for p in model.parameters if p.name in evidence.reached for i in p.optimizers}
-    excused: dict[str, list[str]] = {}
-    for parameter in model.parameters:
-        if parameter.trainable and parameter.name not in evidence.reached and 0 not in (parameter.shape or ()):
-            excuse = "" if evidence.ddp_fails else _excuse(parameter, capture, evidence, active)
-            excused.setdefault(excuse, []).append(parameter.name)
-    for excuse, names in excused.items():
-        modules = modules_of(model, names)
+    modules = Modules(capture.model)
+    for excuse, names in _by_excuse(capture, evidence).items():
+        unreached = modules.holding(names)
         if excuse:
-            yield suspect(CODE, modules, f"{paths.summary(modules)} gets no gradient. {excuse}", note=True)
-            continue
-        for group, how, batches, note in _groups(modules, capture, evidence):
-            message = f"{paths.summary(group)} gets no gradient: it {how}, or freeze it with requires_grad_(False)."
-            if evidence.ddp_fails:
-                yield suspect(CODE, group, message + _DDP)
-            else:
-                yield suspect(CODE, group, message, batches=batches, note=note)
+            yield suspect(CODE, unreached, f"{paths.summary(unreached)} gets no gradient. {excuse}", note=True)
+        else:
+            yield from _unexcused(unreached, capture, evidence, modules)
