@@ -30,10 +30,10 @@ def _anchors(graph: Graph, leaf_of: dict[int, int]) -> dict[int, list[str]]:
         if node.kind != "op" or index in leaf_of:
             continue
         for leaf in (leaf_of[source] for source in node.inputs if source in leaf_of):
-            if graph.nodes[leaf].name:
-                names = (graph.nodes[leaf].name, *graph.nodes[leaf].aliases)
+            if (taken := graph.nodes[leaf]).name:
                 uses[leaf] = uses.get(leaf, -1) + 1
-                anchors.setdefault(index, []).append(names[uses[leaf] % len(names)])
+                turn = uses[leaf] % (1 + len(taken.aliases))
+                anchors.setdefault(index, []).append(taken.aliases[turn - 1] if turn else taken.name)
     return anchors
 
 

@@ -1,6 +1,7 @@
 """Dotted paths of modules and parameters. The empty path is the model itself."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import takewhile
 
@@ -48,6 +49,20 @@ def cover(chosen: Iterable[str], others: Iterable[str]) -> list[str]:
     taken = {ancestor for path in others for ancestor in lineage(path)}
     tops = ([step for step in lineage(path) if step not in taken] or [path] for path in chosen)
     return list(dict.fromkeys(steps[-1] for steps in tops))
+
+
+class Index:
+    """Paths that are counted once, so that covering a few of them does not go through them all."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._paths = set(paths)
+        self._counts = Counter(step for path in self._paths for step in lineage(path))
+
+    def cover(self, chosen: Sequence[str]) -> list[str]:
+        """The fewest paths that hold all that is chosen and nothing else of the index."""
+        counts = Counter(step for path in self._paths.intersection(chosen) for step in lineage(path))
+        tops = ([step for step in lineage(path) if counts[step] == self._counts[step]] or [path] for path in chosen)
+        return list(dict.fromkeys(steps[-1] for steps in tops))
 
 
 def _ranges(numbers: Iterable[int]) -> str:

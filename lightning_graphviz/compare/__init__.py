@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import product
 
 from ..collector import collector_paused
 from ..errors import GraphError
@@ -72,16 +73,25 @@ def _capture(thing: Comparable) -> Capture:
     raise GraphError(f"diff takes graphs, captures or paths, not a {type(thing).__name__}; trace a tensor first")
 
 
-def _likeness(old: Graph, new: Graph) -> tuple[bool, float, bool]:
-    a, b = ({node.name or node.shape for node in graph.nodes if node.kind == "parameter"} for graph in (old, new))
-    return old.fingerprint == new.fingerprint, len(a & b) / max(1, len(a | b)), old.name == new.name
+def _likenesses(old: Capture, new: Capture) -> dict[tuple[int, int], tuple[bool, float, bool]]:
+    """For each old and each new graph: the same fingerprint, the share of common parameters, the same name."""
+    old_leaves, new_leaves = (
+        [{node.name or node.shape for node in graph.nodes if node.kind == "parameter"} for graph in capture.graphs]
+        for capture in (old, new)
+    )
+    scores = {}
+    for (i, was), (j, now) in product(enumerate(old.graphs), enumerate(new.graphs)):
+        common = len(old_leaves[i] & new_leaves[j])
+        share = common / max(1, len(old_leaves[i]) + len(new_leaves[j]) - common)
+        scores[i, j] = was.fingerprint == now.fingerprint, share, was.name == now.name
+    return scores
 
 
 def _pair_losses(old: Capture, new: Capture) -> list[tuple[Graph | None, Graph | None]]:
     """By what they train, as a loss's name changes when another joins it."""
     if len(old.graphs) == len(new.graphs) == 1:
         return [(old.graphs[0], new.graphs[0])]
-    scores = {(i, j): _likeness(a, b) for i, a in enumerate(old.graphs) for j, b in enumerate(new.graphs)}
+    scores = _likenesses(old, new)
     found: dict[int, int] = {}
     for i, j in sorted(scores, key=scores.__getitem__, reverse=True):
         if i not in found and j not in found.values() and (any(scores[i, j]) or len(old.graphs) == len(new.graphs)):

@@ -1,5 +1,6 @@
 """Pairs the modules and parameters of two models by name, allowing for a list that was renumbered."""
 
+from collections import deque
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 
@@ -34,14 +35,15 @@ def _align(old: dict[str, tuple[str, str]], new: dict[str, tuple[str, str]]) -> 
     elif len(old) == len(new):
         yield from zip(old, new)
     else:
-        a, b = list(old), list(new)
+        a, b = deque(old), deque(new)
         # From both ends first: among equal blocks, the longest match is not the likeliest.
-        for end in (0, -1):
+        for end, pop in ((0, deque[str].popleft), (-1, deque[str].pop)):
             while a and b and old[a[end]] == new[b[end]]:
-                yield a.pop(end), b.pop(end)
-        matcher = SequenceMatcher(None, [old[name][0] for name in a], [new[name][0] for name in b])
+                yield pop(a), pop(b)
+        was, now = list(a), list(b)
+        matcher = SequenceMatcher(None, [old[name][0] for name in was], [new[name][0] for name in now])
         for _, a_from, a_to, b_from, b_to in matcher.get_opcodes():
-            yield from zip(a[a_from:a_to], b[b_from:b_to])
+            yield from zip(was[a_from:a_to], now[b_from:b_to])
 
 
 def pair_paths(

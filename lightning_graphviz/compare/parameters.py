@@ -1,6 +1,8 @@
 """What changed among the parameters, told by module."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 
 from .. import paths
 from ..graph import Capture, Parameter
@@ -26,6 +28,40 @@ def _stems(old: str, new: str) -> tuple[str, str]:
     while len(a) > 1 and len(b) > 1 and a[-1] == b[-1]:
         del a[-1], b[-1]
     return ".".join(a), ".".join(b)
+
+
+def _modules(names: Sequence[str], index: paths.Index) -> dict[str, list[str]]:
+    """The largest modules that hold only these parameters, each with its own."""
+    modules: dict[str, list[str]] = {module: [] for module in index.cover(names)}
+    for name in names:
+        modules[next((step for step in paths.lineage(name) if step in modules), name)].append(name)
+    return modules
+
+
+def _changed_sizes(was: Parameter, now: Parameter) -> set[object]:
+    return {(a, b) for a, b in zip(was.shape or (), now.shape or ()) if a != b} or {None}
+
+
+def _overlapping(sets: Sequence[set[object]]) -> Iterator[list[int]]:
+    """The positions of the sets, in groups that common members tie together."""
+    latest = list(range(len(sets)))  # leads from a position to the latest one of its group
+    joined: list[list[int]] = []  # the groups that each position tied together
+    holder: dict[object, int] = {}
+    for position, members in enumerate(sets):
+        joined.append([])
+        for at in [holder[member] for member in members if member in holder]:
+            while at != position:
+                following, latest[at] = latest[at], position
+                if following == at:
+                    joined[position].append(at)
+                at = following
+        holder.update(dict.fromkeys(members, position))
+    for position in (at for at, leader in enumerate(latest) if at == leader):
+        group, stack = [], [position]
+        while stack:
+            group.append(at := stack.pop())
+            stack += sorted(joined[at])
+        yield group[::-1]
 
 
 class Parameters:
@@ -65,13 +101,6 @@ class Parameters:
         spots += [Spot(p.number, "old", p.old.leaf_named[n]) for p in self._pairs for n in old if n in p.old.leaf_named]
         return tuple(spots)
 
-    def _modules(self, names: Sequence[str], table: Table) -> dict[str, list[str]]:
-        """The largest modules that hold only these parameters, each with its own."""
-        modules: dict[str, list[str]] = {m: [] for m in paths.cover(names, table.keys() - set(names))}
-        for name in names:
-            modules[next((step for step in paths.lineage(name) if step in modules), name)].append(name)
-        return modules
-
     def _renames(self) -> Iterator[Edit]:
         """A parameter with another name in the same place of the graph; or, outside it, of the same shape."""
         found = {}
@@ -106,28 +135,16 @@ class Parameters:
             yield Edit("renamed", was, text, self._spots(new=names))
 
     def _membership(self, gone: list[str], come: list[str]) -> Iterator[Edit]:
-        removed, added = self._modules(gone, self._old), self._modules(come, self._new)
+        if not gone and not come:
+            return
+        removed, added = _modules(gone, paths.Index(self._old)), _modules(come, paths.Index(self._new))
         kinds = [dict(model.modules) for model in self._models]
         for module in [m for m in removed if m in added]:
             text = f": {kinds[0].get(module, 'its parameters')} → {kinds[1].get(module, 'other parameters')}"
             yield Edit("replaced", module, text, self._spots(removed.pop(module), added.pop(module)))
         for grew, modules in ((False, removed), (True, added)):
-            table, kind = (self._new, kinds[1]) if grew else (self._old, kinds[0])
-            for stack in dict.fromkeys(paths.parent(m) for m in modules if m.rpartition(".")[2].isdecimal()):
-                members = [m for m in modules if paths.parent(m) == stack]
-                every = {s for name in table for s in paths.lineage(name) if paths.parent(s) == stack}
-                alike = [m for m in every if kind.get(m) == kind.get(members[0])]
-                if (
-                    len(alike) > len(members)
-                    and set(members) <= set(alike)
-                    and not any(paths.parent(m) == stack for m in (removed if grew else added))
-                ):
-                    names = [name for member in members for name in modules.pop(member)]
-                    counts = [len(alike) - len(members), len(alike)][:: 1 if grew else -1]
-                    text = f": {counts[0]} → {counts[1]} layers" + (
-                        f" of {kind[members[0]]}" if members[0] in kind else ""
-                    )
-                    yield Edit("depth", stack or "model", text, self._spots(**{"new" if grew else "old": names}))
+            kind = kinds[1] if grew else kinds[0]
+            yield from self._depths(modules, removed if grew else added, kind, grew=grew)
             for module, names in modules.items():
                 what = f" ({kind[module]})" if module in kind else ""
                 word: ChangeKind = "added" if grew else "removed"
@@ -136,18 +153,32 @@ class Parameters:
                 )
                 yield Edit(word, module, text, self._spots(**{"new" if grew else "old": names}))
 
+    def _depths(
+        self, modules: dict[str, list[str]], opposite: Iterable[str], kinds: dict[str, str], *, grew: bool
+    ) -> Iterator[Edit]:
+        """Takes out of `modules` those that only make a stack deeper, or shallower."""
+        siblings: dict[str, list[str]] = {}
+        for module in modules:
+            siblings.setdefault(paths.parent(module), []).append(module)
+        every = {step for name in (self._new if grew else self._old) for step in paths.lineage(name)}
+        sizes = Counter((paths.parent(step), kinds.get(step)) for step in every)
+        mixed = set(map(paths.parent, opposite))  # members both came and went
+        for stack in dict.fromkeys(paths.parent(m) for m in modules if m.rpartition(".")[2].isdecimal()):
+            members = siblings[stack]
+            kind = kinds.get(members[0])
+            longer, shorter = sizes[stack, kind], sizes[stack, kind] - len(members)
+            if shorter > 0 and stack not in mixed and all(kinds.get(member) == kind for member in members):
+                names = [name for member in members for name in modules.pop(member)]
+                text = f": {shorter} → {longer} layers" if grew else f": {longer} → {shorter} layers"
+                spots = self._spots(new=names) if grew else self._spots(old=names)
+                yield Edit("depth", stack or "model", text if kind is None else f"{text} of {kind}", spots)
+
     def _shapes(self) -> Iterator[Edit]:
         """One width that changed is one edit, however many parameters have it."""
-        groups: list[tuple[set[object], list[tuple[Parameter, Parameter]]]] = []
-        for was, now in ((self._old[a], self._new[b]) for a, b in self._kept.items()):
-            if was.shape != now.shape:
-                sizes: set[object] = {pair for pair in zip(was.shape or (), now.shape or ()) if pair[0] != pair[1]} or {
-                    None
-                }
-                joined = [group for group in groups if group[0] & sizes]
-                groups = [group for group in groups if not group[0] & sizes]
-                groups.append((sizes.union(*(g[0] for g in joined)), [*(m for g in joined for m in g[1]), (was, now)]))
-        for _, members in groups:
+        kept = ((self._old[a], self._new[b]) for a, b in self._kept.items())
+        resized = [(was, now) for was, now in kept if was.shape != now.shape]
+        for group in _overlapping([_changed_sizes(was, now) for was, now in resized]):
+            members = [resized[position] for position in group]
             (was, now), names = members[0], [now.name for _, now in members]
             text = f": shape {shape_text(was.shape)} → {shape_text(now.shape)}"
             if len(members) > 1:
@@ -155,16 +186,19 @@ class Parameters:
                 text += f", and {plural(len(members) - 1, 'more parameter')} in {others}"
             yield Edit("shape", now.name, text, self._spots(new=names))
 
+    @cached_property
+    def _ever_trainable(self) -> paths.Index:
+        """A module counts as a whole even if some of it was frozen all along. Renames must be known by now."""
+        constant = {
+            now for was, now in self._kept.items() if not self._old[was].trainable and not self._new[now].trainable
+        }
+        return paths.Index(self._new.keys() - constant)
+
     def _by_module(self, kind: ChangeKind, text: str, old_names: list[str]) -> Iterator[Edit]:
         if not old_names:
             return
         back = {self._kept[name]: name for name in old_names}
-        # A module counts as a whole even if some of it was frozen all along.
-        constant = {
-            now for was, now in self._kept.items() if not self._old[was].trainable and not self._new[now].trainable
-        }
-        table = {name: parameter for name, parameter in self._new.items() if name not in constant}
-        for module, names in self._modules(list(back), table).items():
+        for module, names in _modules(list(back), self._ever_trainable).items():
             yield Edit(kind, module, text, self._spots(map(back.__getitem__, names), names))
 
     def _optimizers(self, steady: list[str]) -> Iterator[Edit]:

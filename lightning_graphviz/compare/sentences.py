@@ -44,7 +44,7 @@ def _loop(pair: Pair, region: Region) -> Words | None:
         return None
     more, longer = round(inside / loop.period), round((loop.stop - loop.start) / loop.period)
     module = max(counts := Counter(map(side.path, nodes)), key=counts.__getitem__)
-    calls = sorted(sum(call.path == module for call in one.graph.calls) for one in (pair.old, pair.new))
+    calls = sorted(one.times_called[module] for one in (pair.old, pair.new))
     if pair.old.recorded and pair.new.recorded and calls[1] - calls[0] == more:
         longer = calls[1]  # surer than the count of turns, of which the first may look different
     was, now = (longer - more, longer) if region.added else (longer, longer - more)
@@ -85,13 +85,7 @@ def _is_skip(side: Side, index: int) -> bool:
     """Does it add a tensor to something computed from that tensor?"""
     if side.labels[index] != "Add" or len(side.inputs[index]) != 2:
         return False
-    start, end = sorted(source for source, _ in side.inputs[index])
-    seen, stack = set[int](), [end]
-    while stack and start not in seen:
-        fresh = {source for source, _ in side.inputs[stack.pop()] if source >= start} - seen
-        seen |= fresh
-        stack += fresh
-    return start in seen
+    return side.feeds(*sorted(source for source, _ in side.inputs[index]))
 
 
 def _titles(side: Side, nodes: list[int]) -> str:

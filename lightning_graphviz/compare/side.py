@@ -76,6 +76,42 @@ class Side:
         return shown
 
     @cached_property
+    def times_called(self) -> Counter[str]:
+        return Counter(call.path for call in self.graph.calls)
+
+    @cached_property
+    def _subtrees(self) -> dict[int, range]:
+        """In the tree that hangs each node under its deepest input, the preorder numbers of each subtree."""
+        parents: dict[int, int] = {}
+        depths = {-1: 0}
+        for index, inputs in self.inputs.items():
+            ops = (source for source, _ in inputs if self.labels[source] != "leaf")
+            parents[index] = max(ops, key=depths.__getitem__, default=-1)
+            depths[index] = depths[parents[index]] + 1
+        sizes = Counter(parents.keys())
+        for index in reversed(parents):
+            sizes[parents[index]] += sizes[index]
+        subtrees, next_number = {}, {-1: 0}
+        for index, above in parents.items():
+            subtrees[index] = range(next_number[above], next_number[above] + sizes[index])
+            next_number[above] += sizes[index]
+            next_number[index] = subtrees[index].start + 1
+        return subtrees
+
+    def feeds(self, start: int, end: int) -> bool:
+        """Is `end` computed from `start`? The usual answers need no search, as a skip may span the whole graph."""
+        if start == end or not self.consumers[start] or self.consumers[start][0][0] > end:
+            return False
+        if self._subtrees[end].start in self._subtrees[start]:
+            return True
+        seen, stack = set[int](), [end]
+        while stack and start not in seen:
+            fresh = {source for source, _ in self.inputs[stack.pop()] if source >= start} - seen
+            seen |= fresh
+            stack += fresh
+        return start in seen
+
+    @cached_property
     def callers(self) -> set[int]:
         """The calls that made further calls."""
         return {call.parent for call in self.graph.calls}

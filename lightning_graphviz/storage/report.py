@@ -1,5 +1,6 @@
 """A capture in words: `report.md`, and the summary that the command line and the page give."""
 
+from itertools import islice
 from typing import NamedTuple
 
 from .. import paths
@@ -24,27 +25,34 @@ def _reaches(graph: Graph) -> set[str]:
     return {node.name for node in graph.nodes if node.kind == "parameter"}.union(behind if hidden else ())
 
 
-def training_table(capture: Capture) -> list[Row]:
-    """Which loss reaches which module, and which optimizer updates it."""
+def _groups(capture: Capture) -> dict[tuple[str, str], list[Parameter]]:
+    """The parameters, by the losses that reach them and the optimizers that hold them."""
     model = capture.model
-    reached = {graph.name: _reaches(graph) for graph in capture.graphs}
+    reached_by: dict[str, list[str]] = {}
+    for graph in capture.graphs:
+        for name in _reaches(graph):
+            reached_by.setdefault(name, []).append(graph.name)
     measured = any(parameter.gradient is not None for parameter in model.parameters)
     groups: dict[tuple[str, str], list[Parameter]] = {}
     for p in model.parameters:
         # Compiled code is linked also to parameters that it sends no gradient.
-        losses = [
-            name for name, names in reached.items() if p.name in names and (p.gradient is not None or not measured)
-        ]
+        losses = "" if measured and p.gradient is None else ", ".join(reached_by.get(p.name, ()))
         held = "unknown" if model.optimizers is None else ", ".join(model.optimizers[i] for i in p.optimizers)
-        groups.setdefault((", ".join(losses) or ("none" if p.trainable else "frozen"), held or "none"), []).append(p)
+        groups.setdefault((losses or ("none" if p.trainable else "frozen"), held or "none"), []).append(p)
+    return groups
+
+
+def training_table(capture: Capture) -> list[Row]:
+    """Which loss reaches which module, and which optimizer updates it."""
+    groups = _groups(capture)
+    index = paths.Index(p.name for p in capture.model.parameters)
     rows = []
-    for (losses_text, held), members in groups.items():
-        names = {p.name for p in members}
-        modules = paths.cover((p.name for p in members), (p.name for p in model.parameters if p.name not in names))
-        rows.append(
-            Row(paths.summary(modules, 8), params_text(sum(numel(p.shape) for p in members)), losses_text, held)
-        )
-    return rows[:_MOST_ROWS] + [Row(f"{len(rows) - _MOST_ROWS} more rows", "", "", "")] * (len(rows) > _MOST_ROWS)
+    for (losses, held), members in islice(groups.items(), _MOST_ROWS):
+        modules = paths.summary(index.cover([p.name for p in members]), 8)
+        rows.append(Row(modules, params_text(sum(numel(p.shape) for p in members)), losses, held))
+    if len(groups) > _MOST_ROWS:
+        rows.append(Row(f"{len(groups) - _MOST_ROWS} more rows", "", "", ""))
+    return rows
 
 
 def graph_line(graph: Graph) -> str:
