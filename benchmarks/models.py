@@ -43,6 +43,10 @@ class LSTM(Workload):
     pass
 
 
+class MixtureOfExperts(Workload):
+    pass
+
+
 def resnet50():
     config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[64, 128, 256, 512], num_labels=10)
     net = transformers.ResNetForImageClassification(config)
@@ -80,6 +84,37 @@ class Recurrent(nn.Module):
 
 def lstm(steps):
     return LSTM(Recurrent(), sequence=torch.randn(steps, 4, 8), target=torch.randn(4, 1))
+
+
+class Routed(nn.Module):
+    """Each token goes to its best expert, so most experts get none."""
+
+    def __init__(self, experts):
+        super().__init__()
+        self.router = nn.Linear(32, experts)
+        self.experts = nn.ModuleList(
+            nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32)) for _ in range(experts)
+        )
+
+    def forward(self, x):
+        weights, choices = self.router(x).softmax(-1).max(-1)
+        for choice in choices.unique().tolist():
+            (rows,) = torch.where(choices == choice)
+            x = x.index_add(0, rows, weights[rows, None] * self.experts[choice](x[rows]))
+        return x
+
+
+class Mixture(nn.Module):
+    def __init__(self, layers, experts):
+        super().__init__()
+        self.layers = nn.Sequential(*(Routed(experts) for _ in range(layers)))
+
+    def forward(self, tokens):
+        return self.layers(tokens).pow(2).mean()
+
+
+def mixture(layers, experts):
+    return MixtureOfExperts(Mixture(layers, experts), tokens=torch.randn(experts // 2, 32))
 
 
 MODELS = {

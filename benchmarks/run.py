@@ -5,6 +5,7 @@ python benchmarks/run.py [trace] [picture] [callback] [scaling] [compare] [tab]
 
 import argparse
 import gc
+import io
 import json
 import logging
 import os
@@ -17,7 +18,7 @@ import threading
 import time
 import tracemalloc
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from unittest import mock
 from urllib.parse import urlencode
@@ -27,9 +28,9 @@ import pytorch_lightning as pl
 import setuptools  # noqa: F401 (it provides the distutils that torchviz imports)
 import torch
 import torchviz
-from models import MODELS, llama, lstm
+from models import MODELS, llama, lstm, mixture
 
-from lightning_graphviz import GraphCallback, diff, load, record, trace
+from lightning_graphviz import GraphCallback, cli, diff, load, record, trace
 from lightning_graphviz.capture import step as step_module
 from lightning_graphviz.picture.complete import complete_dot
 
@@ -165,9 +166,9 @@ def bench_callback():
         callback_row(name, build(), idle)
 
 
-def time_in_hooks(model):
-    """The training thread's CPU time inside the callback over two batches, and the first batch's whole."""
-    callback, spent = GraphCallback(), []
+def time_in_hooks(model, steps=1, **options):
+    """The training thread's CPU time inside the callback over `steps + 1` batches, and the first batch's whole."""
+    callback, spent = GraphCallback(**options), []
 
     def timed(hook):
         def run(*args):
@@ -179,7 +180,7 @@ def time_in_hooks(model):
 
     for name in HOOKS:
         setattr(callback, name, timed(getattr(callback, name)))
-    (first,) = batch_times(model, callback, 1)
+    first, *_ = batch_times(model, callback, steps)
     return sum(spent), first
 
 
@@ -213,12 +214,39 @@ def scaling_figures(steps):
     return *best(lambda: recording.trace(loss), work, lambda: diff(*graphs), rounds=3), peak
 
 
+def mixture_figures(layers, experts):
+    """The training thread's time in the callback over five batches, then the stages that work on its capture."""
+    spent, folders = [], []
+    for seed in range(3):  # each run chooses other experts
+        torch.manual_seed(seed)
+        folders.append(f"mixture-{layers}-{experts}-{seed}")
+        spent.append(time_in_hooks(mixture(layers, experts), steps=4, dirpath=folders[-1])[0])
+    old, new = map(load, folders[:2])
+
+    def report():
+        with redirect_stdout(io.StringIO()):
+            cli.main(["show", folders[0]])
+
+    return min(spent), *best(report, lambda: old.save("mixture.png"), lambda: diff(old, new), rounds=3)
+
+
+def scaling_of_mixture():
+    header("mixture of experts", "callback, on the training thread", "`show`", "PNG", "`diff`")
+    small = mixture_figures(3, 256)
+    row("3 layers of 256", *map(ms, small))
+    for layers, experts in ((30, 256), (3, 2560)):
+        large = mixture_figures(layers, experts)
+        row(f"{layers} layers of {experts:,}", *map(ms, large))
+        row("ratio", *(f"{b / a:.1f}×" for a, b in zip(small, large)))
+
+
 def bench_scaling():
     header("LSTM cell", "`trace`", "trace, record, DOT and PNG", "`diff`", "peak Python memory")
     small, large = scaling_figures(1_000), scaling_figures(10_000)
     for name, (*times, peak) in (("15,000 nodes", small), ("150,000 nodes", large)):
         row(name, *map(ms, times), f"{peak / 1e6:.0f} MB")
     row("ratio", *(f"{b / a:.1f}×" for a, b in zip(small, large)))
+    scaling_of_mixture()
 
 
 def graph_of(model):
