@@ -92,9 +92,7 @@ class Routed(nn.Module):
     def __init__(self, experts):
         super().__init__()
         self.router = nn.Linear(32, experts)
-        self.experts = nn.ModuleList(
-            nn.Sequential(nn.Linear(32, 32), nn.GELU(), nn.Linear(32, 32)) for _ in range(experts)
-        )
+        self.experts = nn.ModuleList(nn.Sequential(nn.Linear(32, 32), nn.GELU()) for _ in range(experts))
 
     def forward(self, x):
         weights, choices = self.router(x).softmax(-1).max(-1)
@@ -114,7 +112,7 @@ class Mixture(nn.Module):
 
 
 def mixture(layers, experts):
-    return MixtureOfExperts(Mixture(layers, experts), tokens=torch.randn(experts // 2, 32))
+    return MixtureOfExperts(Mixture(layers, experts), tokens=torch.randn(experts // 16, 32))
 
 
 MODELS = {

@@ -217,11 +217,11 @@ def scaling_figures(steps):
 def mixture_figures(layers, experts):
     """The training thread's time in the callback over five batches, then the stages that work on its capture."""
     spent, folders = [], []
-    for seed in range(3):  # each run chooses other experts
+    for seed in range(2):  # each run chooses other experts
         torch.manual_seed(seed)
         folders.append(f"mixture-{layers}-{experts}-{seed}")
         spent.append(time_in_hooks(mixture(layers, experts), steps=4, dirpath=folders[-1])[0])
-    old, new = map(load, folders[:2])
+    old, new = map(load, folders)
 
     def report():
         with redirect_stdout(io.StringIO()):
