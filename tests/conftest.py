@@ -31,6 +31,13 @@ def own_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def pictures_only_if_marked(request, monkeypatch):
+    """Drawing takes most of a short run's time."""
+    if not request.node.get_closest_marker("pictures"):
+        monkeypatch.setattr("lightning_graphviz.training.publisher.Publisher._write_pictures", lambda *_: None)
+
+
 @pytest.fixture(scope="session")
 def dot():
     return program("dot")

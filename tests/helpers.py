@@ -1,7 +1,9 @@
 """Small models, a real Trainer, and ways to look at what they make."""
 
 import copy
+import multiprocessing
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -97,6 +99,26 @@ def captured(model, *, options=None, **trainer_options):
     assert trainer.warned == [] or sorted(trainer.warned) == sorted(map(str, capture.warnings))
     assert len(trainer.warned) == len(capture.warnings)
     return capture
+
+
+def in_child(work):
+    """The result of a function that may crash or limit its process. A fork spares the import of torch."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork"), _inherit, [work]) as pool:
+        return pool.submit(_run_inherited).result(120)
+
+
+def _inherit(work):
+    _run_inherited.work = work
+
+
+def _run_inherited():
+    return _run_inherited.work()
+
+
+def limit_file_size(size):
+    import resource
+
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
 def op_names(graph):

@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 from lightning_graphviz import GraphCallback, GraphError, diff, load, trace
 
 STEP_0 = "lightning_logs/version_0/checkpoints/graphs/step=0"
+TEXTS = ["capture.json", "loss.dot", "report.md"]
 FILES = ["capture.json", "loss.dot", "loss.png", "loss.svg", "report.md"]
 
 
@@ -25,6 +26,7 @@ def scaler_plugin(**options):
     return pl.plugins.MixedPrecision("16-mixed", "cpu", scaler)
 
 
+@pytest.mark.pictures
 def test_one_line_writes_the_files_and_says_where(console):
     assert fit(Lit()).warned == []
     assert files_in(STEP_0) == FILES
@@ -79,7 +81,7 @@ def test_a_gan_gives_two_named_graphs_also_with_a_raw_backward(backward, toggle)
         ("generator", 4 if toggle else 8),
     ]
     assert op_names(capture.graphs[1])[-3:] == ["Neg", "Softplus", "Mean"]
-    assert {"critic.dot", "critic.png", "generator.svg"} < set(files_in(STEP_0))
+    assert {"critic.dot", "generator.dot"} < set(files_in(STEP_0))
     assert all(parameter.trainable and parameter.gradient for parameter in capture.model.parameters)
 
 
@@ -139,7 +141,7 @@ def test_it_says_once_why_nothing_was_captured():
 )
 def test_where_it_writes(options, dirpath, folder):
     assert fit(Lit(), GraphCallback(dirpath=dirpath), **options()).warned == []
-    assert files_in(f"{folder}/step=0") == FILES
+    assert files_in(f"{folder}/step=0") == TEXTS
     assert load(folder).graph().leaves == 4
 
 
@@ -148,6 +150,7 @@ def test_fast_dev_run_writes_nothing():
     assert files_in(".") == []
 
 
+@pytest.mark.pictures
 def test_a_remote_folder():
     fit(Lit(), callbacks=[ModelCheckpoint("memory://remote")])
     fit(Lit(), GraphCallback(dirpath="memory://remote/graphs"))
@@ -194,8 +197,8 @@ def test_one_import_serves_both_packages(package, how, monkeypatch):
     else:
         callbacks = {"list": [GraphCallback(), GraphCallback(dirpath="second")], "bare": GraphCallback()}.get(how)
         lightning.Trainer(callbacks=callbacks, max_steps=1, **QUIET).fit(Model())
-    assert files_in(STEP_0) == FILES
-    assert b"autograd/loss/picture" in next(Path("lightning_logs/version_0").glob("events*")).read_bytes()
+    assert files_in(STEP_0) == TEXTS
+    assert b"autograd/report" in next(Path("lightning_logs/version_0").glob("events*")).read_bytes()
 
 
 @pytest.mark.parametrize(
@@ -220,6 +223,7 @@ def test_wrong_options_are_refused_at_once(options):
         GraphCallback(**options)
 
 
+@pytest.mark.pictures
 def test_picture_options():
     fit(Lit(net=mlp(4, 4, 4, 1)), GraphCallback(module="net.2"))
     assert len(svg_boxes(Path(STEP_0, "loss.svg").read_bytes())) == 3
@@ -249,6 +253,7 @@ def unfreezing(when):
         ({"every_n_epochs": 1}, lambda m: m.current_epoch >= 2, 6),
     ],
 )
+@pytest.mark.pictures
 def test_it_captures_again_and_writes_only_changes(option, when, step, console):
     assert fit(unfreezing(when), GraphCallback(**option), max_steps=12, limit_train_batches=3).warned == []
     graphs = Path(STEP_0).parent
@@ -263,6 +268,7 @@ def test_a_discriminator_that_starts_late():
     assert [change.message for change in diff(capture, f"{STEP_0[:-1]}2").changes] == ["generator: this loss is new"]
 
 
+@pytest.mark.pictures
 def test_baseline_previous(console):
     fit(Lit(), GraphCallback(baseline="previous", strict=True))
     assert "no earlier run" in console[0]
@@ -277,6 +283,7 @@ def test_baseline_previous(console):
     assert b"autograd/diff/picture" in next(folder.glob("events*")).read_bytes()
 
 
+@pytest.mark.pictures
 def test_a_strict_baseline_stops_the_run_and_leaves_the_diff():
     captured(Lit()).save("pinned.json")
     model = Lit(net=mlp(4, 9, 1))
@@ -289,4 +296,4 @@ def test_a_strict_baseline_stops_the_run_and_leaves_the_diff():
 def test_a_missing_baseline_costs_one_warning_and_not_the_capture():
     (warning,) = fit(Lit(), GraphCallback(baseline="nowhere")).warned
     assert "cannot load nowhere" in warning
-    assert files_in(STEP_0) == FILES
+    assert files_in(STEP_0) == TEXTS

@@ -84,6 +84,7 @@ def test_a_reference_file_is_the_same_as_todays_trace(name, shared):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("name", INPUTS)
+@pytest.mark.pictures
 def test_an_example_runs_and_is_healthy(name):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     capture = load("lightning_logs")

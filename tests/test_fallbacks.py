@@ -65,12 +65,14 @@ def test_without_a_views_base_or_dynamos_callbacks(monkeypatch):
     assert len(recorded(mlp(), X).calls) == 4
 
 
-@pytest.mark.parametrize("missing", ["frames", "callbacks"])
-def test_without_a_way_to_see_a_raw_backward_it_says_so(missing, monkeypatch):
-    if missing == "frames":
-        monkeypatch.setattr(sys, "_current_frames", dict)
-    else:
-        engine = SimpleNamespace(run_backward=torch.autograd.Variable._execution_engine.run_backward)
-        monkeypatch.setattr(torch.autograd.Variable, "_execution_engine", engine)
-    (warning,) = fit(gan(torch.Tensor.backward)).warned
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="sys.monitoring has room for several tools")
+def test_with_both_a_debugger_and_a_profiler_a_raw_backward_is_unseen_and_it_says_so():
+    before = sys.gettrace()
+    sys.settrace(lambda *_: None)
+    sys.setprofile(lambda *_: None)
+    try:
+        (warning,) = fit(gan(torch.Tensor.backward)).warned
+    finally:
+        sys.setprofile(None)
+        sys.settrace(before)
     assert "self.manual_backward(loss)" in warning

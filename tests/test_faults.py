@@ -27,6 +27,8 @@ from lightning_graphviz.storage.files import Place
 from lightning_graphviz.storage.runs import claim
 from lightning_graphviz.training import worker
 
+pytestmark = pytest.mark.pictures
+
 BAD_DOTS = {
     "missing": None,
     "failing": "echo 'Format: png not recognized' >&2; exit 1",

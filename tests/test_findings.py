@@ -209,6 +209,7 @@ def test_each_code_has_two_planted_faults():
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.pictures
 def test_a_fault_is_named_once_and_marked(name):
     build, code, subjects, words = FAULTS[name]
     capture = captured(build(), max_steps=-1, max_epochs=1)
@@ -392,15 +393,14 @@ def test_the_benchmarks_models_are_healthy(name):
     assert check(model, model.training_step, model.configure_optimizers()) == []
 
 
+@needs_shapes
 def test_a_scalers_overflow_is_a_note_but_a_real_nan_is_not():
     (note,) = captured(Lit(), plugins=[scaler_plugin(init_scale=2.0**40)], max_steps=14).findings
     assert (note.code, note.severity) == ("non-finite-gradient", "note")
-
-
-@needs_shapes
-def test_a_real_nan_is_named_under_a_scaler():
     model = Lit(lambda m, x, y: (regress(m, x, y) * 0).sqrt())
-    assert "first made by Sqrt" in captured(model, plugins=[scaler_plugin(init_scale=4)]).warnings[0].message
+    (warning,) = captured(model, plugins=[scaler_plugin(init_scale=4)]).findings
+    assert (warning.code, warning.severity) == ("non-finite-gradient", "warning")
+    assert "first made by Sqrt" in warning.message
 
 
 def test_a_tiny_gradient_is_not_zero():

@@ -112,7 +112,7 @@ def test_damaged_dot(text, data):
 @st.composite
 def graphs(draw, name):
     parents = [draw(st.integers(0, at)) for at in range(draw(st.integers(0, 3)))]
-    calls = [{}, *({"path": draw(names.filter(bool)), "kind": "Block", "parent": parent} for parent in parents)]
+    calls = [{}, *({"path": draw(names), "kind": "Block", "parent": parent} for parent in parents)]
     nodes = []
     for at in range(draw(st.integers(1, 8))):
         kind = draw(st.sampled_from(["parameter", "op", "op", "op", "parameter", "leaf", "output", "base", "input"]))

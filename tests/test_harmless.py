@@ -5,6 +5,7 @@ import gc
 import io
 import random
 import signal
+import sys
 import warnings
 import weakref
 
@@ -19,7 +20,6 @@ from test_callback import scaler_plugin
 from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional as F
-from torch.nn.modules import module as modules
 from torch.utils.checkpoint import checkpoint
 
 from lightning_graphviz import GraphCallback, GraphError, load
@@ -44,9 +44,13 @@ def copying(m, x, y):
 
 
 def frozen_encoder():
+    """With padding, torch's fast path gives zeros where its slow path gives numbers."""
+
     def step(m, x, y):
+        padding = torch.arange(len(x))[None] >= 5
         with torch.no_grad():
-            x = m.encoder.eval()(x[None])[0]
+            x = m.encoder.eval()(x[None], src_key_padding_mask=padding)[0]
+        assert not x[5:].any(), "the fast path is off"
         return regress(m, x, y)
 
     encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), 2).requires_grad_(False)
@@ -174,8 +178,7 @@ def test_nothing_is_left_behind(ending, manual):
         signal.signal(signal.SIGINT, signal.default_int_handler)  # Lightning ignores it after one
     gc.collect()
     assert not any(ref() for ref in watched)
-    assert not modules._global_forward_hooks
-    assert not modules._global_forward_pre_hooks
+    assert sys.getprofile() is None
     assert not any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters())
     assert callback._fit is None
     if ending == "in backward" and not manual:
@@ -190,7 +193,7 @@ def test_nothing_is_left_behind(ending, manual):
         "capture.watch.judge",
         "training.trainer.graphs_folder",
         "training.publisher.complete_dot",
-        "picture.fold",
+        pytest.param("picture.fold", marks=pytest.mark.pictures),
         "tensorboard.writer.to_graphdef",
     ],
 )
@@ -200,7 +203,7 @@ def test_a_bug_of_ours_is_one_warning_or_under_strict_an_error(target, build, mo
     trainer = fit(build(), GraphCallback(every_n_steps=1), max_steps=4)
     assert trainer.global_step == 4
     assert trainer.warned == ["ZeroDivisionError: division by zero. Training is not affected."]
-    assert not modules._global_forward_hooks
+    assert sys.getprofile() is None
     with pytest.raises(ZeroDivisionError):
         fit(build(), GraphCallback(strict=True))
 

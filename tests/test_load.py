@@ -108,6 +108,7 @@ def test_version_1_opens_whole():
     assert capture.fingerprint == "3d2f9b2163778ce5"
 
 
+@pytest.mark.pictures
 def test_every_path_into_a_run():
     fit(Lit())
     run = Path("lightning_logs/version_0")

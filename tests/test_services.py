@@ -8,9 +8,11 @@ from pathlib import Path
 
 import fsspec
 import pytest
-from helpers import Lit, files_in, fit, mlp
+from helpers import Lit, files_in, fit, in_child, limit_file_size, mlp
 from pytorch_lightning.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from test_callback import FILES
+from test_undisturbed import logging_step
+from torch import nn
 
 from lightning_graphviz import GraphCallback, diff, load
 from lightning_graphviz.storage.files import Place
@@ -25,7 +27,8 @@ def faulty():
     return Lit(net=mlp(), spare=mlp())
 
 
-def test_weights_and_biases(monkeypatch, tmp_path):
+@pytest.fixture
+def wandb(monkeypatch, tmp_path):
     for name, value in {
         "MODE": "offline",
         "ERROR_REPORTING": "false",
@@ -35,7 +38,11 @@ def test_weights_and_biases(monkeypatch, tmp_path):
         "DATA_DIR": tmp_path,
     }.items():
         monkeypatch.setenv(f"WANDB_{name}", str(value))
-    wandb = client("wandb")
+    return client("wandb")
+
+
+@pytest.mark.pictures
+def test_weights_and_biases(wandb):
     logger = WandbLogger(offline=True)
     run, state = logger.experiment, random.getstate()
     try:
@@ -51,10 +58,15 @@ def test_weights_and_biases(monkeypatch, tmp_path):
     assert list(home.glob("media/images/autograd/loss*.png"))
 
 
-def test_mlflow(monkeypatch, tmp_path):
+@pytest.fixture
+def mlflow(monkeypatch):
     monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
     monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
-    client("mlflow")
+    return client("mlflow")
+
+
+@pytest.mark.pictures
+def test_mlflow(mlflow, tmp_path):
     logger = MLFlowLogger(save_dir=str(tmp_path / "mlruns"))
     run, state = logger.run_id, random.getstate()
     assert len(fit(faulty(), GraphCallback(dirpath="out"), logger=logger).warned) == 1
@@ -66,6 +78,25 @@ def test_mlflow(monkeypatch, tmp_path):
     assert load(folder) == load("out")
 
 
+def test_a_limit_on_file_size_leaves_the_users_metrics_whole(wandb, mlflow, tmp_path):
+    def train():
+        loggers = [WandbLogger(offline=True), MLFlowLogger(save_dir=str(tmp_path / "mlruns")), CSVLogger("csv")]
+        run = loggers[0].experiment
+        limit_file_size(20_000)
+        model = Lit(logging_step, net=nn.Sequential(*(nn.Linear(4, 4) for _ in range(80)), mlp()))
+        try:
+            warned = fit(model, logger=loggers, max_steps=10, enable_checkpointing=False).warned
+            history = loggers[1].experiment.get_metric_history(loggers[1].run_id, "index")
+            return len(warned), run.summary["index"], len(history)
+        finally:
+            wandb.finish()
+            wandb.teardown()
+
+    assert in_child(train) == (1, 9, 10)
+    assert len(Path("csv/lightning_logs/version_0/metrics.csv").read_text().splitlines()) == 11
+
+
+@pytest.mark.pictures
 def test_every_tensorboard_logger_gets_the_graph():
     fit(Lit(), logger=[CSVLogger("csv"), TensorBoardLogger("a"), TensorBoardLogger("b", sub_dir="below")])
     assert all(b"autograd/loss/picture" in next(Path(name).rglob("events*")).read_bytes() for name in "ab")
@@ -77,6 +108,7 @@ def test_no_client_is_imported_unless_it_is_in_use():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
+@pytest.mark.pictures
 def test_s3(monkeypatch):
     client("s3fs"), client("moto")
     from moto.server import ThreadedMotoServer

@@ -18,10 +18,11 @@ from playwright.sync_api import expect
 from pytorch_lightning.loggers import TensorBoardLogger
 from servers import LOADERS, opened, tensorboard, viewer
 from torch import nn
-from torch.utils.tensorboard import SummaryWriter
 
 from lightning_graphviz import GraphCallback, trace
+from lightning_graphviz.storage.files import Place
 from lightning_graphviz.tensorboard import PLUGIN_NAME
+from lightning_graphviz.tensorboard.eventfile import EventFile
 from lightning_graphviz.tensorboard.graphdef import to_graphdef
 from lightning_graphviz.tensorboard.writer import MOST_DOT_CHARS, EventWriter, fenced_dot
 
@@ -56,8 +57,9 @@ def logs(tmp_path_factory):
     for width, name in enumerate([*HOSTILE, "<b>idle</b>"], 1):
         hostile.add_module(name, nn.Linear(4, width))
     train(logs, "hostile", hostile)
-    with SummaryWriter(logs / "damaged") as writer:
-        EventWriter(writer)._strings("autograd/record/step=0/0", 0, [b"{", b""], PLUGIN_NAME)
+    EventWriter(EventFile(Place(str(logs / "damaged"))))._strings(
+        "autograd/record/step=0/0", 0, [b"{", b""], PLUGIN_NAME
+    )
     for folder in logs.glob("*/graphs"):  # the tab needs the event files alone
         shutil.move(folder, logs.parent / f"{logs.name}-files" / folder.parent.name)
     return logs

@@ -230,12 +230,15 @@ def test_a_module_that_raises_and_another_thread_do_not_confuse_the_record():
     assert places(recording.trace(loss)) == [("Sin", ""), ("Relu", "act"), ("Sum", "")]
 
 
-def test_recording_keeps_the_transformer_fast_path():
+def test_recording_keeps_the_transformer_fast_path(monkeypatch):
     layer, x = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval(), torch.randn(2, 5, 8)
+    fused, calls = torch._transformer_encoder_layer_fwd, []
+    monkeypatch.setattr(torch, "_transformer_encoder_layer_fwd", lambda *args: calls.append(1) or fused(*args))
     with torch.no_grad():
         plain = layer(x)
         with record(layer):
             assert torch.equal(layer(x), plain)
+    assert len(calls) == 2
 
 
 def test_a_backward_hook_leaves_no_op():
