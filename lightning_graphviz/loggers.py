@@ -11,7 +11,9 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from .graph import Capture
+from .storage.files import Place
 from .storage.record import FILE_NAME
+from .tensorboard.eventfile import EventFile, appendable_file
 from .tensorboard.writer import EventWriter, fenced_dot
 
 Files = dict[str, bytes]  # by file name
@@ -25,7 +27,8 @@ class Sink(Protocol):
 
 class TensorBoardSink:
     def __init__(self, logger: Any) -> None:
-        self._events = EventWriter(logger.experiment)
+        writer = logger.experiment
+        self._events = EventWriter(EventFile(Place(str(logger.log_dir)), appendable_file(writer)))
 
     def send(self, capture: Capture, files: Files, folder: str) -> None:
         events, step = self._events, capture.step
@@ -40,7 +43,6 @@ class TensorBoardSink:
                 events.graph(capture.graph(stem), step)
             elif name.endswith(".png"):
                 events.image(f"{stem}/{'overview' if name.endswith(OVERVIEW) else 'picture'}", step, data)
-        events.flush()
 
 
 @contextmanager
@@ -81,10 +83,11 @@ class MLflowSink:
         self._tagged = False
 
     def send(self, capture: Capture, files: Files, folder: str) -> None:
+        # Synchronous, so that nothing of ours enters the queue that the user's metrics wait in.
         if not self._tagged:
-            self._client.set_tag(self._run, "graph_fingerprint", capture.fingerprint)
+            self._client.set_tag(self._run, "graph_fingerprint", capture.fingerprint, synchronous=True)
             self._tagged = True
-        self._client.set_tag(self._run, "graph_warnings", str(len(capture.warnings)))
+        self._client.set_tag(self._run, "graph_warnings", str(len(capture.warnings)), synchronous=True)
         with _on_disk(files) as copies:
             self._client.log_artifacts(self._run, str(copies), f"graphs/step={capture.step}")
 

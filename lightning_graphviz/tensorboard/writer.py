@@ -1,16 +1,19 @@
-"""Writes summaries through a logger's own writer: a second event file would hide the first from one loader."""
+"""A capture's texts, pictures, graph and record as TensorBoard's summaries."""
 
 import re
 import struct
+import time
 from typing import Any
 
 from tensorboard.compat.proto.config_pb2 import RunMetadata
+from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_BLOB_SEQUENCE, DATA_CLASS_TENSOR, Summary
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 
 from ..graph import Capture, Graph
 from ..text import markdown
 from . import PLUGIN_NAME, blobs
+from .eventfile import EventFile
 from .graphdef import to_graphdef
 
 MOST_DOT_CHARS = 100_000  # the Text tab takes about a second for each megabyte
@@ -25,12 +28,12 @@ def fenced_dot(dot: str, where: str) -> str:
 
 
 class EventWriter:
-    def __init__(self, summary_writer: Any) -> None:
-        self._writer = summary_writer
+    def __init__(self, file: EventFile) -> None:
+        self._file = file
         self._revisions = 0
 
     def _add(self, summary: Any, step: int) -> None:
-        self._writer._get_file_writer().add_summary(summary, step)
+        self._file.write(Event(wall_time=time.time(), step=step, summary=summary))
 
     def _strings(self, tag: str, step: int, strings: list[bytes], plugin: str, content: bytes = b"") -> None:
         summary = Summary()
@@ -62,6 +65,3 @@ class EventWriter:
         """Each revision takes the next step: of two events at one step, a loader may serve the first."""
         self._revisions += 1
         self._strings(blobs.tag_of(capture), self._revisions, blobs.pack(capture, encoded), PLUGIN_NAME)
-
-    def flush(self) -> None:
-        self._writer.flush()
