@@ -82,7 +82,7 @@ class _Writer:
         name, kind = box.labels.title
         # Two short lines, as Graphviz lets edges cross a long one.
         lines = [kind, _joined(clip(name, 36), box.labels.size)] if part.period else [name, kind]
-        first, *rest = filter(None, lines)
+        first, *rest = list(filter(None, lines)) or ["model"]
         rows = [_text(clip(first, 26 if self.overview else 40), 12 if self.overview else 11, "#39424C", bold=True)]
         label = _table(rows + [_text(clip(line, 50), 9, MUTED) for line in rest if not self.overview], "LEFT")
         return (
