@@ -1,20 +1,20 @@
 """`GraphCallback`: Lightning's lifecycle, and what a failure costs."""
 
-import logging
 import os
-import warnings
+import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import pytorch_lightning as pl
 
-from .errors import GraphError, GraphWarning, explain
+from .capture.calls import calls_unwatched
+from .capture.private import never_compiled, outside_compiler, subclasses_off
+from .errors import GraphError, explain
 from .findings import Ignore
 from .picture.options import Options
+from .training import console
 from .training.fit import Fit, Voice
 from .training.settings import Settings, path_option
-
-_log = logging.getLogger("pytorch_lightning.graphviz")  # under Lightning's, so that it is shown and silenced alike
 
 
 def _callback_classes() -> tuple[type, ...]:
@@ -30,13 +30,6 @@ if TYPE_CHECKING:
     _Callback = pl.Callback
 else:
     _Callback = type("Callback", _callback_classes(), {})
-
-
-def _warn(text: str) -> None:
-    try:
-        warnings.warn_explicit(text, GraphWarning, "GraphCallback", 0, module=__name__)  # no line of ours is to blame
-    except GraphWarning:  # `-W error` must not make us stop a run; `strict` is for that
-        _log.warning(text)
 
 
 class GraphCallback(_Callback):
@@ -92,14 +85,19 @@ class GraphCallback(_Callback):
             timeout=timeout,
             picture=Options(module, depth, max_boxes, complete, color),
         )
-        self._fit: Fit | None = None
+        self._fits: dict[int, Fit] = {}  # by thread: one callback may serve several Trainers at once
         self._may_warn = True
+
+    @property
+    def _fit(self) -> Fit | None:
+        return self._fits.get(threading.get_ident())
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the run under way, and without the module's `log`, which Lightning sets on us for each."""
-        return {**{key: value for key, value in vars(self).items() if not key.startswith("log")}, "_fit": None}
+        return {**{key: value for key, value in vars(self).items() if not key.startswith("log")}, "_fits": {}}
 
     @property
+    @never_compiled
     def state_key(self) -> str:
         """We keep no state, but with two bases we look as if we did, and two of us must then differ."""
         return f"GraphCallback@{id(self):x}"
@@ -107,16 +105,17 @@ class GraphCallback(_Callback):
     def _failed(self, error: Exception, *, may_raise: bool = True) -> None:
         if self._settings.strict and may_raise:
             raise error
-        _log.debug("GraphCallback failed", exc_info=error)
+        console.log.debug("GraphCallback failed", exc_info=error)
         if self._may_warn:
             self._may_warn = False
-            _warn(f"{explain(error).rstrip('.')}. Training is not affected.")
+            console.warn(f"{explain(error).rstrip('.')}. Training is not affected.")
 
     def _guarded(self, work: Callable[[Fit], None], *, may_raise: bool = True) -> None:
         if (fit := self._fit) is None:
             return
         try:
-            work(fit)
+            with calls_unwatched(), subclasses_off():
+                work(fit)
         except Exception as error:
             fit.give_up()
             self._failed(error, may_raise=may_raise)
@@ -135,41 +134,51 @@ class GraphCallback(_Callback):
             self._guarded(lambda fit: fit.end(error), may_raise=error is None)
         finally:
             self._guarded(Fit.flush, may_raise=error is None)
-            self._fit = None
+            del self._fits[threading.get_ident()]
         self._report(fit, may_raise=error is None)
 
+    @outside_compiler
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         self._may_warn = trainer.global_rank == 0 or self._settings.all_ranks
         try:
-            self._fit = Fit(self._settings, trainer, Voice(lambda text: _log.info("GraphCallback: %s", text), _warn))
+            self._fits[threading.get_ident()] = Fit(self._settings, trainer, Voice(console.say, console.warn))
         except Exception as error:
             self._failed(error)
 
+    @outside_compiler
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         self._guarded(Fit.batch_start)
 
+    @outside_compiler
     def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
         self._guarded(lambda fit: fit.before_backward(loss))
 
+    @outside_compiler
     def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
         self._guarded(Fit.after_backward)
 
+    @outside_compiler
     def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
         self._guarded(lambda fit: fit.optimizer_step(optimizer))
 
+    @outside_compiler
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
         self._guarded(Fit.batch_end)
         if self._fit:
             self._report(self._fit)
 
+    @outside_compiler
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._guarded(Fit.close)  # a batch that the module skipped never ends
 
+    @outside_compiler
     def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
         self._guarded(Fit.close)
 
+    @outside_compiler
     def on_train_end(self, trainer: Any, pl_module: Any) -> None:
         self._finish(None)
 
+    @outside_compiler
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
         self._finish(exception)

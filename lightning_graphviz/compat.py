@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import graphviz
-import torch
 from torch import Tensor
 
 from . import look
@@ -94,9 +93,7 @@ class _Drawing:
                 else:
                     stack.append(self._op(source))
             self.dot.edge(self._id(tensor.grad_fn), name)
-        with torch._C.DisableTorchFunctionSubclass():  # a subclass may wrap the base in yet another view
-            base = private.view_base(tensor)
-        if base is not None:
+        if (base := private.view_base(tensor)) is not None:
             self.output(base, look.BASE)  # a base is never a view itself
             self.dot.edge(self._id(base), name, style="dotted")
 

@@ -6,6 +6,7 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
+from .. import paths
 from ..graph import Model, Parameter, Shape
 from ..text import printable
 from . import private
@@ -65,6 +66,14 @@ class Inventory:
                     if child is not None and id(child) not in above:
                         unwrap = name in _WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
                         stack.append((path if unwrap else prefix + _clean(name), child, above))
+
+    def with_unsharded(self, unsharded: Mapping[int, "Inventory"]) -> dict[int, tuple[list[str], Tensor]]:
+        """The parameters, and those that sharded modules had while they ran."""
+        parameters = {}
+        for module in unsharded.keys() & self.modules.keys():
+            for key, (names, tensor) in unsharded[module].parameters.items():
+                parameters[key] = [paths.join(self.modules[module][0], name) for name in names], tensor
+        return parameters | self.parameters
 
     def named(self) -> dict[str, Tensor]:
         return {names[0]: tensor for names, tensor in self.parameters.values()}

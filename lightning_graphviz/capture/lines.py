@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from . import private
 
@@ -40,14 +41,17 @@ class SourceLines(TorchFunctionMode):
         self.of_op: dict[int, str] = {}
         self.cuts: list[Cut] = []
         self._counter: Callable[[], int] = private.op_counter() or int
+        # Not by `grad_fn`: torch overflows the stack as it frees a long chain of nodes that Python has seen.
+        self._op_of: Any = WeakIdKeyDictionary()
 
+    @private.never_compiled
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         if torch.compiler.is_compiling():
             return func(*args, **(kwargs or {}))
         first = self._counter()
-        source = args[0].grad_fn if args and isinstance(args[0], Tensor) else None
+        source = self._op_of.get(args[0]) if args and isinstance(args[0], Tensor) and not args[0].is_leaf else None
         result = func(*args, **(kwargs or {}))
         name = getattr(func, "__name__", "")
         if name == "__get__":
@@ -56,11 +60,11 @@ class SourceLines(TorchFunctionMode):
             return result
         if self._counter() > first:
             self.of_op.update(dict.fromkeys(range(first, self._counter()), _user_line()))
+            for tensor in result if isinstance(result, (tuple, list)) else [result]:
+                if isinstance(tensor, Tensor):
+                    self._op_of[tensor] = self._counter() - 1
         elif source is not None and name in _CUTS:
-            self._cut(source, name.strip("_"))
+            self.cuts.append(Cut(source, name.strip("_"), _user_line()))
         elif source is not None and isinstance(result, Tensor) and not torch.is_grad_enabled():
-            self._cut(source, "no_grad")
+            self.cuts.append(Cut(source, "no_grad", _user_line()))
         return result
-
-    def _cut(self, source: private.GradFn, how: str) -> None:
-        self.cuts += [Cut(number, how, _user_line()) for number in private.op_numbers([source]).values()]

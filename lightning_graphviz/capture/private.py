@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Callable, Iterable
-from types import FrameType
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +12,11 @@ from torch import Tensor, nn
 GradFn = Any  # torch has no usable type for a grad_fn node
 Edge = tuple[GradFn, int]
 Undo = Callable[[], object]
+
+Arguments = ParamSpec("Arguments")
+Function = TypeVar("Function", bound=Callable[..., object])
+
+_FRAME_EVALUATION: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
 
 PACKED = object()  # a saved tensor that can't be seen without running the user's unpack hook
 CUSTOM_SAVED = "_raw_saved_tensors"  # the field for a custom Function's `save_for_backward`
@@ -87,8 +93,15 @@ def storage_of(tensor: Any) -> tuple[int, int] | None:
         return None
 
 
+def subclasses_off() -> AbstractContextManager[object]:
+    """Treat tensors of a subclass as plain ones. Without this, one that rewraps its results adds ops as it is read."""
+    context: AbstractContextManager[object] = getattr(torch._C, "DisableTorchFunctionSubclass", nullcontext)()
+    return context
+
+
 def view_base(tensor: Tensor) -> Tensor | None:
-    return getattr(tensor, "_base", None)
+    with subclasses_off():
+        return getattr(tensor, "_base", None)
 
 
 def is_custom(fn: GradFn) -> bool:
@@ -110,7 +123,7 @@ def own_members(module: nn.Module) -> tuple[Iterable[tuple[str, Any]], Iterable[
 
 
 def around_compilation(before: Undo, after: Undo) -> Undo:
-    """Call two functions around each compilation. Without this, hooks cost one extra compilation."""
+    """Call two functions around each compilation. Without this, one that is watched takes longer."""
     handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
     if handler is None:
         return lambda: None
@@ -126,23 +139,38 @@ def around_compilation(before: Undo, after: Undo) -> Undo:
     return undo
 
 
-def after_this_backward(callback: Undo) -> bool:
-    """From inside a backward pass, call a function at its end. Without this, a raw one is not captured."""
-    queue = getattr(getattr(torch.autograd.Variable, "_execution_engine", None), "queue_callback", None)
-    if queue is not None:
-        queue(callback)
-    return queue is not None
+def never_compiled(function: Function) -> Function:
+    """Keep `torch.compile` from taking up a function that is called from the middle of compiled code."""
+    frames = _FRAME_EVALUATION
+    if hasattr(frames, "set_code_exec_strategy"):
+        skip = frames._FrameAction.SKIP
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    elif hasattr(frames, "skip_code"):
+        frames.skip_code(function.__code__)
+    return function
 
 
-def running_backward(thread: int) -> tuple[Any, bool]:
-    """The tensors of the outermost `backward` that a thread is in, and whether another is nested in it.
+def outside_compiler(function: Callable[Arguments, None]) -> Callable[Arguments, None]:
+    """As `never_compiled`, for all that the function calls too. Where the compiler inlines it, it does nothing.
 
-    Without them, a raw `loss.backward()` is not captured.
+    `torch.compiler.disable` would break the user's graph there.
     """
-    frame: FrameType | None = sys._current_frames().get(thread)
-    tensors = []
-    while frame is not None:
-        if frame.f_code is torch.autograd.backward.__code__:
-            tensors.append(frame.f_locals.get("tensors"))
-        frame = frame.f_back
-    return tensors[-1] if tensors else None, len(tensors) > 1
+    set_compiler = getattr(_FRAME_EVALUATION, "set_eval_frame", lambda _: None)
+
+    @never_compiled
+    def shielded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            return
+        compiler = set_compiler(None)
+        try:
+            function(*args, **kwargs)
+        finally:
+            set_compiler(compiler)
+
+    return wraps(function)(shielded)
+
+
+def backward_is_compiled() -> bool:
+    """Is compiled autograd on? It would trace each hook that we put on the graph."""
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return any(getattr(module, f"compiled_autograd_enabled{ending}", False) for ending in ("", "_force_eager"))

@@ -8,21 +8,23 @@ import torch
 from torch import Tensor
 
 from ..findings.evidence import Flow
-from .private import GradFn
+from .private import GradFn, outside_compiler
 
 
 def _values(tensor: Tensor) -> Tensor:
-    """The numbers that this process holds. `to_local` needs no other rank."""
+    """The real numbers that this process holds. `to_local` needs no other rank."""
     tensor = tensor.detach()
     if hasattr(tensor, "to_local"):
         tensor = tensor.to_local()
     if tensor.is_sparse:
-        return tensor.coalesce().values()
-    return tensor if tensor.layout == torch.strided and not tensor.is_nested else tensor.values()
+        tensor = tensor.coalesce().values()
+    elif tensor.layout != torch.strided or tensor.is_nested:
+        tensor = tensor.values()
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
 def _norm(tensor: Tensor | None, order: int) -> Tensor | None:
-    """Stays on its device, so that the backward pass never waits for it."""
+    """Stays on its device, so that the backward pass never waits for it. None if it can't be measured."""
     if tensor is None:
         return None
     try:
@@ -34,15 +36,22 @@ def _norm(tensor: Tensor | None, order: int) -> Tensor | None:
     return norm
 
 
+def _read(tensors: Sequence[Tensor]) -> Sequence[float | None]:
+    try:
+        return list(torch.stack(list(tensors)).tolist())
+    except Exception:  # they are on the meta device, or of a subclass that has no plain numbers
+        return [None] * len(tensors)
+
+
 def _numbers(norms: Sequence[Tensor | None]) -> list[float | None]:
-    """One transfer for each device and dtype."""
-    groups: dict[object, list[tuple[int, Tensor]]] = {}
+    """One transfer for each device, dtype and class."""
+    groups: dict[object, dict[int, Tensor]] = {}
     for position, norm in enumerate(norms):
-        if norm is not None and not norm.is_meta:
-            groups.setdefault((norm.device, norm.dtype), []).append((position, norm))
+        if norm is not None:
+            groups.setdefault((norm.device, norm.dtype, type(norm)), {})[position] = norm
     numbers: list[float | None] = [None] * len(norms)
     for group in groups.values():
-        for (position, _), number in zip(group, torch.stack([norm for _, norm in group]).tolist()):
+        for position, number in zip(group, _read(list(group.values()))):
             numbers[position] = number
     return numbers
 
@@ -64,7 +73,7 @@ def sample(parameter: Tensor) -> list[float]:
     try:
         values = _values(parameter).reshape(-1)
         return list(values[:: max(1, len(values) // 64)][:64].float().tolist())
-    except (RuntimeError, ValueError):  # lazy, or without storage
+    except Exception:  # lazy, without storage, or a subclass that has no plain numbers
         return []
 
 
@@ -80,9 +89,9 @@ class FlowProbe:
         self._norms: dict[int, list[Tensor | None]] = {}
         self._handles = [fn.register_hook(partial(self._see, index)) for fn, index in ops]
 
+    @outside_compiler
     def _see(self, index: int, sent: Sequence[Tensor | None], _received: object) -> None:
-        if not torch.compiler.is_compiling():
-            self._norms[index] = [_norm(gradient, 1) for gradient in sent]
+        self._norms[index] = [_norm(gradient, 1) for gradient in sent]
 
     def remove(self) -> None:
         while self._handles:

@@ -1,46 +1,33 @@
-"""Notices a raw `loss.backward()`, of which Lightning tells no callback, without patching torch.
+"""Notices a raw `loss.backward()`, of which Lightning tells no callback, before it begins."""
 
-A hook on each parameter fires in any backward pass that trains it. The loss is then an
-argument of the `backward` call that the training thread is in.
-"""
+from collections.abc import Callable
+from types import FrameType
 
-import threading
-from collections.abc import Callable, Iterable
-
+import torch
 from torch import Tensor
 
-from . import private
-from .inventory import find_tensors, shape_of
+from .calls import CallWatcher, OnEnd
+from .calls.frames import stack_of
+from .inventory import find_tensors
+
+_BACKWARD = torch.autograd.backward.__code__
 
 
 class RawBackward:
-    """`began` and `ended` run inside the user's backward pass, so they must not raise."""
+    """`began` and `ended` run inside the user's call, so they must not raise."""
 
-    def __init__(
-        self, parameters: Iterable[Tensor], began: Callable[[Tensor], None], ended: Callable[[], None]
-    ) -> None:
-        self.busy = False  # in a backward pass that is already known
+    def __init__(self, began: Callable[[Tensor], None], ended: Callable[[], None]) -> None:
+        self.announced = False  # in a backward pass that Lightning has told us of
         self._began, self._ended = began, ended
-        self._thread = threading.get_ident()
-        usable = (p for p in parameters if p.requires_grad and p.is_leaf and shape_of(p) is not None)
-        # Not a hook on its accumulator: one made before the step would refuse a parameter that the step resizes.
-        self._handles = [parameter.register_post_accumulate_grad_hook(self._fire) for parameter in usable]
+        self._calls = CallWatcher({_BACKWARD: self._starts})
 
-    def _fire(self, _parameter: Tensor) -> None:
-        if self.busy:
-            return
-        tensors, nested = private.running_backward(self._thread)
-        losses = find_tensors(tensors)
-        # Reentrant checkpointing runs a nested pass, whose end is not that of the user's.
-        if losses and not nested and private.after_this_backward(self._end):
-            self.busy = True
-            for _, loss in losses:
-                self._began(loss)
-
-    def _end(self) -> None:
-        self.busy = False
-        self._ended()
+    def _starts(self, frame: FrameType) -> OnEnd | None:
+        nested = any(caller.f_code is _BACKWARD for caller in stack_of(frame.f_back))  # as checkpointing does
+        if self.announced or nested:
+            return None
+        for _, loss in find_tensors(frame.f_locals["tensors"]):
+            self._began(loss)
+        return lambda returned: self._ended() if returned else None
 
     def remove(self) -> None:
-        while self._handles:
-            self._handles.pop().remove()
+        self._calls.stop()

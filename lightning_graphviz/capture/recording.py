@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from ..errors import GraphError
 from ..graph import Graph
 from . import private
+from .calls import calls_unwatched
 from .inventory import Inventory, find_tensors
 from .private import Edge
 from .timeline import Timeline
@@ -50,7 +50,7 @@ def _trace(outputs: object, model: nn.Module | None, timeline: Timeline | None) 
     named = require_tensors(outputs)
     tensors = [tensor for _, tensor in named]
     require_gradient(tensors)
-    with torch._C.DisableTorchFunctionSubclass():  # a subclass that rewraps its results would add ops
+    with private.subclasses_off():
         bases = [private.view_base(tensor) for tensor in tensors]
         every = {id(tensor): tensor for tensor in (*tensors, *bases) if tensor is not None}
         edges = {key: edge_of(tensor) for key, tensor in every.items()}
@@ -84,7 +84,8 @@ class Recording:
 
     def trace(self, outputs: object) -> Graph:
         """As `trace`, with the module call that made each op."""
-        return _trace(outputs, self._model, self._timeline)
+        with calls_unwatched():
+            return _trace(outputs, self._model, self._timeline)
 
 
 @contextmanager
@@ -93,9 +94,9 @@ def record(model: nn.Module, *, source_lines: bool = False) -> Iterator[Recordin
 
     `source_lines` adds the file and line of each op. It can change results, by turning off fast paths.
     """
-    timeline = Timeline(Inventory(require_module(model)), source_lines)
+    require_module(model)
+    timeline = Timeline(source_lines=source_lines)
     try:
-        timeline.start()
         yield Recording(model, timeline)
     finally:
         timeline.stop()

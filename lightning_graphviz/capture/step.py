@@ -15,6 +15,8 @@ from ..findings.evidence import Evidence, Flow
 from ..graph import LEAF_KINDS, Capture, Graph, Model
 from ..ops import COMPILED, op_name
 from ..text import plural
+from . import private
+from .attribution import CallTree
 from .holders import Canary
 from .inventory import Inventory, shape_of
 from .naming import loss_names
@@ -61,7 +63,7 @@ class Step:
         self._setup = setup
         self.inventory = Inventory(setup.model)
         self._trainable = {name for name, tensor in self.inventory.named().items() if tensor.requires_grad}
-        self._timeline = Timeline(self.inventory, setup.source_lines)
+        self._timeline = Timeline(source_lines=setup.source_lines)
         self._passes: list[_Pass] = []
         self._reached: set[str] = set()
         self._norms: dict[str, float] = {}
@@ -71,17 +73,14 @@ class Step:
         self.canary: Callable[[], Canary | None] = lambda: None  # alive while any of this batch's graphs is
         self.samples: dict[str, list[float]] = {}  # of parameters that get a gradient and are in no optimizer
 
-    def start(self) -> None:
-        self._timeline.start()
-
     def close(self) -> None:
         self._timeline.stop()
         for one in self._passes:
             if one.probe:
                 one.probe.remove()
 
-    def before_backward(self, loss: Tensor, edge: Edge, scale: float, *, late: bool = False) -> None:
-        """`edge` is the user's own loss, and `late` says that the backward pass has begun."""
+    def before_backward(self, loss: Tensor, edge: Edge, scale: float) -> None:
+        """`edge` is the user's own loss."""
         setup, self._scale = self._setup, scale
         if self._passes and setup.automatic:
             return  # the optimizer runs its closure again
@@ -96,11 +95,10 @@ class Step:
         reruns = any(isinstance(optimizer, LBFGS) for optimizer in setup.optimizers or ())
         if reruns and any(one.graph.fingerprint == graph.fingerprint for one in self._passes):
             return
-        if late:
-            graph = replace(graph, storages=(), nodes=tuple(replace(node, saved=()) for node in graph.nodes))
-            self._limits["A raw loss.backward() is seen once it has begun, so its saved memory is unknown."] = None
         nodes, probe = graph.nodes, None
-        if len(nodes) <= MOST_PROBED_NODES:
+        if private.backward_is_compiled():
+            self._limits["Under compiled autograd, the op that makes a gradient zero or NaN is not sought."] = None
+        elif len(nodes) <= MOST_PROBED_NODES:
             probe = FlowProbe((fn, index) for fn, index in walk.index.items() if nodes[index].kind == "op")
         else:
             self._limits[
@@ -128,7 +126,7 @@ class Step:
                 one.flow, one.probe = one.probe.read(), None
         if self._setup.unseen:
             return
-        if self._timeline.unsharded.parameters:  # FSDP2 has put its shards back
+        if self._timeline.unsharded:  # FSDP2 has put its shards back
             self.inventory = Inventory(self._setup.model)
         parameters, held = self.inventory.named(), self._held()
         for name, norm in gradient_norms(parameters).items():
@@ -186,12 +184,13 @@ class Step:
 
     def _evidence(self, names: list[str]) -> Evidence:
         timeline, held = self._timeline, self._held()
-        evidence = Evidence(visible=not self._setup.unseen, runs=[(run.path, run.no_grad) for run in timeline.runs[1:]])
+        tree = CallTree(timeline.marks() or (), self.inventory)
+        evidence = Evidence(visible=not self._setup.unseen, runs=[(run.path, run.no_grad) for run in tree.calls[1:]])
         evidence.flows = {name: one.flow for name, one in zip(names, self._passes)}
         evidence.nonzero = {name for name, norm in self._norms.items() if norm}
         evidence.reached = self._reached | set(self._norms)
         for number, how, line in timeline.lines.cuts if timeline.lines else ():
-            evidence.cuts.append((timeline.runs[timeline.run_at(number)[0]].path, f"{how} at {line}"))
+            evidence.cuts.append((tree.calls[tree.maker_of(number)[0]].path, f"{how} at {line}"))
         strangers = {(name, i): id(t) for name, one in zip(names, self._passes) for i, t in one.strangers.items()}
         evidence.optimized_leaves = {place for place, key in strangers.items() if key in held}
         for key in held.keys() - self.inventory.parameters.keys() - set(strangers.values()):

@@ -9,10 +9,11 @@ from ..collector import collector_paused
 from ..errors import GraphError
 from ..graph import Graph, Kind, Node
 from . import private
+from .attribution import Attribution, Origin
 from .inventory import Inventory, shape_of
 from .private import Edge, GradFn
 from .reader import Reader, dtype_name
-from .timeline import Attribution, Timeline
+from .timeline import Timeline
 
 # Identity ops that DDP, FSDP2 and module hooks put into the user's graph.
 _WRAPPERS = frozenset({"_DDPSinkBackward", "RegisterPostBackwardFunctionBackward", "BackwardHookFunctionBackward"})
@@ -82,10 +83,10 @@ class Walk:
         self.index: dict[GradFn, int] = {}
         self._nodes: list[Node] = []
         self._inventory = inventory
-        self._names = {**timeline.unsharded.parameters, **inventory.parameters} if timeline else inventory.parameters
+        self._names = inventory.with_unsharded(timeline.unsharded) if timeline else inventory.parameters
         self._reader = Reader(tensor for _, tensor in self._names.values())
         self._timeline = timeline
-        self._attribution = Attribution(timeline, inventory.kinds)
+        self._attribution = Attribution(timeline, inventory)
         self._doubtful: list[int] = []  # custom Functions with several outputs
 
     @collector_paused()
@@ -96,7 +97,7 @@ class Walk:
         pending = sorted(edges, key=numbers.__getitem__, reverse=True) if numbers else list(edges)[::-1]
         index, nodes, reader = self.index, self._nodes, self._reader
         locate = self._attribution.locate if self._timeline and numbers else None
-        call, hides, source_line, span = Attribution.NOWHERE
+        call, hides, source_line, span = Origin()
         while pending:
             fn = pending.pop()
             if fn in index:

@@ -53,12 +53,9 @@ class Watch:
             self._graph_kept = self._canary() is not None
         if not self._setup.automatic:
             self._raw = RawBackward(
-                self._inventory.named().values(),
-                lambda loss: self._deferring(lambda: self._see(loss, edge_of(loss), 1.0, late=True)),
+                lambda loss: self._deferring(lambda: self._see(loss, edge_of(loss), 1.0)),
                 lambda: self._deferring(self.after_backward),
             )
-        if self._step:
-            self._step.start()
 
     def close(self) -> None:
         """Remove every hook."""
@@ -81,12 +78,12 @@ class Watch:
         for _ in range(added):
             edge = unwrap(edge[0].next_functions[0])
         if self._raw:
-            self._raw.busy = True
+            self._raw.announced = True
         self._see(loss, edge, scale)
 
-    def _see(self, loss: Tensor, edge: Edge, scale: float, *, late: bool = False) -> None:
+    def _see(self, loss: Tensor, edge: Edge, scale: float) -> None:
         if self._step:
-            self._step.before_backward(loss, edge, scale, late=late)
+            self._step.before_backward(loss, edge, scale)
         elif self._may_grow(LOSS):
             old = count_old_ops([edge[0]], self._first_op, self._setup.max_nodes)
             self._old_in_loss = max(old, self._old_in_loss or 0)
@@ -94,7 +91,7 @@ class Watch:
     def after_backward(self) -> None:
         self._backward_done = True
         if self._raw:
-            self._raw.busy = False
+            self._raw.announced = False
         if self._step:
             self._step.after_backward()
         elif self._doubtful and self.evidence.visible:

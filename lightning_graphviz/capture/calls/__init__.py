@@ -1,0 +1,83 @@
+"""Tells when given functions start and end on one thread, without patching or hooking anything of torch.
+
+torch's own hooks would change what it does: `torch.compile` traces them and guards on them, `torch.export` takes
+another path if there is any, and a ScriptModule refuses them. Nor is there one for the start of a backward pass.
+"""
+
+import sys
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import CodeType, FrameType
+
+from .frames import stack_of
+from .table import OnEnd, OnStart, Subscription, Table
+
+if sys.version_info >= (3, 12):
+    from .monitoring import Source
+else:
+    from .tracing import Source
+
+__all__ = ["CallWatcher", "OnEnd", "OnStart", "calls_unwatched"]
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.table = Table()
+        self.source = Source(self.table)
+
+
+_thread = _ThisThread()
+
+
+class CallWatcher:
+    """From its making to `stop`, calls a handler with the frame of each call of a function, on this thread.
+
+    A handler may return another, for when that call ends. What either raises is raised in the watched code.
+    """
+
+    def __init__(self, handlers: Mapping[CodeType, OnStart]) -> None:
+        self._table, self._source = _thread.table, _thread.source
+        self._subscription = Subscription(dict(handlers))
+        self._table.add(self._subscription)
+        self._source.refresh()
+
+    def stop(self) -> None:
+        self._table.remove(self._subscription)
+        self._source.refresh()
+
+    def missed_calls(self) -> bool:
+        """Has a profiler or a debugger kept us from seeing some?"""
+        self._source.refresh()
+        return self._subscription.interrupted
+
+    def on_end_of(self, frame: FrameType, handler: OnEnd) -> None:
+        """For a call that has begun already."""
+        self._table.expect_end(frame, self._subscription, handler)
+        self._source.refresh()
+
+    def learn_route(self, frame: FrameType) -> None:
+        """Note the functions through which this frame was reached."""
+        routes = self._subscription.routes
+        known = len(routes)
+        routes.update((id(caller.f_code), caller.f_code) for caller in stack_of(frame))
+        if len(routes) > known:
+            self._table.update()
+
+    def keep_to_routes(self, only: bool) -> None:
+        """Before Python 3.12 all watched code is slower. So a long watch passes over what is on no known route."""
+        if only != self._subscription.routes_only:
+            self._subscription.routes_only = only
+            self._table.update()
+        self._source.refresh()
+
+
+@contextmanager
+def calls_unwatched() -> Iterator[None]:
+    """For our own work, which would be slower under watch."""
+    source = _thread.source
+    source.pause()
+    try:
+        yield
+    finally:
+        source.resume()

@@ -1,0 +1,37 @@
+"""Small things to do with Python's frames. None keeps a frame, as that would keep its tensors."""
+
+from collections.abc import Callable, Iterator
+from types import FrameType
+
+from ..private import never_compiled
+
+
+def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame and its callers, innermost first."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+class _Passenger:
+    """Rides in a frame's slot for a trace function, and so is freed with the frame."""
+
+    def __init__(self, on_freed: Callable[[], None], earlier: object) -> None:
+        self._on_freed, self._earlier = on_freed, earlier
+
+    @never_compiled
+    def __call__(self, *_event: object) -> None:
+        """A debugger that starts later calls it."""
+
+    @never_compiled
+    def __del__(self) -> None:
+        self._on_freed()
+
+
+def when_freed(frame: FrameType, callback: Callable[[], None]) -> bool:
+    """Call back once a frame is gone: as it ends, or later if a traceback holds it. False if a debugger has it."""
+    earlier = frame.f_trace
+    if earlier is not None and not isinstance(earlier, _Passenger):
+        return False
+    frame.f_trace = _Passenger(callback, earlier)
+    return True

@@ -1,0 +1,81 @@
+"""Who wants to hear of which calls on one thread. Code goes by its `id`, as hashing it is slow."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from ..private import outside_compiler
+
+OnEnd = Callable[[bool], None]  # it is told whether the call returned, rather than raised
+OnStart = Callable[[FrameType], OnEnd | None]
+
+
+@dataclass(eq=False)
+class Subscription:
+    handlers: dict[CodeType, OnStart]
+    routes: dict[int, CodeType] = field(default_factory=dict)  # the functions that have led to a watched call
+    routes_only: bool = False
+    interrupted: bool = False
+
+
+class Starter(NamedTuple):
+    subscription: Subscription
+    handler: OnStart
+
+
+class Ender(NamedTuple):
+    subscription: Subscription
+    handler: OnEnd
+    code: CodeType  # a frame whose end was missed may leave its id to another
+
+
+class Table:
+    def __init__(self) -> None:
+        self.subscriptions: list[Subscription] = []
+        self.starters: dict[int, list[Starter]] = {}  # by code
+        self.enders: dict[int, list[Ender]] = {}  # by frame
+        self.routes: set[int] | None = None  # the only code worth looking into; None for all
+
+    def add(self, subscription: Subscription) -> None:
+        self.subscriptions.append(subscription)
+        self.update()
+
+    def remove(self, subscription: Subscription) -> None:
+        self.subscriptions = [other for other in self.subscriptions if other is not subscription]
+        for frame, enders in list(self.enders.items()):
+            enders[:] = [ender for ender in enders if ender.subscription is not subscription]
+            if not enders:
+                del self.enders[frame]
+        self.update()
+
+    def update(self) -> None:
+        starters: dict[int, list[Starter]] = {}
+        for subscription in self.subscriptions:
+            for code, handler in subscription.handlers.items():
+                starters.setdefault(id(code), []).append(Starter(subscription, handler))
+        self.starters, self.routes = starters, None
+        if all(subscription.routes_only for subscription in self.subscriptions):
+            self.routes = {code for subscription in self.subscriptions for code in subscription.routes}
+
+    def codes(self) -> list[CodeType]:
+        """All the code whose start or end is awaited."""
+        starting = [code for subscription in self.subscriptions for code in subscription.handlers]
+        return starting + [ender.code for enders in list(self.enders.values()) for ender in enders]
+
+    def expect_end(self, frame: FrameType, subscription: Subscription, handler: OnEnd) -> None:
+        if subscription in self.subscriptions:  # its own handler may have stopped it
+            self.enders.setdefault(id(frame), []).append(Ender(subscription, handler, frame.f_code))
+
+    @outside_compiler
+    def started(self, frame: FrameType) -> None:
+        self.enders.pop(id(frame), None)
+        for subscription, handler in self.starters.get(id(frame.f_code), ()):
+            if on_end := handler(frame):
+                self.expect_end(frame, subscription, on_end)
+
+    @outside_compiler
+    def ended(self, frame: FrameType, returned: bool) -> None:
+        for ender in self.enders.pop(id(frame), ()):
+            if ender.code is frame.f_code:
+                ender.handler(returned)

@@ -1,0 +1,52 @@
+"""Lines and warnings for the user, kept clear of progress bars."""
+
+import logging
+import sys
+import warnings
+from contextlib import AbstractContextManager, nullcontext
+
+from ..errors import GraphWarning
+
+log = logging.getLogger("pytorch_lightning.graphviz")  # under Lightning's, so that it is shown and silenced alike
+
+
+def _tqdm_cleared() -> AbstractContextManager[object]:
+    """Takes tqdm's bars off the screen, and draws them again afterwards."""
+    tqdm = sys.modules.get("tqdm.std")
+    return tqdm.tqdm.external_write_mode(file=sys.stderr) if tqdm else nullcontext()
+
+
+def _handlers() -> list[logging.Handler]:
+    handlers: list[logging.Handler] = []
+    logger: logging.Logger | None = log
+    while logger:
+        handlers += logger.handlers
+        logger = logger.parent if logger.propagate else None
+    return handlers
+
+
+def _log(level: int, text: str) -> None:
+    """While rich draws a bar it stands in for `sys.stderr`, but log handlers still hold the stream behind it."""
+    behind_rich = getattr(sys.stderr, "rich_proxied_file", None)
+    if behind_rich is None or not log.isEnabledFor(level):
+        log.log(level, text)
+        return
+    record = log.makeRecord(log.name, level, __file__, 0, text, (), None)
+    for handler in (handler for handler in _handlers() if level >= handler.level):
+        if getattr(handler, "stream", None) is behind_rich:
+            sys.stderr.write(handler.format(record) + "\n")
+        else:
+            handler.handle(record)
+
+
+def say(text: str) -> None:
+    with _tqdm_cleared():
+        _log(logging.INFO, f"GraphCallback: {text}")
+
+
+def warn(text: str) -> None:
+    with _tqdm_cleared():
+        try:
+            warnings.warn_explicit(text, GraphWarning, "GraphCallback", 0, module=__name__)  # no line is to blame
+        except GraphWarning:  # `-W error` must not make us stop a run; `strict` is for that
+            _log(logging.WARNING, text)
