@@ -287,7 +287,7 @@ def bench_tab():
 
     header("the Autograd tab", "time")
     probe = "import time, tensorboard.default; t = time.perf_counter(); "
-    probe += "import lightning_graphviz.tensorboard.plugin; print(time.perf_counter() - t)"
+    probe += "import lightning_graphviz.outputs.tensorboard.plugin; print(time.perf_counter() - t)"
     row(
         "added to TensorBoard's start",
         ms(

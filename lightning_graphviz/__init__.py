@@ -8,25 +8,25 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .callback import GraphCallback
-    from .capture.check import check
     from .capture.recording import record, trace
     from .compare import Diff, diff
-    from .compat import make_dot
-    from .errors import GraphError, GraphWarning
-    from .graph import Capture, Graph
+    from .integrations.check import check
+    from .integrations.make_dot import make_dot
     from .storage.load import load
+    from .values.errors import GraphError, GraphWarning
+    from .values.graph import Capture, Graph
 
 _HOMES = {
-    "Capture": ".graph",
+    "Capture": ".values.graph",
     "Diff": ".compare",
-    "Graph": ".graph",
+    "Graph": ".values.graph",
     "GraphCallback": ".callback",
-    "GraphError": ".errors",
-    "GraphWarning": ".errors",
-    "check": ".capture.check",
+    "GraphError": ".values.errors",
+    "GraphWarning": ".values.errors",
+    "check": ".integrations.check",
     "diff": ".compare",
     "load": ".storage.load",
-    "make_dot": ".compat",
+    "make_dot": ".integrations.make_dot",
     "record": ".capture.recording",
     "trace": ".capture.recording",
 }

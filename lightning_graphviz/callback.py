@@ -9,12 +9,12 @@ import pytorch_lightning as pl
 
 from .capture.calls import calls_unwatched
 from .capture.private import never_compiled, outside_compiler, subclasses_off
-from .errors import GraphError, explain
 from .findings import Ignore
+from .monitor import console
+from .monitor.fit import Fit, Voice
+from .monitor.options import Settings, path_option
 from .picture.options import Options
-from .training import console
-from .training.fit import Fit, Voice
-from .training.settings import Settings, path_option
+from .values.errors import GraphError, explain
 
 
 def _callback_classes() -> tuple[type, ...]:

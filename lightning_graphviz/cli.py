@@ -10,11 +10,11 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
-from .errors import GraphError, explain
-from .graph import Capture
+from .outputs.report import graph_line, summary_json, training_table
 from .storage.load import load
-from .storage.report import graph_line, summary_json, training_table
-from .text import listing, plural, printable
+from .values.errors import GraphError, explain
+from .values.graph import Capture
+from .values.text import listing, plural, printable
 
 _STYLES = {
     "bold": "1",
@@ -83,13 +83,14 @@ def _render(args: argparse.Namespace) -> int:
 
 
 def _diff(args: argparse.Namespace) -> int:
-    from .compare import diff, output
+    from .compare import diff
+    from .outputs import diff_report
 
     changes = diff(args.a, args.b)
     if args.output:
         changes.save(args.output)
     if args.json:
-        print(json.dumps(output.to_json(changes), indent=2))
+        print(json.dumps(diff_report.to_json(changes), indent=2))
     else:
         _print(changes.headline, "bold")
         for kind, text in changes.lines():
@@ -123,7 +124,7 @@ def _runs(args: argparse.Namespace) -> int:
 
 
 def _view(args: argparse.Namespace) -> int:
-    from .explorer.serve import serve
+    from .outputs.page.serve import serve
 
     serve(args.path, args.port, browse=not args.no_browser)
     return 0

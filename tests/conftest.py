@@ -35,7 +35,7 @@ def own_folder(tmp_path, monkeypatch):
 def pictures_only_if_marked(request, monkeypatch):
     """Drawing takes most of a short run's time."""
     if not request.node.get_closest_marker("pictures"):
-        monkeypatch.setattr("lightning_graphviz.training.publisher.Publisher._write_pictures", lambda *_: None)
+        monkeypatch.setattr("lightning_graphviz.monitor.publisher.Publisher._write_pictures", lambda *_: None)
 
 
 @pytest.fixture(scope="session")

@@ -15,8 +15,8 @@ from torch.nn import functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_graphviz import GraphCallback, GraphWarning, load, record
-from lightning_graphviz.ops import op_name
 from lightning_graphviz.storage import dotfile
+from lightning_graphviz.values.ops import op_name
 
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu", "log_every_n_steps": 1}
 SVG = "{http://www.w3.org/2000/svg}"

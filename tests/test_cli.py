@@ -87,7 +87,7 @@ def test_runs(capsys):
     "code",
     [
         "from lightning_graphviz.cli import main; main(['diff', 'logs', 'logs', '-o', 'a.svg'])",
-        "import lightning_graphviz.tensorboard.source, lightning_graphviz.explorer.serve",
+        "import lightning_graphviz.outputs.tensorboard.source, lightning_graphviz.outputs.page.serve",
     ],
 )
 def test_reading_needs_no_torch(code):
@@ -98,12 +98,12 @@ def test_reading_needs_no_torch(code):
 
 def test_the_plugin_imports_nothing_until_it_is_used():
     code = "import sys, tensorboard.plugins.base_plugin; before = set(sys.modules); "
-    code += "import lightning_graphviz.tensorboard.plugin; print(*set(sys.modules) - before)"
+    code += "import lightning_graphviz.outputs.tensorboard.plugin; print(*set(sys.modules) - before)"
     added = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
     assert sorted(name for name in added if name.partition(".")[0] not in sys.stdlib_module_names) == [
         "lightning_graphviz",
-        "lightning_graphviz.tensorboard",
-        "lightning_graphviz.tensorboard.plugin",
+        "lightning_graphviz.outputs.tensorboard",
+        "lightning_graphviz.outputs.tensorboard.plugin",
     ]
 
 

@@ -22,10 +22,10 @@ from PIL import Image
 from test_callback import FILES, STEP_0
 
 from lightning_graphviz import GraphCallback, GraphError, load
+from lightning_graphviz.monitor import worker
 from lightning_graphviz.picture import engine
 from lightning_graphviz.storage.files import Place
 from lightning_graphviz.storage.runs import claim
-from lightning_graphviz.training import worker
 
 pytestmark = pytest.mark.pictures
 

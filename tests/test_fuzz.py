@@ -9,11 +9,10 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from lightning_graphviz import GraphError, diff, load, paths
+from lightning_graphviz import GraphError, diff, load
 from lightning_graphviz.cli import main
 from lightning_graphviz.compare.union import Union
-from lightning_graphviz.graph import Capture, Model, Parameter
-from lightning_graphviz.ops import op_name
+from lightning_graphviz.outputs.report import report_markdown
 from lightning_graphviz.picture import Picture
 from lightning_graphviz.picture.dot import to_dot
 from lightning_graphviz.picture.engine import Engine
@@ -21,8 +20,10 @@ from lightning_graphviz.picture.fold import Budget, fold
 from lightning_graphviz.picture.options import Options
 from lightning_graphviz.picture.view import make_view
 from lightning_graphviz.storage import record
-from lightning_graphviz.storage.report import report_markdown
-from lightning_graphviz.text import markdown
+from lightning_graphviz.values import paths
+from lightning_graphviz.values.graph import Capture, Model, Parameter
+from lightning_graphviz.values.ops import op_name
+from lightning_graphviz.values.text import markdown
 
 VERSION_1 = Path(__file__).with_name("data") / "version-1.json"
 

@@ -191,10 +191,10 @@ def test_nothing_is_left_behind(ending, manual):
         "capture.walk.Walk.add_ops",
         "capture.step.Step.finish",
         "capture.watch.judge",
-        "training.trainer.graphs_folder",
-        "training.publisher.complete_dot",
+        "integrations.lightning_trainer.graphs_folder",
+        "monitor.publisher.complete_dot",
         pytest.param("picture.fold", marks=pytest.mark.pictures),
-        "tensorboard.writer.to_graphdef",
+        "outputs.tensorboard.writer.to_graphdef",
     ],
 )
 @pytest.mark.parametrize("build", [plain, lambda: gan(torch.Tensor.backward)])

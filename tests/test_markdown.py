@@ -10,10 +10,10 @@ from markdown_it import MarkdownIt
 from tensorboard.plugin_util import markdown_to_safe_html
 
 from lightning_graphviz import diff
-from lightning_graphviz.compare.output import to_markdown
-from lightning_graphviz.graph import Capture, Graph, Node
-from lightning_graphviz.storage.report import report_markdown
-from lightning_graphviz.text import markdown
+from lightning_graphviz.outputs.diff_report import to_markdown
+from lightning_graphviz.outputs.report import report_markdown
+from lightning_graphviz.values.graph import Capture, Graph, Node
+from lightning_graphviz.values.text import markdown
 
 PARSERS = {"CommonMark": MarkdownIt().enable(["table", "strikethrough"]).render, "Text tab": markdown_to_safe_html}
 STARTS = ["1) ", "1. ", "12. ", "- ", "+ ", "* ", "    ", "  - ", "=", "---", "___", "# ", "> ", "```", "[a]: ", "<p>"]

@@ -17,7 +17,6 @@ from test_trace import needs_shapes
 from torch import nn
 
 from lightning_graphviz import GraphError, record, trace
-from lightning_graphviz.inference import with_modules
 from lightning_graphviz.picture import Picture
 from lightning_graphviz.picture.engine import Engine
 from lightning_graphviz.picture.fold import Budget, fold
@@ -26,7 +25,8 @@ from lightning_graphviz.picture.options import Options
 from lightning_graphviz.picture.outline import Outline
 from lightning_graphviz.picture.svg import svg_size
 from lightning_graphviz.picture.view import make_view
-from lightning_graphviz.repeats import Stretch, find_repeats
+from lightning_graphviz.values.inferred_modules import with_modules
+from lightning_graphviz.values.repeats import Stretch, find_repeats
 
 X = torch.randn(2, 4)
 

@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from lightning_graphviz import check, diff
 from lightning_graphviz.cli import main
-from lightning_graphviz.graph import Capture, Graph, Model, Node, Parameter
+from lightning_graphviz.values.graph import Capture, Graph, Model, Node, Parameter
 
 X = torch.ones(4, 4)
 

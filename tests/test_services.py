@@ -104,7 +104,7 @@ def test_every_tensorboard_logger_gets_the_graph():
 
 
 def test_no_client_is_imported_unless_it_is_in_use():
-    code = "import sys, lightning_graphviz.loggers; assert not {'wandb', 'mlflow', 's3fs'} & set(sys.modules)"
+    code = "import sys, lightning_graphviz.outputs.loggers; assert not {'wandb', 'mlflow', 's3fs'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
 
 

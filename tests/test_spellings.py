@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from lightning_graphviz import diff, trace
-from lightning_graphviz.graph import Graph, Node
+from lightning_graphviz.values.graph import Graph, Node
 
 SPELLINGS = [(2, 2.0), (1, True), (0.0, -0.0)]
 

@@ -20,11 +20,11 @@ from servers import LOADERS, opened, tensorboard, viewer
 from torch import nn
 
 from lightning_graphviz import GraphCallback, trace
+from lightning_graphviz.outputs.tensorboard import PLUGIN_NAME
+from lightning_graphviz.outputs.tensorboard.eventfile import EventFile
+from lightning_graphviz.outputs.tensorboard.graphdef import to_graphdef
+from lightning_graphviz.outputs.tensorboard.writer import MOST_DOT_CHARS, EventWriter, fenced_dot
 from lightning_graphviz.storage.files import Place
-from lightning_graphviz.tensorboard import PLUGIN_NAME
-from lightning_graphviz.tensorboard.eventfile import EventFile
-from lightning_graphviz.tensorboard.graphdef import to_graphdef
-from lightning_graphviz.tensorboard.writer import MOST_DOT_CHARS, EventWriter, fenced_dot
 
 HOSTILE = ["<script>alert(1)</script>", '"];', "constructor", "a:1", "^b", "<img src=x onerror=alert(1)>"]
 expect.set_options(timeout=20_000)

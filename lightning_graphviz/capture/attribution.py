@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ..graph import Call
+from ..values.graph import Call
 from . import private
 from .inventory import Inventory
 from .private import GradFn

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 
 from torch import Tensor, nn
 
-from .. import paths
-from ..text import printable
+from ..values import paths
+from ..values.text import printable
 from . import private
 from .inventory import Inventory, find_tensors
 from .private import GradFn

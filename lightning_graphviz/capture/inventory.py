@@ -6,9 +6,10 @@ from itertools import islice
 import torch
 from torch import Tensor, nn
 
-from .. import paths
-from ..graph import Model, Parameter, Shape
-from ..text import printable
+from ..values import paths
+from ..values.base import Shape
+from ..values.graph import Model, Parameter
+from ..values.text import printable
 from . import private
 
 # What torch.compile, FSDP1 and checkpoint wrappers put into names.

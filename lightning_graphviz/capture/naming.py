@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from .. import paths
-from ..graph import Graph
+from ..values import paths
+from ..values.graph import Graph
 
 _RESERVED = frozenset({"diff", "con", "prn", "aux", "nul"})  # our own files, and Windows' devices
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..graph import Attrs, Scalar, Shape
+from ..values.base import Shape
+from ..values.graph import Attrs, Scalar
 from . import private
 from .inventory import plain_shape
 from .private import GradFn

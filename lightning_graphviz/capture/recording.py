@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from ..errors import GraphError
-from ..graph import Graph
+from ..values.errors import GraphError
+from ..values.graph import Graph
 from . import private
 from .calls import calls_unwatched
 from .inventory import Inventory, find_tensors

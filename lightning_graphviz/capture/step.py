@@ -12,9 +12,9 @@ from torch.optim import LBFGS, Optimizer
 
 from ..findings.copies import find_copies
 from ..findings.evidence import Evidence, Flow
-from ..graph import LEAF_KINDS, Capture, Graph, Model
-from ..ops import COMPILED, op_name
-from ..text import plural
+from ..values.graph import LEAF_KINDS, Capture, Graph, Model
+from ..values.ops import COMPILED, op_name
+from ..values.text import plural
 from . import private
 from .attribution import CallTree
 from .holders import Canary

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from ..collector import collector_paused
-from ..errors import GraphError
-from ..graph import Graph, Kind, Node
+from ..values.errors import GraphError
+from ..values.gc_pause import collector_paused
+from ..values.graph import Graph, Kind, Node
 from . import private
 from .attribution import Attribution, Origin
 from .inventory import Inventory, shape_of

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..findings import Ignore, judge
 from ..findings.evidence import LOSS, Evidence
-from ..graph import Capture
+from ..values.graph import Capture
 from . import private
 from .holders import count_old_ops, graph_holders
 from .inventory import Inventory

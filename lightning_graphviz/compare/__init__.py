@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import product
 
-from ..collector import collector_paused
-from ..errors import GraphError
-from ..graph import Capture, Finding, Graph
 from ..storage.load import load
-from ..text import plural
+from ..values.errors import GraphError
+from ..values.gc_pause import collector_paused
+from ..values.graph import Capture, Finding, Graph
+from ..values.text import plural
 from .changes import Change, Edit, gather
 from .details import attribute_edits, precision_edits, remarks, unnamed_shape_edits
 from .pair import Pair
@@ -60,7 +60,7 @@ class Diff:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the marked picture (.svg, .png, .pdf) or a self-contained report (.html)."""
-        from .output import save
+        from ..outputs.diff_report import save
 
         save(self, os.fspath(path))
 

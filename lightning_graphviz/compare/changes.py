@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Literal, NamedTuple
 
-from .. import paths
+from ..values import paths
 
 ChangeKind = Literal[
     "added", "removed", "replaced", "rewired", "attribute", "shape", "frozen", "unfrozen",

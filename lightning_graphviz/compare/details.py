@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from ..ops import is_extent
-from ..text import plural, shape_text
+from ..values.ops import is_extent
+from ..values.text import plural, shape_text
 from .changes import Edit, Spot
 from .pair import Pair
 

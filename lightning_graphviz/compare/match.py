@@ -8,7 +8,7 @@ import heapq
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable
 
-from ..canonical import hashes
+from ..values.fingerprint import hashes
 from .side import Side
 
 _MOST_CANDIDATES = 16  # for one group of like neighbours; a hub's are reached from elsewhere

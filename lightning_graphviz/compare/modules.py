@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 
-from .. import paths
-from ..graph import Model, Parameter
+from ..values import paths
+from ..values.graph import Model, Parameter
 
 
 class _Tree:

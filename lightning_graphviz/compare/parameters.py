@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 
-from .. import paths
-from ..graph import Capture, Parameter
-from ..text import listing, plural, shape_text
+from ..values import paths
+from ..values.graph import Capture, Parameter
+from ..values.text import listing, plural, shape_text
 from .changes import MOVED, ChangeKind, Edit, Spot
 from .modules import pair_paths
 from .pair import Pair

@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from .. import paths
-from ..text import listing
+from ..values import paths
+from ..values.text import listing
 from .changes import ChangeKind, Edit
 from .pair import Pair, Region
 from .side import Side

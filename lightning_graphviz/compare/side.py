@@ -5,11 +5,11 @@ from functools import cached_property
 
 from msgspec.structs import replace
 
-from ..canonical import Core
-from ..graph import Graph, Node
-from ..inference import with_modules
-from ..ops import op_name
-from ..repeats import Stretch, find_repeats
+from ..values.fingerprint import Core
+from ..values.graph import Graph, Node
+from ..values.inferred_modules import with_modules
+from ..values.ops import op_name
+from ..values.repeats import Stretch, find_repeats
 
 
 class Side:

@@ -3,12 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..errors import GraphError, explain
-from ..graph import Capture
+from ..outputs import diff_report
 from ..storage.files import Place
 from ..storage.load import read_file
 from ..storage.runs import find_runs
-from . import Diff, diff, output
+from ..values.errors import GraphError, explain
+from ..values.graph import Capture
+from . import Diff, diff
 
 
 @dataclass
@@ -20,7 +21,7 @@ class Group:
     diff: Diff | None = None  # from the largest group
 
     def to_json(self) -> dict[str, object]:
-        changes = None if self.diff is None else output.to_json(self.diff)
+        changes = None if self.diff is None else diff_report.to_json(self.diff)
         return {"fingerprint": self.fingerprint, "runs": self.runs, "warnings": self.warnings, "diff": changes}
 
 

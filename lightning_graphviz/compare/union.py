@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from ..graph import Call, Graph, Model, Node
 from ..picture.marks import Mark, Marks
+from ..values.graph import Call, Graph, Model, Node
 from . import Diff
 from .changes import Spot
 from .pair import Pair

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from .. import paths
-from ..errors import GraphError
-from ..graph import Capture, Finding
+from ..values import paths
+from ..values.errors import GraphError
+from ..values.graph import Capture, Finding
 from .evidence import Evidence
 from .gradients import non_finite, zero_gradient
 from .leaks import graph_leak

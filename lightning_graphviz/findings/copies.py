@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import cache, cached_property
 from itertools import islice
 
-from .. import paths
-from ..graph import Shape, numel
+from ..values import paths
+from ..values.base import Shape, numel
 
 Sample = Sequence[float]
 _Signs = tuple[int, tuple[bool, ...]]  # where a stretch of a sample starts, and which of its values are positive

@@ -4,7 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ..graph import Finding, Shape
+from ..values.base import Shape
+from ..values.graph import Finding
 
 Flow = dict[int, list[float | None]]  # for each op, the size of the gradient that it sent to each input
 

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from .. import paths
-from ..graph import Capture, Graph, numel
-from ..ops import CAST, MATMULS, op_name
-from ..text import listing
+from ..values import paths
+from ..values.base import numel
+from ..values.graph import Capture, Graph
+from ..values.ops import CAST, MATMULS, op_name
+from ..values.text import listing
 from .evidence import FEW_BATCHES, Evidence, Flow, Place, Suspicion, suspect
 from .wording import Modules, module_of, op_text
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from .. import paths
-from ..graph import Capture
-from ..text import plural
+from ..values import paths
+from ..values.graph import Capture
+from ..values.text import plural
 from .evidence import LOSS, Evidence, Suspicion, suspect
 
 

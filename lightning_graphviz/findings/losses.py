@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..graph import Capture, Graph, Shape
-from ..ops import CAST, LAYOUT, op_name
-from ..text import shape_text
+from ..values.base import Shape
+from ..values.graph import Capture, Graph
+from ..values.ops import CAST, LAYOUT, op_name
+from ..values.text import shape_text
 from .evidence import Evidence, Place, Suspicion, suspect
 from .wording import module_of, op_text
 

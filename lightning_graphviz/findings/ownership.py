@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from .. import paths
-from ..graph import LEAF_KINDS, Capture, Graph, Parameter, Shape
-from ..inference import weights
-from ..text import listing, plural, shape_text
+from ..values import paths
+from ..values.base import Shape
+from ..values.graph import LEAF_KINDS, Capture, Graph, Parameter
+from ..values.inferred_modules import weights
+from ..values.text import listing, plural, shape_text
 from .evidence import Evidence, Place, Suspicion, suspect
 from .wording import Modules, module_of, op_text
 

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Set
 from heapq import heappop, heappush
 
-from .. import paths
-from ..graph import Graph
+from ..values import paths
+from ..values.graph import Graph
 
 
 def _member_ops(graph: Graph, containers: Set[str]) -> dict[str, dict[int, str]]:

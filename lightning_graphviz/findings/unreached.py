@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import NamedTuple
 
-from .. import paths
-from ..graph import Capture, Parameter
-from ..ops import COMPILED, op_name
-from ..text import listing
+from ..values import paths
+from ..values.graph import Capture, Parameter
+from ..values.ops import COMPILED, op_name
+from ..values.text import listing
 from .evidence import FEW_BATCHES, Evidence, Suspicion, suspect
 from .stacks import stacks
 from .wording import Modules

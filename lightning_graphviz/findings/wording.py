@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Iterable
 from functools import cached_property
 
-from .. import paths
-from ..graph import Graph, Model, Parameter
-from ..ops import op_name
+from ..values import paths
+from ..values.graph import Graph, Model, Parameter
+from ..values.ops import op_name
 
 
 class Modules:

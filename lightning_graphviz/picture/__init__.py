@@ -3,9 +3,9 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ..errors import GraphError
-from ..graph import Finding, Graph
-from ..inference import with_modules
+from ..values.errors import GraphError
+from ..values.graph import Finding, Graph
+from ..values.inferred_modules import with_modules
 from .complete import complete_dot
 from .dot import to_dot
 from .engine import Engine

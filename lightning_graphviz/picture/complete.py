@@ -1,8 +1,8 @@
 """The complete graph as DOT, every node, in the look that torchviz made known."""
 
-from ..graph import LEAF_KINDS, Graph
-from ..look import BASE, LEAF, NODE_STYLE, OUTPUT, page_size, tensor_label
-from ..text import clip
+from ..values.graph import LEAF_KINDS, Graph
+from ..values.text import clip
+from ..values.torchviz_style import BASE, LEAF, NODE_STYLE, OUTPUT, page_size, tensor_label
 from .quoting import quote
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from ..text import clip
+from ..values.text import clip
 from .palette import MARKS, MUTED, Paint, Painter
 from .parts import Part
 from .quoting import markup, tooltip

@@ -13,7 +13,7 @@ from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 
-from ..errors import GraphError
+from ..values.errors import GraphError
 
 _INSTALL = (
     "Install Graphviz with `apt-get install graphviz`, `brew install graphviz` or "

@@ -4,10 +4,10 @@ import difflib
 
 from msgspec.structs import replace
 
-from .. import paths
-from ..errors import GraphError
-from ..graph import Graph, Node
-from ..inference import weights
+from ..values import paths
+from ..values.errors import GraphError
+from ..values.graph import Graph, Node
+from ..values.inferred_modules import weights
 from .marks import Marks
 
 

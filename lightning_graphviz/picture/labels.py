@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from .. import paths
-from ..graph import Node, Parameter, numel
-from ..ops import CHECKPOINT, COMPILED, LAYOUT, MATMULS, op_name
-from ..text import bytes_text, clip, listing, params_text, plural, shape_text
+from ..values import paths
+from ..values.base import numel
+from ..values.graph import Node, Parameter
+from ..values.ops import CHECKPOINT, COMPILED, LAYOUT, MATMULS, op_name
+from ..values.text import bytes_text, clip, listing, params_text, plural, shape_text
 from .outline import Item
 from .parts import Part
 

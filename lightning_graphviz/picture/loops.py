@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
-from .. import paths
-from ..repeats import Stretch, find_repeats
+from ..values import paths
+from ..values.repeats import Stretch, find_repeats
 from .outline import Item, Outline
 
 _TRIES = 8  # of other phases and longer periods, for a stretch whose wiring does not repeat with its ops

@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from .. import paths
-from ..graph import Finding, Graph
+from ..values import paths
+from ..values.graph import Finding, Graph
 
 
 class Mark(NamedTuple):

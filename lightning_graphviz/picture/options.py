@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from ..errors import GraphError, require_count, require_flag
+from ..values.errors import GraphError, require_count, require_flag
 
 COLORS = ("kind", "gradient", "memory")
 DEFAULT_BOXES = 60

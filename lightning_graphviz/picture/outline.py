@@ -7,10 +7,10 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .. import paths
-from ..graph import Graph, Parameter
-from ..inference import weights
-from ..ops import is_extent, op_name
+from ..values import paths
+from ..values.graph import Graph, Parameter
+from ..values.inferred_modules import weights
+from ..values.ops import is_extent, op_name
 from .marks import Mark, Marks
 
 

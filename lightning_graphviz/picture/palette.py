@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from ..text import bytes_text
+from ..values.text import bytes_text
 from .view import Box, View
 
 

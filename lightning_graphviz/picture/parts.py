@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Literal
 
-from ..ops import LAYOUT, op_name
+from ..values.ops import LAYOUT, op_name
 from .loops import find_loops
 from .marks import Mark
 from .outline import Item, Outline

@@ -2,7 +2,7 @@
 
 import html
 
-from ..text import printable
+from ..values.text import printable
 
 
 def escape(label: str) -> str:

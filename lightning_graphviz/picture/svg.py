@@ -2,7 +2,7 @@
 
 import re
 
-from ..errors import GraphError
+from ..values.errors import GraphError
 
 _BOX = re.compile(rb'class="node">.*?<path [^>]*\bd="([^"]*)".*?</g>', re.DOTALL)
 _TEXT_START = re.compile(rb'text-anchor="start" x="[^"]*"')

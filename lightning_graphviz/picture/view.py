@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from ..text import plural
+from ..values.text import plural
 from .fold import Folding
 from .labels import Labels
 from .parts import Part

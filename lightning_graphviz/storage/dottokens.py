@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from ..errors import GraphError
+from ..values.errors import GraphError
 
 # Any character past ASCII is a letter, but for spaces: web pages indent with no-break ones.
 _NAME = r"[^\s\x00-@\[-^`{-\x7f][^\s\x00-/:-@\[-^`{-\x7f]*"

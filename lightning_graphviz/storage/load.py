@@ -4,9 +4,9 @@ import codecs
 import os
 import re
 
-from ..errors import GraphError
-from ..graph import Capture
-from ..text import listing
+from ..values.errors import GraphError
+from ..values.graph import Capture
+from ..values.text import listing
 from . import dotfile, record
 from .files import Place
 from .runs import GRAPHS, Run, find_runs

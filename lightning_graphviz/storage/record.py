@@ -3,8 +3,8 @@
 import msgspec
 from msgspec.structs import replace
 
-from ..errors import GraphError
-from ..graph import Capture, Model
+from ..values.errors import GraphError
+from ..values.graph import Capture, Model
 
 FORMAT = "lightning-graphviz"
 VERSION = 1

@@ -7,11 +7,12 @@ in an order that follows from the structure alone, and a rewritten file gives th
 import re
 from dataclasses import dataclass, field
 
-from .. import look
-from ..canonical import hashes
-from ..errors import GraphError
-from ..graph import Attrs, Graph, Kind, Node, Scalar, Shape
-from ..text import printable
+from ..values import torchviz_style
+from ..values.base import Shape
+from ..values.errors import GraphError
+from ..values.fingerprint import hashes
+from ..values.graph import Attrs, Graph, Kind, Node, Scalar
+from ..values.text import printable
 from .dotfile import Attributes, DotFile, label_text
 from .dottokens import Html
 
@@ -54,7 +55,7 @@ def _attrs(lines: list[str]) -> Attrs:
 
 def _look(defaults: Attributes, declarations: list[Attributes]) -> Attributes:
     # A tensor that is also saved is declared twice; its orange self says less.
-    telling = [d for d in declarations if d.get("fillcolor") != look.SAVED]
+    telling = [d for d in declarations if d.get("fillcolor") != torchviz_style.SAVED]
     if not any("label" in declaration for declaration in telling):
         telling = declarations
     return {key: value for declaration in (defaults, *telling) for key, value in declaration.items()}
@@ -77,11 +78,15 @@ def _box(name: str, attributes: Attributes) -> _Box:
     lines, colour = _label_lines(name, attributes), attributes.get("fillcolor", "")[:40].lower()
     if sizes := _SHAPE.fullmatch(lines[-1].strip()):
         shape = tuple(None if size == "?" else int(size[:18]) for size in re.findall(r"[0-9]+|\?", sizes[1]))
-        kinds: dict[str, Kind] = {look.LEAF: "parameter", look.OUTPUT: "output", look.BASE: "base"}
+        kinds: dict[str, Kind] = {
+            torchviz_style.LEAF: "parameter",
+            torchviz_style.OUTPUT: "output",
+            torchviz_style.BASE: "base",
+        }
         return _Box(kinds.get(colour), printable(" ".join(lines[:-1]).strip()), shape)
     if not _OP.fullmatch(lines[0].strip()):
         raise GraphError(f"it is no autograd graph: {lines[0][:40]!r} is neither an op nor a tensor")
-    return _Box("op", printable(lines[0].strip()), attrs=_attrs(lines[2:]), ends=colour == look.OUTPUT)
+    return _Box("op", printable(lines[0].strip()), attrs=_attrs(lines[2:]), ends=colour == torchviz_style.OUTPUT)
 
 
 def _connect(dot: DotFile) -> dict[str, _Box]:

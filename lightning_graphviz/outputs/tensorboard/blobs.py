@@ -5,9 +5,9 @@ import zlib
 
 import msgspec
 
-from ..errors import GraphError
-from ..graph import Capture
-from ..storage import record
+from ...storage import record
+from ...values.errors import GraphError
+from ...values.graph import Capture
 
 
 class Header(msgspec.Struct, frozen=True):

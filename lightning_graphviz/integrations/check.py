@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from ..errors import GraphError, require_count
+from ..capture.recording import require_module, require_tensors
+from ..capture.step import Setup
+from ..capture.watch import Watch
 from ..findings import Ignore
-from ..graph import Finding
-from .recording import require_module, require_tensors
-from .step import Setup
-from .watch import Watch
+from ..values.errors import GraphError, require_count
+from ..values.graph import Finding
 
 
 def check(

@@ -5,11 +5,11 @@ from typing import Any
 
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
-from .. import paths
-from ..graph import LEAF_KINDS, Graph
-from ..inference import with_modules
-from ..ops import op_name
-from ..text import clip
+from ...values import paths
+from ...values.graph import LEAF_KINDS, Graph
+from ...values.inferred_modules import with_modules
+from ...values.ops import op_name
+from ...values.text import clip
 
 MOST_NODES = 20_000  # the page freezes on many more
 

@@ -13,7 +13,7 @@ from typing import Any
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from ..storage.files import Place
+from ...storage.files import Place
 
 _ROOM_TO_SHARE = 256 * 2**20  # with this much free, neither our write nor the user's next ones fill the disk
 

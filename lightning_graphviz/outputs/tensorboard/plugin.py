@@ -28,7 +28,7 @@ class AutogradPlugin(TBPlugin):  # type: ignore[misc]
     def _serve(self, environ: dict[str, Any], start_response: Any) -> Any:
         with self._lock:
             if self._app is None:
-                from ..explorer.app import App
+                from ..page.app import App
                 from .source import EventSource
 
                 self._app = App(EventSource(self._context.data_provider))

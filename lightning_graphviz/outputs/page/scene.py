@@ -5,21 +5,22 @@ from collections.abc import Iterator
 from functools import cached_property, lru_cache
 from typing import Any
 
-from .. import paths
-from ..compare import Diff, output
-from ..compare.union import Union
-from ..errors import GraphError
-from ..graph import Capture, Finding
-from ..ops import op_name
-from ..picture import Picture
-from ..picture.dot import to_dot
-from ..picture.engine import Engine
-from ..picture.fold import Folding, count_boxes
-from ..picture.options import MOST_BOXES, Options
-from ..picture.parts import Part
-from ..picture.svg import centre_text
-from ..picture.view import View, make_view
-from ..storage.report import finding_json
+from ...compare import Diff
+from ...compare.union import Union
+from ...picture import Picture
+from ...picture.dot import to_dot
+from ...picture.engine import Engine
+from ...picture.fold import Folding, count_boxes
+from ...picture.options import MOST_BOXES, Options
+from ...picture.parts import Part
+from ...picture.svg import centre_text
+from ...picture.view import View, make_view
+from ...values import paths
+from ...values.errors import GraphError
+from ...values.graph import Capture, Finding
+from ...values.ops import op_name
+from .. import diff_report
+from ..report import finding_json
 
 _MOST_EDGES = 4 * MOST_BOXES
 _MOST_MATCHES = 40
@@ -61,7 +62,9 @@ class Scene:
         lines = [{"kind": kind, "message": text, "target": ""} for kind, text in diff.lines()]
         for line, target in zip(lines, targets):
             line["target"] = target
-        return cls(output.picture(diff, engine, union), engine, "kind", {"headline": diff.headline, "changes": lines})
+        return cls(
+            diff_report.picture(diff, engine, union), engine, "kind", {"headline": diff.headline, "changes": lines}
+        )
 
     @cached_property
     def _start(self) -> Folding:

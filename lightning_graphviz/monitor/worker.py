@@ -4,7 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
-from ..errors import GraphError
+from ..values.errors import GraphError
 
 Job = Callable[[], None]
 

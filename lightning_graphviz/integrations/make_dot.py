@@ -6,14 +6,14 @@ from typing import Any
 import graphviz
 from torch import Tensor
 
-from . import look
-from .capture import private
-from .capture.inventory import shape_of
-from .capture.private import PACKED, Edge, GradFn
-from .capture.recording import require_tensors
-from .capture.walk import is_leaf, keep_freeing_flat
-from .errors import GraphError
-from .picture.quoting import escape
+from ..capture import private
+from ..capture.inventory import shape_of
+from ..capture.private import PACKED, Edge, GradFn
+from ..capture.recording import require_tensors
+from ..capture.walk import is_leaf, keep_freeing_flat
+from ..picture.quoting import escape
+from ..values import torchviz_style
+from ..values.errors import GraphError
 
 
 def make_dot(
@@ -33,9 +33,9 @@ def make_dot(
         raise GraphError(f"params must map names to tensors, but {strays[0]!r} is something else")
     drawing = _Drawing(params, show_attrs, show_saved, max(max_attr_chars, 3))
     for _, tensor in require_tensors(var):
-        drawing.output(tensor, look.OUTPUT)
+        drawing.output(tensor, torchviz_style.OUTPUT)
     keep_freeing_flat(drawing.edges)
-    drawing.dot.graph_attr["size"] = look.page_size(len(drawing.dot.body))
+    drawing.dot.graph_attr["size"] = torchviz_style.page_size(len(drawing.dot.body))
     return drawing.dot
 
 
@@ -62,7 +62,7 @@ class _Drawing:
     """Statements come in torchviz's order, as a tensor's last declaration decides its look."""
 
     def __init__(self, params: dict[str, Tensor], show_attrs: bool, show_saved: bool, width: int) -> None:
-        self.dot = graphviz.Digraph(node_attr=look.NODE_STYLE)
+        self.dot = graphviz.Digraph(node_attr=torchviz_style.NODE_STYLE)
         self.edges: dict[GradFn, Sequence[Edge]] = {}
         self._names = {id(tensor): str(name) for name, tensor in params.items()}
         self._show_attrs, self._show_saved, self._width = show_attrs, show_saved, width
@@ -76,7 +76,7 @@ class _Drawing:
         shape = shape_of(tensor) if isinstance(tensor, Tensor) else None
         key = object() if tensor is PACKED else tensor
         self._drawn.add(id(key))
-        label = look.tensor_label(name or self._names.get(id(tensor), ""), shape)
+        label = torchviz_style.tensor_label(name or self._names.get(id(tensor), ""), shape)
         self.dot.node(self._id(key), graphviz.nohtml(escape(label)), fillcolor=colour)
         return self._id(key)
 
@@ -94,7 +94,7 @@ class _Drawing:
                     stack.append(self._op(source))
             self.dot.edge(self._id(tensor.grad_fn), name)
         if (base := private.view_base(tensor)) is not None:
-            self.output(base, look.BASE)  # a base is never a view itself
+            self.output(base, torchviz_style.BASE)  # a base is never a view itself
             self.dot.edge(self._id(base), name, style="dotted")
 
     def _op(self, fn: GradFn) -> Iterator[GradFn]:
@@ -108,9 +108,9 @@ class _Drawing:
             members = [(f"{attr}[{i}]", v) for i, v in enumerate(value)] if type(value) is tuple else [(attr, value)]
             for label, tensor in members:
                 if _is_tensor(tensor):
-                    self.dot.edge(name, self._tensor(tensor, look.SAVED, label), dir="none")
+                    self.dot.edge(name, self._tensor(tensor, torchviz_style.SAVED, label), dir="none")
         if is_leaf(fn):
-            self.dot.edge(self._tensor(fn.variable, look.LEAF), name)
+            self.dot.edge(self._tensor(fn.variable, torchviz_style.LEAF), name)
         self.dot.node(name, graphviz.nohtml(escape(self._label(fn, saved if self._show_attrs else []))))
         for source, _ in self.edges[fn]:
             if source is not None:
@@ -118,7 +118,7 @@ class _Drawing:
                 yield source
         if private.is_custom(fn):
             for tensor in filter(_is_tensor, private.unpack_saved(fn, private.CUSTOM_SAVED) or ()):
-                self.dot.edge(self._tensor(tensor, look.SAVED), name, dir="none")
+                self.dot.edge(self._tensor(tensor, torchviz_style.SAVED), name, dir="none")
 
     def _label(self, fn: GradFn, saved: list[tuple[str, Any]]) -> str:
         title = type(fn).__name__

@@ -6,26 +6,19 @@ The methods that draw, save or fingerprint import their workers late, as those i
 
 from __future__ import annotations
 
-import math
 import os
 from functools import cached_property
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from msgspec import Meta, Struct
-
+from .base import Count, Shape, Size, Value
 from .errors import GraphError
+from .measurements import Measured, Observed
 
-Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Shape = tuple[Count | None, ...]  # None: a ragged or symbolic size
 Scalar = bool | int | float | str | None
 Attrs = tuple[tuple[str, Scalar | tuple[Scalar, ...]], ...]
 Kind = Literal["op", "parameter", "leaf", "output", "base", "input"]
 
 LEAF_KINDS = ("parameter", "leaf")
-
-
-class Value(Struct, frozen=True, omit_defaults=True):
-    """A frozen value whose defaults stay out of the record."""
 
 
 class Node(Value, frozen=True, gc=False):
@@ -68,7 +61,7 @@ class Parameter(Value, frozen=True, gc=False):
     trainable: bool = True
     aliases: tuple[str, ...] = ()
     optimizers: tuple[Count, ...] = ()  # into Model.optimizers
-    gradient: Annotated[float, Meta(ge=0)] | Literal["non-finite"] | None = None  # L2 norm, if it got one
+    gradient: Size | None = None  # the largest L2 norm that a loss gave it
 
 
 class Model(Value, frozen=True):
@@ -99,6 +92,7 @@ class Graph(Value, frozen=True, dict=True):
     storages: tuple[Count, ...] = ()  # bytes of each storage saved for backward, parameters left out
     exact: bool = True  # False for a DOT file: no argument order, dtypes or certain attributes
     model: Model = Model()
+    measured: Measured | None = None  # None if no backward pass was seen
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {self.ops} ops, {self.leaves} leaves>"
@@ -116,7 +110,7 @@ class Graph(Value, frozen=True, dict=True):
     @cached_property
     def fingerprint(self) -> str:
         """Equal for the same structure, whatever the seed, process or batch size."""
-        from .canonical import graph_fingerprint
+        from .fingerprint import graph_fingerprint
 
         return graph_fingerprint(self)
 
@@ -150,6 +144,8 @@ class Graph(Value, frozen=True, dict=True):
             raise GraphError(f"graph {self.name!r} has no nodes or no root call")
         if any(call.parent >= index for index, call in enumerate(self.calls) if index):
             raise GraphError(f"a call of graph {self.name!r} comes before its parent")
+        if self.measured and len(self.measured.flow) not in (0, len(self.nodes)):
+            raise GraphError(f"the gradient sizes of graph {self.name!r} are not those of its nodes")
         for index, node in enumerate(self.nodes):
             sources = [source for source in node.inputs if source is not None]
             if (
@@ -166,7 +162,7 @@ class Graph(Value, frozen=True, dict=True):
         Capture((self,), self.model).save(path, **view)
 
     def _repr_svg_(self) -> str:
-        from .picture import draw
+        from ..picture import draw
 
         return draw(self, ["svg"])["svg"].decode()
 
@@ -180,6 +176,7 @@ class Capture(Value, frozen=True, dict=True):
     limits: tuple[str, ...] = ()  # what this capture could not see
     step: Count = 0
     rank: Count = 0
+    observed: Observed | None = None  # None if it is not from training, or from the first release
 
     def __repr__(self) -> str:
         return f"<Capture of step {self.step}: {list(self.graphs)}, {len(self.warnings)} warnings>"
@@ -187,7 +184,7 @@ class Capture(Value, frozen=True, dict=True):
     @cached_property
     def fingerprint(self) -> str:
         """Covers the graphs, and also what is frozen and what is in which optimizer."""
-        from .canonical import capture_fingerprint
+        from .fingerprint import capture_fingerprint
 
         return capture_fingerprint(self)
 
@@ -216,21 +213,18 @@ class Capture(Value, frozen=True, dict=True):
         optimizers = len(self.model.optimizers or ())
         if any(index >= optimizers for parameter in self.model.parameters for index in parameter.optimizers):
             raise GraphError("a parameter refers to an optimizer that is not there")
+        if self.observed and any(foreign.optimizer >= optimizers for foreign in self.observed.foreign):
+            raise GraphError("an observation refers to an optimizer that is not there")
 
     def save(self, path: str | os.PathLike[str], *, loss: str | None = None, **view: Any) -> None:
         """As `Graph.save`, with findings marked. `loss` names the graph to draw, if there are several."""
-        from .storage.save import save
+        from ..outputs.save import save
 
         save(self, os.fspath(path), loss, view)
 
     def _repr_svg_(self) -> str | None:
-        from .picture import draw
+        from ..picture import draw
 
         if len(self.graphs) > 1:
             return None
         return draw(self.graphs[0], ["svg"], findings=self.findings)["svg"].decode()
-
-
-def numel(shape: Shape | None) -> int:
-    """The number of elements, or 0 where the shape is unknown."""
-    return 0 if shape is None else math.prod(size or 0 for size in shape)

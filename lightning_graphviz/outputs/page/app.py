@@ -8,10 +8,10 @@ from typing import Any
 
 from werkzeug import Request, Response
 
-from ..compare import diff
-from ..errors import GraphError, explain
-from ..picture.engine import Engine, font_files
-from ..storage.runs import natural
+from ...compare import diff
+from ...picture.engine import Engine, font_files
+from ...storage.runs import natural
+from ...values.errors import GraphError, explain
 from .scene import Scene, TooMuch
 from .source import Source, Stored
 

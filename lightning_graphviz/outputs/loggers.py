@@ -10,9 +10,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from .graph import Capture
-from .storage.files import Place
-from .storage.record import FILE_NAME
+from ..storage.files import Place
+from ..storage.record import FILE_NAME
+from ..values.graph import Capture
 from .tensorboard.eventfile import EventFile, appendable_file
 from .tensorboard.writer import EventWriter, fenced_dot
 

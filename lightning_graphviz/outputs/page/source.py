@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Protocol
 
-from ..graph import Capture
-from ..storage.files import Place
-from ..storage.load import load, read_file
-from ..storage.runs import find_runs
+from ...storage.files import Place
+from ...storage.load import load, read_file
+from ...storage.runs import find_runs
+from ...values.graph import Capture
 from ..tensorboard.blobs import Header, header_of
 
 

@@ -2,15 +2,15 @@
 
 import html
 
+from ..compare import Diff
+from ..compare.union import Union
 from ..picture import Picture
 from ..picture.engine import Engine
 from ..picture.options import Options
 from ..storage.files import Place
-from ..storage.report import finding_json
-from ..storage.save import PICTURES, suffix_of
-from ..text import markdown, printable
-from . import Diff
-from .union import Union
+from ..values.text import markdown, printable
+from .report import finding_json
+from .save import PICTURES, suffix_of
 
 _STYLE = """
 body { font: 15px/1.5 Roboto, Helvetica, Arial, sans-serif; color: #1b1f24; background: #fff; margin: 2rem;

@@ -6,9 +6,9 @@ from typing import Any
 from tensorboard import plugin_util
 from tensorboard.data.provider import RunTagFilter
 
-from ..errors import GraphError
-from ..explorer.source import Stored
-from ..graph import Capture
+from ...values.errors import GraphError
+from ...values.graph import Capture
+from ..page.source import Stored
 from . import PLUGIN_NAME, blobs
 
 

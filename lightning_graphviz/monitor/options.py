@@ -4,9 +4,9 @@ import math
 import os
 from dataclasses import dataclass
 
-from ..errors import GraphError, require_count, require_flag
 from ..findings import Ignore
 from ..picture.options import Options
+from ..values.errors import GraphError, require_count, require_flag
 
 
 def path_option(name: str, value: object) -> str | None:

@@ -1,6 +1,6 @@
 """The look that torchviz made known, which we both write and read."""
 
-from .graph import Shape
+from .base import Shape
 from .text import clip, shape_text
 
 NODE_STYLE = {

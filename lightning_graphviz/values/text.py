@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from .graph import Shape
+from .base import Shape
 
 _UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff\ufffe\uffff]")
 # The last character of each match means something in Markdown.

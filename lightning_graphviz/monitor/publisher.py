@@ -4,18 +4,19 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from .. import paths
-from ..compare import Diff, output
-from ..errors import GraphError
-from ..graph import Capture, Graph
-from ..loggers import OVERVIEW, Files, Sink, TensorBoardSink
+from ..compare import Diff
+from ..outputs import diff_report
+from ..outputs.loggers import OVERVIEW, Files, Sink, TensorBoardSink
+from ..outputs.report import report_markdown
 from ..picture import Picture
 from ..picture.complete import complete_dot
 from ..picture.engine import Engine
 from ..storage import record, runs
 from ..storage.files import Place
-from ..storage.report import report_markdown
-from .settings import Settings
+from ..values import paths
+from ..values.errors import GraphError
+from ..values.graph import Capture, Graph
+from .options import Settings
 from .worker import Worker
 
 
@@ -69,7 +70,7 @@ class Publisher:
         if not entry.sent:
             files.update((f"{graph.name}.dot", complete_dot(graph).encode()) for graph in capture.graphs)
             if entry.diff is not None:
-                files["diff.md"] = output.to_markdown(entry.diff, entry.against).encode()
+                files["diff.md"] = diff_report.to_markdown(entry.diff, entry.against).encode()
         files["report.md"] = report_markdown(capture).encode()
         self._send(entry, capture, files)
         if entry.drawn != capture.warnings:
@@ -82,7 +83,7 @@ class Publisher:
             options = replace(self._options, module=None) if wanted and graph not in wanted else self._options
             yield graph.name, Picture(graph, options, self._engine, findings=capture.findings)
         if entry.diff:
-            yield "diff", output.picture(entry.diff, self._engine)
+            yield "diff", diff_report.picture(entry.diff, self._engine)
             entry.diff = None
 
     def _shows_module(self, graph: Graph) -> bool:

@@ -4,14 +4,14 @@ import os
 from dataclasses import fields
 from typing import Any
 
-from ..errors import GraphError
-from ..graph import Capture
 from ..picture import Picture
 from ..picture.complete import complete_dot
 from ..picture.engine import Engine
 from ..picture.options import Options
-from . import record
-from .files import Place
+from ..storage import record
+from ..storage.files import Place
+from ..values.errors import GraphError
+from ..values.graph import Capture
 
 PICTURES = ("svg", "png", "pdf")
 

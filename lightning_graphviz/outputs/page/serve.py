@@ -9,9 +9,9 @@ from typing import Any
 from werkzeug import Response
 from werkzeug.serving import make_server
 
-from ..errors import GraphError
-from ..storage.files import Place
-from ..storage.load import load
+from ...storage.files import Place
+from ...storage.load import load
+from ...values.errors import GraphError
 from .app import App
 from .source import FileSource
 

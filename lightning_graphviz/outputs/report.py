@@ -3,9 +3,10 @@
 from itertools import islice
 from typing import NamedTuple
 
-from .. import paths
-from ..graph import Capture, Finding, Graph, Parameter, numel
-from ..text import listing, markdown, params_text, plural
+from ..values import paths
+from ..values.base import numel
+from ..values.graph import Capture, Finding, Graph, Parameter
+from ..values.text import listing, markdown, params_text, plural
 
 _MOST_ROWS = 40
 

@@ -10,8 +10,8 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_BLOB_SEQUENCE, DATA_CLASS_TENSOR, Summary
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 
-from ..graph import Capture, Graph
-from ..text import markdown
+from ...values.graph import Capture, Graph
+from ...values.text import markdown
 from . import PLUGIN_NAME, blobs
 from .eventfile import EventFile
 from .graphdef import to_graphdef

@@ -5,7 +5,7 @@ import sys
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 
-from ..errors import GraphWarning
+from ..values.errors import GraphWarning
 
 log = logging.getLogger("pytorch_lightning.graphviz")  # under Lightning's, so that it is shown and silenced alike
 

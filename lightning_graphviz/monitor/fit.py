@@ -9,15 +9,15 @@ from msgspec.structs import replace
 from ..capture.step import Setup
 from ..capture.watch import Watch
 from ..compare import Diff, diff
-from ..errors import GraphError
-from ..graph import Capture, Finding
-from ..loggers import sinks_for
+from ..integrations import lightning_trainer as facts
+from ..outputs.loggers import sinks_for
 from ..storage.load import load_at
 from ..storage.runs import rank_folder
-from ..text import printable
-from . import trainer as facts
+from ..values.errors import GraphError
+from ..values.graph import Capture, Finding
+from ..values.text import printable
+from .options import Settings
 from .publisher import Entry, Publisher
-from .settings import Settings
 
 _NO_BACKWARD = (
     "nothing was captured, as no training batch had a backward pass that could be seen. Return the loss from "
