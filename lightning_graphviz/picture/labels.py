@@ -8,16 +8,11 @@ from functools import cached_property
 from ..values import paths
 from ..values.base import numel
 from ..values.graph import Node, Parameter
-from ..values.ops import CHECKPOINT, COMPILED, LAYOUT, MATMULS, op_name
+from ..values.opaque import opaque
+from ..values.ops import LAYOUT, MATMULS, op_name
 from ..values.text import bytes_text, clip, listing, params_text, plural, shape_text
 from .outline import Item
 from .parts import Part
-
-_HIDING = {
-    COMPILED: "compiled: its ops are hidden",
-    CHECKPOINT: "checkpointed: its ops are hidden",
-    "DifferentiableGraph": "fused: its ops are hidden",
-}
 
 
 class Labels:
@@ -120,8 +115,8 @@ class Labels:
     @property
     def hiding(self) -> str:
         for node in self._ops:
-            if note := _HIDING.get(op_name(node.name), "its ops are hidden" if node.hides else ""):
-                return note if len(self._ops) <= len(self._part.turns) else note.replace("its", "some")
+            if kind := opaque(node):
+                return kind.label(whole_box=len(self._ops) <= len(self._part.turns))
         return ""
 
     @cached_property
