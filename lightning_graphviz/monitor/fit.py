@@ -10,7 +10,7 @@ from ..capture.step import Setup
 from ..capture.watch import Watch
 from ..compare import Diff, diff
 from ..integrations import lightning_trainer as facts
-from ..outputs.loggers import sinks_for
+from ..integrations.lightning_loggers import sinks_for
 from ..storage.load import load_at
 from ..storage.runs import rank_folder
 from ..values.errors import GraphError

@@ -1,104 +1,137 @@
 """Puts captures into their folder and their loggers: the record and DOT first, then the pictures."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from ..compare import Diff
 from ..outputs import diff_report
-from ..outputs.loggers import OVERVIEW, Files, Sink, TensorBoardSink
+from ..outputs.artifacts import Artifact, Dot, Image, Markdown, Overview, Record, files_among
+from ..outputs.formats import Format
+from ..outputs.loggers import Sink
 from ..outputs.report import report_markdown
 from ..picture import Picture
 from ..picture.complete import complete_dot
 from ..picture.engine import Engine
+from ..picture.options import Options
 from ..storage import record, runs
 from ..storage.files import Place
 from ..values import paths
 from ..values.errors import GraphError
-from ..values.graph import Capture, Graph
-from .options import Settings
+from ..values.graph import Capture, Finding, Graph
 from .worker import Worker
+
+_IMAGE_FORMATS = (Format.SVG, Format.PNG)
+_LAYOUTS_PER_PICTURE = 4  # the picture and its overview, each with a second try
+_SECONDS_TO_WRITE = 60  # for a slow disk or upload
+
+
+class PublishingOptions(Protocol):
+    @property
+    def picture(self) -> Options: ...
+
+    @property
+    def timeout(self) -> float:
+        """For one layout, in seconds."""
 
 
 @dataclass(eq=False)
 class Entry:
-    """One capture's place. It is published again when its findings change."""
+    """How far one capture is published. It is published again, with the same entry, when its findings change."""
 
     diff: Diff | None = None
-    against: str = ""
+    against: str = ""  # what the diff compares it with
     folder: Place | None = None
     sent: bool = False
-    drawn: object = field(default=None, repr=False)  # the warnings that its pictures show
+    warnings_drawn: tuple[Finding, ...] | None = field(default=None, repr=False)
 
 
 class Publisher:
-    def __init__(self, folder: Place, sinks: list[Sink], settings: Settings, say: Callable[[str], None]) -> None:
-        self._folder, self._sinks, self._options, self._say = folder, sinks, settings.picture, say
-        self._engine = Engine(settings.timeout)
-        self._version = 0
-        self.worker = Worker(patience=60 + 4 * settings.timeout)
+    """`publish` only queues. All other methods run on the worker's thread."""
+
+    def __init__(
+        self, folder: Place, sinks: Sequence[Sink], options: PublishingOptions, say: Callable[[str], None]
+    ) -> None:
+        self._folder, self._sinks, self._say = folder, sinks, say
+        self._picture_options = options.picture
+        self._engine = Engine(options.timeout)
+        self._version = 0  # the N of `step=S-vN`, where an earlier run has the plain name
+        self.worker = Worker(patience=_SECONDS_TO_WRITE + _LAYOUTS_PER_PICTURE * options.timeout)
 
     def publish(self, entry: Entry, capture: Capture) -> None:
         self.worker.add_record(lambda: self._write_record(entry, capture))
 
     @contextmanager
-    def _apart(self) -> Iterator[None]:
-        """A failure of one destination spares the others."""
+    def _noting_failure(self) -> Iterator[None]:
+        """A failure of one artifact or one destination spares the others."""
         try:
             yield
         except Exception as error:
             self.worker.failures.append(error)
 
-    def _send(self, entry: Entry, capture: Capture, files: Files) -> None:
+    def _write_record(self, entry: Entry, capture: Capture) -> None:
+        artifacts: list[Artifact] = [Record(record.encode(capture))]
+        if not entry.sent:  # these stay as they are when the findings change
+            with self._noting_failure():
+                artifacts += [Dot(graph, complete_dot(graph).encode()) for graph in capture.graphs]
+            if entry.diff is not None:
+                with self._noting_failure():
+                    artifacts.append(Markdown("diff", diff_report.to_markdown(entry.diff, entry.against).encode()))
+        with self._noting_failure():
+            artifacts.append(Markdown("report", report_markdown(capture).encode()))
+        self._send(entry, capture, artifacts)
+        if entry.warnings_drawn != capture.warnings:
+            entry.warnings_drawn = capture.warnings
+            self.worker.add_picture(entry, lambda: self._write_pictures(entry, capture))
+
+    def _write_pictures(self, entry: Entry, capture: Capture) -> None:
+        try:
+            for graph, options in zip(capture.graphs, self._options_for(capture.graphs)):
+                picture = Picture(graph, options, self._engine, findings=capture.findings)
+                self._write_picture(entry, capture, graph.name, picture)
+            if entry.diff:
+                self._write_picture(entry, capture, "diff", diff_report.picture(entry.diff, self._engine))
+                entry.diff = None  # it is drawn once, and holds both runs' graphs
+        except GraphError:
+            self.worker.drop_pictures()  # they would wait for the same engine
+            raise
+
+    def _options_for(self, graphs: Sequence[Graph]) -> list[Options]:
+        """A loss that does not pass through the chosen module is drawn whole, provided that another does."""
+        options = self._picture_options
+        has_module = [not options.module or _passes_through(graph, options.module) for graph in graphs]
+        whole = replace(options, module=None) if any(has_module) else options
+        return [options if found else whole for found in has_module]
+
+    def _write_picture(self, entry: Entry, capture: Capture, name: str, picture: Picture) -> None:
+        drawn = picture.full([kind.value for kind in _IMAGE_FORMATS])
+        artifacts: list[Artifact] = [Image(name, kind, drawn[kind.value]) for kind in _IMAGE_FORMATS]
+        try:
+            if any(sink.shows_overviews for sink in self._sinks):
+                artifacts.append(Overview(name, picture.overview()))
+        finally:  # the picture does not depend on its overview
+            self._send(entry, capture, artifacts)
+        self.worker.progress()
+
+    def _send(self, entry: Entry, capture: Capture, artifacts: Sequence[Artifact]) -> None:
         folder = ""
-        with self._apart():
-            if entry.folder is None:
-                entry.folder, self._version = runs.claim(self._folder, capture.step, self._version)
-            for name, data in files.items():
-                if not name.endswith(OVERVIEW):
-                    (entry.folder / name).write(data)
-            folder = str(entry.folder)
+        with self._noting_failure():
+            folder = str(self._write_files(entry, capture.step, artifacts))
             if not entry.sent:
                 self._say(f"the graph of step {capture.step} is in {folder}")
         entry.sent = True
         for sink in self._sinks:
-            with self._apart():
-                sink.send(capture, files, folder)
+            with self._noting_failure():
+                sink.send(capture, artifacts, folder)
 
-    def _write_record(self, entry: Entry, capture: Capture) -> None:
-        files = {record.FILE_NAME: record.encode(capture)}
-        if not entry.sent:
-            files.update((f"{graph.name}.dot", complete_dot(graph).encode()) for graph in capture.graphs)
-            if entry.diff is not None:
-                files["diff.md"] = diff_report.to_markdown(entry.diff, entry.against).encode()
-        files["report.md"] = report_markdown(capture).encode()
-        self._send(entry, capture, files)
-        if entry.drawn != capture.warnings:
-            entry.drawn = capture.warnings
-            self.worker.add_picture(entry, lambda: self._write_pictures(entry, capture))
+    def _write_files(self, entry: Entry, step: int, artifacts: Sequence[Artifact]) -> Place:
+        if entry.folder is None:
+            entry.folder, self._version = runs.claim(self._folder, step, self._version)
+        for file in files_among(artifacts):
+            (entry.folder / file.file_name).write(file.data)
+        return entry.folder
 
-    def _pictures(self, entry: Entry, capture: Capture) -> Iterator[tuple[str, Picture]]:
-        wanted = [graph for graph in capture.graphs if self._shows_module(graph)]
-        for graph in capture.graphs:  # a loss that does not pass through the module is drawn whole
-            options = replace(self._options, module=None) if wanted and graph not in wanted else self._options
-            yield graph.name, Picture(graph, options, self._engine, findings=capture.findings)
-        if entry.diff:
-            yield "diff", diff_report.picture(entry.diff, self._engine)
-            entry.diff = None
 
-    def _shows_module(self, graph: Graph) -> bool:
-        module = self._options.module
-        return not module or any(paths.within(call.path, module) for call in graph.calls)
-
-    def _write_pictures(self, entry: Entry, capture: Capture) -> None:
-        try:
-            for name, picture in self._pictures(entry, capture):
-                drawn = picture.full(["svg", "png"])
-                files = {f"{name}.{suffix}": drawn[suffix] for suffix in ("svg", "png")}
-                if any(isinstance(sink, TensorBoardSink) for sink in self._sinks):
-                    files[name + OVERVIEW] = picture.overview()
-                self._send(entry, capture, files)
-                self.worker.progress()
-        except GraphError:
-            self.worker.drop_pictures()  # they would wait for the same engine
-            raise
+def _passes_through(graph: Graph, module: str) -> bool:
+    return any(paths.within(call.path, module) for call in graph.calls)

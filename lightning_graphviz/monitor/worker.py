@@ -8,15 +8,17 @@ from ..values.errors import GraphError
 
 Job = Callable[[], None]
 
+# Each waiting job keeps a capture in memory. A record is never dropped, so past its limit training waits.
 MOST_RECORDS = 32
-MOST_PICTURES = 8
+MOST_PICTURES = 8  # the end of a run waits for each; one that is dropped can be drawn from its record
+_MOST_FAILURES = 8  # a broken disk fails every job in the same way
 
 
 class Worker:
     """Runs every waiting record before the next picture. Both queues are bounded."""
 
     def __init__(self, patience: float) -> None:
-        self.failures: deque[Exception] = deque(maxlen=8)
+        self.failures: deque[Exception] = deque(maxlen=_MOST_FAILURES)
         self._patience = patience  # for one job, in seconds
         self._records: deque[Job] = deque()
         self._pictures: dict[object, Job] = {}

@@ -9,8 +9,8 @@ from ..picture.engine import Engine
 from ..picture.options import Options
 from ..storage.files import Place
 from ..values.text import markdown, printable
+from .formats import PICTURES, Format, format_of
 from .report import finding_json
-from .save import PICTURES, suffix_of
 
 _STYLE = """
 body { font: 15px/1.5 Roboto, Helvetica, Arial, sans-serif; color: #1b1f24; background: #fff; margin: 2rem;
@@ -55,6 +55,7 @@ def to_html(diff: Diff, svg: bytes) -> str:
 
 
 def save(diff: Diff, path: str) -> None:
-    suffix = suffix_of(path, (*PICTURES, "html"))
-    files = picture(diff, Engine()).full(["svg" if suffix == "html" else suffix])
-    Place(path).write(to_html(diff, files["svg"]).encode() if suffix == "html" else files[suffix])
+    file_format = format_of(path, (*PICTURES, Format.HTML))
+    image_format = Format.SVG if file_format is Format.HTML else file_format
+    image = picture(diff, Engine()).full([image_format.value])[image_format.value]
+    Place(path).write(to_html(diff, image).encode() if file_format is Format.HTML else image)

@@ -1,101 +1,111 @@
-"""Sends a capture to the trainer's loggers: TensorBoard, Weights & Biases and MLflow.
+"""Sends a capture's artifacts to TensorBoard, Weights & Biases and MLflow.
 
-Loggers are known by their classes' names: `lightning` and `pytorch_lightning` each have their own, and
-a client library is imported only by the user who logs with it.
+A sink takes the service's own client and knows no trainer. A client library is imported only by the
+user who logs with it.
 """
 
 import tempfile
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-from ..storage.files import Place
-from ..storage.record import FILE_NAME
 from ..values.graph import Capture
-from .tensorboard.eventfile import EventFile, appendable_file
+from .artifacts import Artifact, Dot, Image, Markdown, Overview, Record, files_among
+from .formats import Format
+from .tensorboard.eventfile import EventFile
 from .tensorboard.writer import EventWriter, fenced_dot
-
-Files = dict[str, bytes]  # by file name
-OVERVIEW = ".overview.png"  # only TensorBoard's small cards need it
 
 
 class Sink(Protocol):
-    def send(self, capture: Capture, files: Files, folder: str) -> None:
-        """Called once with the record and the texts, and again with the pictures."""
+    shows_overviews: bool = False  # each costs a layout, so they are drawn only for a sink that shows them
+
+    def send(self, capture: Capture, artifacts: Sequence[Artifact], folder: str) -> None:
+        """Called with the record and the texts, then with each picture, and again when the findings change.
+
+        `folder` is where the files were written, or empty if they could not be.
+        """
 
 
-class TensorBoardSink:
-    def __init__(self, logger: Any) -> None:
-        writer = logger.experiment
-        self._events = EventWriter(EventFile(Place(str(logger.log_dir)), appendable_file(writer)))
+def _try_all(writes: Iterable[Callable[[], None]]) -> None:
+    """Raise the first failure only after every write was tried: a small one may fit where a large one did not."""
+    failures = []
+    for write in writes:
+        try:
+            write()
+        except Exception as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
 
-    def send(self, capture: Capture, files: Files, folder: str) -> None:
+
+class TensorBoardSink(Sink):
+    shows_overviews = True
+
+    def __init__(self, file: EventFile) -> None:
+        self._events = EventWriter(file)
+
+    def send(self, capture: Capture, artifacts: Sequence[Artifact], folder: str) -> None:
+        _try_all(write for artifact in artifacts for write in self._writes(capture, artifact, folder))
+
+    def _writes(self, capture: Capture, artifact: Artifact, folder: str) -> Iterator[Callable[[], None]]:
+        """One write for each event that shows the artifact."""
         events, step = self._events, capture.step
-        for name, data in files.items():
-            stem = name.partition(".")[0]
-            if name == FILE_NAME:
-                events.record(capture, data)
-            elif name.endswith(".md"):
-                events.text(stem, step, data.decode())
-            elif name.endswith(".dot"):
-                events.text(f"{stem}/dot", step, fenced_dot(data.decode(), folder and f"{folder}/{name}"))
-                events.graph(capture.graph(stem), step)
-            elif name.endswith(".png"):
-                events.image(f"{stem}/{'overview' if name.endswith(OVERVIEW) else 'picture'}", step, data)
+        match artifact:
+            case Record():
+                yield partial(events.add_capture, capture, artifact.data)
+            case Markdown():
+                yield partial(events.add_text, artifact.name, step, artifact.data.decode())
+            case Dot():
+                text = fenced_dot(artifact.data.decode(), f"{folder}/{artifact.file_name}" if folder else "")
+                yield partial(events.add_text, f"{artifact.graph.name}/dot", step, text)
+                yield partial(events.add_graph, artifact.graph, step)
+            case Image(format=Format.PNG):
+                yield partial(events.add_image, f"{artifact.name}/picture", step, artifact.data)
+            case Overview():
+                yield partial(events.add_image, f"{artifact.name}/overview", step, artifact.data)
 
 
-@contextmanager
-def _on_disk(files: Files) -> Iterator[Path]:
-    with tempfile.TemporaryDirectory(prefix="lightning-graphviz-") as folder:
-        for name, data in files.items():
-            if not name.endswith(OVERVIEW):
-                Path(folder, name).write_bytes(data)
-        yield Path(folder)
-
-
-class WandbSink:
-    def __init__(self, logger: Any) -> None:
+class WandbSink(Sink):
+    def __init__(self, run: Any) -> None:
+        """`run` is a `wandb.Run`."""
         import wandb
 
-        self._run, self._image = logger.experiment, wandb.Image
+        self._run, self._make_image = run, wandb.Image
 
-    def send(self, capture: Capture, files: Files, folder: str) -> None:
+    def send(self, capture: Capture, artifacts: Sequence[Artifact], folder: str) -> None:
         run = self._run
-        if FILE_NAME in files:
+        if any(isinstance(artifact, Record) for artifact in artifacts):
             if "graph_fingerprint" not in run.config:  # runs are grouped by their config
                 run.config.update({"graph_fingerprint": capture.fingerprint})
             run.summary["graph_warnings"] = len(capture.warnings)
-        home = Path(run.dir, "graphs", f"step={capture.step}")
-        home.mkdir(parents=True, exist_ok=True)
-        for name, data in files.items():
-            if not name.endswith(OVERVIEW):
-                (home / name).write_bytes(data)
-                run.save(str(home / name), base_path=run.dir, policy="end")
-            if name.endswith(".png") and not name.endswith(OVERVIEW):
+        copies = Path(run.dir, "graphs", f"step={capture.step}")
+        copies.mkdir(parents=True, exist_ok=True)
+        for file in files_among(artifacts):
+            path = copies / file.file_name
+            path.write_bytes(file.data)
+            run.save(str(path), base_path=run.dir, policy="end")
+            if isinstance(file, Image) and file.format is Format.PNG:
                 # Uncommitted, it joins the user's next row and leaves the run's step alone.
-                run.log({f"autograd/{name.removesuffix('.png')}": self._image(str(home / name))}, commit=False)
+                run.log({f"autograd/{file.name}": self._make_image(str(path))}, commit=False)
 
 
-class MLflowSink:
-    def __init__(self, logger: Any) -> None:
-        self._client, self._run = logger.experiment, logger.run_id
-        self._tagged = False
+class MLflowSink(Sink):
+    def __init__(self, client: Any, run_id: str) -> None:
+        """`client` is an `mlflow.MlflowClient`."""
+        self._client, self._run_id = client, run_id
+        self._has_fingerprint = False
 
-    def send(self, capture: Capture, files: Files, folder: str) -> None:
+    def send(self, capture: Capture, artifacts: Sequence[Artifact], folder: str) -> None:
+        if not self._has_fingerprint:  # a run goes by its first capture
+            self._set_tag("graph_fingerprint", capture.fingerprint)
+            self._has_fingerprint = True
+        self._set_tag("graph_warnings", str(len(capture.warnings)))
+        with tempfile.TemporaryDirectory(prefix="lightning-graphviz-") as copies:
+            for file in files_among(artifacts):
+                Path(copies, file.file_name).write_bytes(file.data)
+            self._client.log_artifacts(self._run_id, copies, f"graphs/step={capture.step}")
+
+    def _set_tag(self, name: str, value: str) -> None:
         # Synchronous, so that nothing of ours enters the queue that the user's metrics wait in.
-        if not self._tagged:
-            self._client.set_tag(self._run, "graph_fingerprint", capture.fingerprint, synchronous=True)
-            self._tagged = True
-        self._client.set_tag(self._run, "graph_warnings", str(len(capture.warnings)), synchronous=True)
-        with _on_disk(files) as copies:
-            self._client.log_artifacts(self._run, str(copies), f"graphs/step={capture.step}")
-
-
-def sinks_for(loggers: Iterable[Any]) -> list[Sink]:
-    known: dict[str, Any] = {"TensorBoardLogger": TensorBoardSink, "WandbLogger": WandbSink, "MLFlowLogger": MLflowSink}
-    found = (
-        (logger, [known[kind.__name__] for kind in type(logger).__mro__ if kind.__name__ in known])
-        for logger in loggers
-    )
-    return [sinks[0](logger) for logger, sinks in found if sinks]
+        self._client.set_tag(self._run_id, name, value, synchronous=True)

@@ -17,6 +17,7 @@ from .eventfile import EventFile
 from .graphdef import to_graphdef
 
 MOST_DOT_CHARS = 100_000  # the Text tab takes about a second for each megabyte
+_RGBA = 4  # TensorBoard's number for the colour space
 
 
 def fenced_dot(dot: str, where: str) -> str:
@@ -46,22 +47,22 @@ class EventWriter:
             value.tensor.tensor_shape.dim.add(size=len(strings))
         self._add(summary, step)
 
-    def text(self, tag: str, step: int, text: str) -> None:
+    def add_text(self, tag: str, step: int, text: str) -> None:
         self._strings(f"autograd/{tag}", step, [text.encode()], "text")
 
-    def image(self, tag: str, step: int, png: bytes) -> None:
-        width, height = struct.unpack(">II", png[16:24])
-        image = Summary.Image(width=width, height=height, colorspace=4, encoded_image_string=png)
+    def add_image(self, tag: str, step: int, png: bytes) -> None:
+        width, height = struct.unpack(">II", png[16:24])  # the first fields of a PNG's header
+        image = Summary.Image(width=width, height=height, colorspace=_RGBA, encoded_image_string=png)
         self._add(Summary(value=[Summary.Value(tag=f"autograd/{tag}", image=image)]), step)
 
-    def graph(self, graph: Graph, step: int) -> None:
+    def add_graph(self, graph: Graph, step: int) -> None:
         """Tagged, so that it stands beside the user's `log_graph`; by step, as only a tag's last is served."""
         metadata = RunMetadata()
         metadata.function_graphs.add().pre_optimization_graph.CopyFrom(to_graphdef(graph))
         tag = f"autograd/{graph.name}" + (f"/step={step}" if step else "")
         self._strings(tag, step, [metadata.SerializeToString()], "graph_run_metadata_graph", b"1")
 
-    def record(self, capture: Capture, encoded: bytes) -> None:
+    def add_capture(self, capture: Capture, encoded: bytes) -> None:
         """Each revision takes the next step: of two events at one step, a loader may serve the first."""
         self._revisions += 1
         self._strings(blobs.tag_of(capture), self._revisions, blobs.pack(capture, encoded), PLUGIN_NAME)

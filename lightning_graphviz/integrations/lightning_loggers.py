@@ -1,0 +1,55 @@
+"""A sink for each of Lightning's and Fabric's loggers that can take a capture.
+
+Loggers are known by their classes' names, as `lightning`, `pytorch_lightning` and `lightning_fabric`
+each have their own classes.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from ..outputs.artifacts import Artifact
+from ..outputs.loggers import MLflowSink, Sink, TensorBoardSink, WandbSink
+from ..outputs.tensorboard.eventfile import EventFile, appendable_file
+from ..storage.files import Place
+from ..values.errors import GraphError, explain
+from ..values.graph import Capture
+
+
+def _tensorboard_sink(logger: Any) -> Sink:
+    shared = appendable_file(logger.experiment)
+    return TensorBoardSink(EventFile(Place(str(logger.log_dir)), shared))
+
+
+_SINK_MAKERS: dict[str, Callable[[Any], Sink]] = {
+    "TensorBoardLogger": _tensorboard_sink,
+    "WandbLogger": lambda logger: WandbSink(logger.experiment),
+    "MLFlowLogger": lambda logger: MLflowSink(logger.experiment, logger.run_id),
+}
+
+
+class _UnavailableSink(Sink):
+    """Stands in for a sink that could not be made. It fails once, and is reported as any failed write is."""
+
+    def __init__(self, problem: str) -> None:
+        self._problem = problem
+        self._reported = False
+
+    def send(self, capture: Capture, artifacts: Sequence[Artifact], folder: str) -> None:
+        if not self._reported:
+            self._reported = True
+            raise GraphError(self._problem)
+
+
+def _sink_for(logger: object) -> Sink | None:
+    for kind in type(logger).__mro__:
+        if make_sink := _SINK_MAKERS.get(kind.__name__):
+            try:
+                return make_sink(logger)
+            except Exception as error:
+                return _UnavailableSink(f"no graph can be sent to the {type(logger).__name__}: {explain(error)}")
+    return None
+
+
+def sinks_for(loggers: Iterable[object]) -> list[Sink]:
+    """Call it on the training thread: a logger starts its run when it is first asked for it."""
+    return [sink for logger in loggers if (sink := _sink_for(logger))]
