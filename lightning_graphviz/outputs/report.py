@@ -5,10 +5,11 @@ from typing import NamedTuple
 
 from ..values import paths
 from ..values.base import numel
-from ..values.graph import Capture, Finding, Graph, Parameter
+from ..values.graph import Capture, Finding, Graph, Model, Parameter
 from ..values.text import listing, markdown, params_text, plural
 
-_MOST_ROWS = 40
+_MOST_ROWS = 40  # about a screenful
+_MOST_MODULES = 8  # named in one row, so that the table stays narrow
 
 
 class Row(NamedTuple):
@@ -20,26 +21,45 @@ class Row(NamedTuple):
     optimizers: str
 
 
+class _Training(NamedTuple):
+    """A row's last two cells."""
+
+    losses: str
+    optimizers: str
+
+
 def _reaches(graph: Graph) -> set[str]:
-    hidden = {path for node in graph.nodes for path in node.hides}
-    behind = (p.name for p in graph.model.parameters if p.trainable and not hidden.isdisjoint(paths.lineage(p.name)))
-    return {node.name for node in graph.nodes if node.kind == "parameter"}.union(behind if hidden else ())
+    """The parameters in the graph, and the trainable ones of modules that ran inside an opaque op."""
+    reached = {node.name for node in graph.nodes if node.kind == "parameter"}
+    if hidden := {path for node in graph.nodes for path in node.hides}:
+        trainable = (parameter.name for parameter in graph.model.parameters if parameter.trainable)
+        reached.update(name for name in trainable if not hidden.isdisjoint(paths.lineage(name)))
+    return reached
 
 
-def _groups(capture: Capture) -> dict[tuple[str, str], list[Parameter]]:
-    """The parameters, by the losses that reach them and the optimizers that hold them."""
+def _training_of(parameter: Parameter, losses: list[str], model: Model) -> _Training:
+    reached_by = ", ".join(losses) or ("none" if parameter.trainable else "frozen")
+    if model.optimizers is None:
+        return _Training(reached_by, "unknown" if losses or parameter.trainable else "none")
+    holders = ", ".join(model.optimizers[index] for index in parameter.optimizers)
+    if holders and not losses:  # an optimizer passes over a parameter that has no gradient
+        return _Training(reached_by, f"none (held by {holders})")
+    return _Training(reached_by, holders or "none")
+
+
+def _groups(capture: Capture) -> dict[_Training, list[Parameter]]:
+    """The parameters, by the losses that reach them and the optimizers that update them."""
     model = capture.model
     reached_by: dict[str, list[str]] = {}
     for graph in capture.graphs:
         for name in _reaches(graph):
             reached_by.setdefault(name, []).append(graph.name)
     measured = any(parameter.gradient is not None for parameter in model.parameters)
-    groups: dict[tuple[str, str], list[Parameter]] = {}
-    for p in model.parameters:
+    groups: dict[_Training, list[Parameter]] = {}
+    for parameter in model.parameters:
         # Compiled code is linked also to parameters that it sends no gradient.
-        losses = "" if measured and p.gradient is None else ", ".join(reached_by.get(p.name, ()))
-        held = "unknown" if model.optimizers is None else ", ".join(model.optimizers[i] for i in p.optimizers)
-        groups.setdefault((losses or ("none" if p.trainable else "frozen"), held or "none"), []).append(p)
+        losses = [] if measured and parameter.gradient is None else reached_by.get(parameter.name, [])
+        groups.setdefault(_training_of(parameter, losses, model), []).append(parameter)
     return groups
 
 
@@ -48,9 +68,10 @@ def training_table(capture: Capture) -> list[Row]:
     groups = _groups(capture)
     index = paths.Index(p.name for p in capture.model.parameters)
     rows = []
-    for (losses, held), members in islice(groups.items(), _MOST_ROWS):
-        modules = paths.summary(index.cover([p.name for p in members]), 8)
-        rows.append(Row(modules, params_text(sum(numel(p.shape) for p in members)), losses, held))
+    for training, members in islice(groups.items(), _MOST_ROWS):
+        modules = paths.summary(index.cover([p.name for p in members]), _MOST_MODULES)
+        size = params_text(sum(numel(p.shape) for p in members))
+        rows.append(Row(modules, size, training.losses, training.optimizers))
     if len(groups) > _MOST_ROWS:
         rows.append(Row(f"{len(groups) - _MOST_ROWS} more rows", "", "", ""))
     return rows
