@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from ..values import paths
 from ..values.errors import GraphError
-from ..values.graph import Graph, Node
+from ..values.graph import Graph, Model, Node
 from ..values.inferred_modules import weights
 from .marks import Marks
 
@@ -19,16 +19,17 @@ def _refuse(graph: Graph, module: str) -> GraphError:
     return GraphError(f"there is no module {module!r}" + (f"; try {', '.join(close)}" if close else ""))
 
 
-def focus(graph: Graph, marks: Marks, module: str) -> tuple[Graph, Marks]:
-    """The module's ops and weights, with a stub for each tensor that enters or leaves."""
-    leaf_of = weights(graph)
-    inside = [paths.within(call.path, module) for call in graph.calls]
+def _kept_nodes(graph: Graph, inside: list[bool], leaf_of: dict[int, int]) -> set[int]:
+    """The ops of the calls that are `inside`, and the weights that they take."""
     kept = {i for i, node in enumerate(graph.nodes) if node.kind == "op" and inside[node.call] and i not in leaf_of}
-    if not kept:
-        raise _refuse(graph, module)
     for index in reversed(range(len(graph.nodes))):
         if index in kept:
             kept.update(source for source in graph.nodes[index].inputs if source in leaf_of)
+    return kept
+
+
+def _copy_nodes(graph: Graph, kept: set[int]) -> tuple[list[Node], dict[int, int]]:
+    """The kept nodes with a stub for each input from outside, and the new index of each."""
     nodes: list[Node] = []
     moved: dict[int, int] = {}
     for index in sorted(kept):
@@ -39,11 +40,28 @@ def focus(graph: Graph, marks: Marks, module: str) -> tuple[Graph, Marks]:
                 nodes.append(Node("input", "input", shapes=graph.nodes[source].shapes[:1]))
         moved[index] = len(nodes)
         nodes.append(replace(node, inputs=tuple(None if s is None else moved[s] for s in node.inputs)))
+    return nodes, moved
+
+
+def _model_within(model: Model, module: str) -> Model:
+    owned = (p for p in model.parameters if any(paths.within(name, module) for name in (p.name, *p.aliases)))
+    return replace(model, parameters=tuple(owned))
+
+
+def focus(graph: Graph, marks: Marks, module: str) -> tuple[Graph, Marks]:
+    """The module's ops and weights, with a stub for each tensor that enters or leaves."""
+    leaf_of = weights(graph)
+    inside = [paths.within(call.path, module) for call in graph.calls]
+    kept = _kept_nodes(graph, inside, leaf_of)
+    if not kept:
+        raise _refuse(graph, module)
+    nodes, moved = _copy_nodes(graph, kept)
     for index, consumers in enumerate(graph.consumers()):
         if index in kept and index not in leaf_of and not kept.issuperset(consumers):
             nodes.append(Node("output", "output", (moved[index],), shapes=graph.nodes[index].shapes[:1]))
     # What lies above the module becomes the root.
     calls = tuple(call if inside[call.parent] else replace(call, parent=0) for call in graph.calls)
-    owned = tuple(p for p in graph.model.parameters if any(paths.within(n, module) for n in (p.name, *p.aliases)))
-    part = replace(graph, nodes=tuple(nodes), calls=calls, model=replace(graph.model, parameters=owned))
+    # These two go by node index, and the nodes are numbered anew.
+    measured = graph.measured and replace(graph.measured, flow=(), optimized_leaves=())
+    part = replace(graph, nodes=tuple(nodes), calls=calls, model=_model_within(graph.model, module), measured=measured)
     return part, Marks({moved[i]: mark for i, mark in marks.nodes.items() if i in kept}, marks.paths)
