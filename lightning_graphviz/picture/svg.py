@@ -16,6 +16,11 @@ def svg_size(svg: bytes) -> tuple[float, float]:
     return float(match[1]) * 4 / 3, float(match[2]) * 4 / 3
 
 
+def inline_svg(svg: bytes) -> str:
+    """Without the XML prolog, to stand inside an HTML page."""
+    return svg[svg.index(b"<svg") :].decode()
+
+
 def centre_text(svg: bytes) -> bytes:
     """Graphviz fixes where each line starts, so in a viewer's wider font it would run out of its box."""
 

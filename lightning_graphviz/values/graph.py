@@ -228,3 +228,8 @@ class Capture(Value, frozen=True, dict=True):
         if len(self.graphs) > 1:
             return None
         return draw(self.graphs[0], ["svg"], findings=self.findings)["svg"].decode()
+
+    def _repr_html_(self) -> str:
+        from ..outputs.notebook import capture_html
+
+        return capture_html(self)
