@@ -107,6 +107,7 @@ def _progress(done: int, total: int) -> None:
 
 def _runs(args: argparse.Namespace) -> int:
     from .compare.sweep import sweep
+    from .outputs.diff_report import group_json
 
     groups, damaged = sweep(args.logdir, _progress)
     for name, reason in damaged.items():
@@ -114,7 +115,7 @@ def _runs(args: argparse.Namespace) -> int:
     if not groups:
         raise GraphError(f"no run in {args.logdir} could be read")
     if args.json:
-        print(json.dumps({"groups": [group.to_json() for group in groups], "damaged": damaged}, indent=2))
+        print(json.dumps({"groups": [group_json(group) for group in groups], "damaged": damaged}, indent=2))
     for group in [] if args.json else groups:
         warned = f", {plural(group.warnings, 'warning')}" if group.warnings else ""
         _print(f"{group.fingerprint}  {plural(len(group.runs), 'run')}{warned}: {listing(group.runs, 12)}", "bold")

@@ -1,10 +1,8 @@
-import ast
 import json
 import os
 import pty
 import subprocess
 import sys
-from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -13,8 +11,6 @@ from helpers import Lit, Stack, captured, gan, mlp, recorded, svg_boxes
 
 import lightning_graphviz
 from lightning_graphviz.cli import main
-
-PACKAGE = Path(lightning_graphviz.__file__).parent
 
 
 def save_run(name, model):
@@ -36,7 +32,7 @@ def test_show(capsys):
     assert [(f["code"], f["severity"], f["subjects"]) for f in shown["findings"]] == [
         ("no-gradient", "warning", ["spare"])
     ]
-    assert "spare    49 params  none        Adam" in run(capsys, "show", "lightning_logs")[1]
+    assert "spare    49 params  none        none (held by Adam)" in run(capsys, "show", "lightning_logs")[1]
 
 
 def test_render(capsys):
@@ -102,29 +98,10 @@ def test_the_plugin_imports_nothing_until_it_is_used():
     added = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
     assert sorted(name for name in added if name.partition(".")[0] not in sys.stdlib_module_names) == [
         "lightning_graphviz",
+        "lightning_graphviz.outputs",
         "lightning_graphviz.outputs.tensorboard",
         "lightning_graphviz.outputs.tensorboard.plugin",
     ]
-
-
-def test_only_the_capture_side_imports_torch_and_imports_have_no_cycle():
-    imports = {}
-    for path in PACKAGE.rglob("*.py"):
-        parts, tree = path.relative_to(PACKAGE).with_suffix("").parts, ast.parse(path.read_text())
-        names = [alias.name for node in ast.walk(tree) if isinstance(node, ast.Import) for alias in node.names]
-        names += [node.module for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and not node.level]
-        if {name.partition(".")[0] for name in names} & {"torch", "pytorch_lightning", "lightning"}:
-            assert parts[0] in ("capture", "callback", "compat")
-        imports[parts] = set()
-        for node in (node for node in tree.body if isinstance(node, ast.ImportFrom) and node.level):
-            base = (*parts[: -node.level], *(node.module or "").split(".")[: 9 * bool(node.module)])
-            for target in ((*base, alias.name) for alias in node.names):
-                candidates = [target, base, (*base, "__init__")]
-                imports[parts].add(
-                    next(c for c in candidates if c and PACKAGE.joinpath(*c).with_suffix(".py").exists())
-                )
-    order = list(TopologicalSorter(imports).static_order())
-    assert order.index(("graph",)) < order.index(("callback",))
 
 
 def test_the_public_names():

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from ..outputs import diff_report
 from ..storage.files import Place
 from ..storage.load import read_file
 from ..storage.runs import find_runs
@@ -19,10 +18,6 @@ class Group:
     runs: list[str] = field(default_factory=list)
     warnings: int = 0  # the most that one of its runs has
     diff: Diff | None = None  # from the largest group
-
-    def to_json(self) -> dict[str, object]:
-        changes = None if self.diff is None else diff_report.to_json(self.diff)
-        return {"fingerprint": self.fingerprint, "runs": self.runs, "warnings": self.warnings, "diff": changes}
 
 
 def sweep(logdir: str, progress: Callable[[int, int], None]) -> tuple[list[Group], dict[str, str]]:

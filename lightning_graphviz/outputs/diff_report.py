@@ -3,10 +3,12 @@
 import html
 
 from ..compare import Diff
+from ..compare.sweep import Group
 from ..compare.union import Union
 from ..picture import Picture
 from ..picture.engine import Engine
 from ..picture.options import Options
+from ..picture.svg import inline_svg
 from ..storage.files import Place
 from ..values.text import markdown, printable
 from .formats import PICTURES, Format, format_of
@@ -35,6 +37,12 @@ def to_json(diff: Diff) -> dict[str, object]:
     }
 
 
+def group_json(group: Group) -> dict[str, object]:
+    """Runs that share a graph, with what sets them apart from the largest group."""
+    changes = None if group.diff is None else to_json(group.diff)
+    return {"fingerprint": group.fingerprint, "runs": group.runs, "warnings": group.warnings, "diff": changes}
+
+
 def to_markdown(diff: Diff, against: str) -> str:
     lines = [f"- {markdown(text)}" for _, text in diff.lines()]
     return "\n".join([f"# Compared with {markdown(against)}", "", diff.headline, "", *lines, ""])
@@ -47,10 +55,9 @@ def picture(diff: Diff, engine: Engine, union: Union | None = None) -> Picture:
 
 def to_html(diff: Diff, svg: bytes) -> str:
     items = "".join(f"<li><b>{kind}</b> {html.escape(printable(text))}</li>" for kind, text in diff.lines())
-    figure = svg[svg.index(b"<svg") :].decode()
     return (
         f'<!doctype html><html lang="en"><meta charset="utf-8"><title>What changed</title><style>{_STYLE}</style>'
-        f"<section><h1>{diff.headline}</h1><ul>{items}</ul></section><figure>{figure}</figure></html>\n"
+        f"<section><h1>{diff.headline}</h1><ul>{items}</ul></section><figure>{inline_svg(svg)}</figure></html>\n"
     )
 
 

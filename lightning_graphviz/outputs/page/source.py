@@ -9,7 +9,7 @@ from ...storage.files import Place
 from ...storage.load import load, read_file
 from ...storage.runs import find_runs
 from ...values.graph import Capture
-from ..tensorboard.blobs import Header, header_of
+from ..header import Header, header_of
 
 
 @dataclass(frozen=True)

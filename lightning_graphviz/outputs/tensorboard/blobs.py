@@ -8,19 +8,10 @@ import msgspec
 from ...storage import record
 from ...values.errors import GraphError
 from ...values.graph import Capture
+from ..header import Header, header_of
 
-
-class Header(msgspec.Struct, frozen=True):
-    """All that the list of runs needs."""
-
-    fingerprint: str
-    step: int
-    losses: tuple[str, ...]
-    warnings: int
-
-
-def header_of(capture: Capture) -> Header:
-    return Header(capture.fingerprint, capture.step, tuple(g.name for g in capture.graphs), len(capture.warnings))
+_GZIP_LEVEL = 3  # quick, and a record repeats itself so much that it still packs well
+_GZIP_FRAMING = 31  # zlib's `wbits` for a gzip stream
 
 
 def tag_of(capture: Capture) -> str:
@@ -29,7 +20,7 @@ def tag_of(capture: Capture) -> str:
 
 
 def pack(capture: Capture, encoded: bytes) -> list[bytes]:
-    return [msgspec.json.encode(header_of(capture)), gzip.compress(encoded, 3, mtime=0)]
+    return [msgspec.json.encode(header_of(capture)), gzip.compress(encoded, _GZIP_LEVEL, mtime=0)]
 
 
 def unpack_header(blob: bytes) -> Header:
@@ -41,7 +32,7 @@ def unpack_header(blob: bytes) -> Header:
 
 def unpack_capture(blob: bytes) -> Capture:
     try:
-        data = zlib.decompressobj(wbits=31).decompress(blob, record.MOST_BYTES)
+        data = zlib.decompressobj(wbits=_GZIP_FRAMING).decompress(blob, record.MOST_BYTES)
     except zlib.error as error:
         raise GraphError(f"the record is damaged ({error})") from None
     return record.decode(data)

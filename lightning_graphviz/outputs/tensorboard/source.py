@@ -8,8 +8,11 @@ from tensorboard.data.provider import RunTagFilter
 
 from ...values.errors import GraphError
 from ...values.graph import Capture
+from ..header import Header
 from ..page.source import Stored
 from . import PLUGIN_NAME, blobs
+
+_HEADER_BLOB, _RECORD_BLOB = 0, 1  # as `blobs.pack` orders them
 
 
 class EventSource:
@@ -39,12 +42,12 @@ class EventSource:
         ]
 
     def _blob(self, context: Any, datum: Any, index: int) -> bytes:
-        if len(datum.values) < 2:
+        if len(datum.values) <= _RECORD_BLOB:
             raise GraphError("the record is damaged (a part of it is missing)")
         return bytes(self._provider.read_blob(context, blob_key=datum.values[index].blob_key))
 
-    def _header(self, context: Any, datum: Any) -> blobs.Header:
-        return blobs.unpack_header(self._blob(context, datum, 0))
+    def _header(self, context: Any, datum: Any) -> Header:
+        return blobs.unpack_header(self._blob(context, datum, _HEADER_BLOB))
 
     def _capture(self, context: Any, datum: Any) -> Capture:
-        return blobs.unpack_capture(self._blob(context, datum, 1))
+        return blobs.unpack_capture(self._blob(context, datum, _RECORD_BLOB))
