@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from .changes import Spot
 from .match import Match
@@ -16,6 +17,13 @@ class Region:
     rewired: list[int] = field(default_factory=list)  # old nodes whose partners take other inputs
 
 
+class Rewiring(NamedTuple):
+    """How the inputs of a matched op differ."""
+
+    lost: list[int]  # old nodes
+    gained: list[int]  # new nodes
+
+
 class Pair:
     """Two graphs that stand for the same loss, matched."""
 
@@ -27,12 +35,12 @@ class Pair:
         self.is_isomorphic = same = match.is_isomorphic
         self.removed = [] if same else [index for index in old.labels if index not in self.pairs]
         self.added = [] if same else [index for index in new.labels if index not in self.back]
-        self.rewired: dict[int, tuple[list[int], list[int]]] = {}  # the old inputs lost, and the new ones gained
+        self.rewired: dict[int, Rewiring] = {}  # by old node
         for a, b in () if same else self.pairs.items():
             was = [(self.pairs.get(source, -1 - source), slot, at) for source, slot, at in old.edges[a]]
             if was != new.edges[b] and (before := Counter(was)) != (after := Counter(new.edges[b])):
                 lost = [self.back.get(source, -1 - source) for source, _, _ in before - after]
-                self.rewired[a] = lost, [source for source, _, _ in after - before]
+                self.rewired[a] = Rewiring(lost, [source for source, _, _ in after - before])
 
     def old_path(self, index: int) -> str:
         """In the new model's names, where it has any."""

@@ -60,7 +60,8 @@ def _detach(pair: Pair, region: Region) -> Words | None:
     if any(len(old.core.wires[a]) != len(new.core.wires[b]) for a, b in pairs):
         return None
     side, state = (new, "no longer") if gain > 0 else (old, "now")
-    sources = listing(side.title(source) for a, _ in pairs for source in pair.rewired[a][gain > 0])
+    inputs = (pair.rewired[a].gained if gain > 0 else pair.rewired[a].lost for a in region.rewired)
+    sources = listing(side.title(source) for changed in inputs for source in changed)
     return "rewired", f"the input of {listing(map(old.title, region.rewired))} from {sources} is {state} detached"
 
 

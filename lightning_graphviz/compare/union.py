@@ -9,6 +9,20 @@ from .changes import Spot
 from .pair import Pair
 
 
+def _in_drawing_order(pair: Pair) -> list[Spot]:
+    """Leaves first, then the new nodes as they ran. A removed node follows the last matched one before it."""
+    order: dict[Spot, tuple[bool, int, int]] = {
+        Spot(pair.number, "new", b): (label != "leaf", b, -1) for b, label in pair.new.labels.items()
+    }
+    removed, after = set(pair.removed), -1
+    for a, label in pair.old.labels.items():
+        if a in removed:
+            order[Spot(pair.number, "old", a)] = (label != "leaf", after, a)
+        elif label != "leaf":
+            after = pair.pairs.get(a, after)
+    return sorted(order, key=order.__getitem__)
+
+
 class Union:
     """The new graphs' cores, with what was removed put back where it was."""
 
@@ -44,16 +58,7 @@ class Union:
 
     def _add(self, pair: Pair) -> None:
         old, new = pair.old, pair.new
-        order: dict[Spot, tuple[bool, int, int]] = {
-            Spot(pair.number, "new", b): (label != "leaf", b, -1) for b, label in new.labels.items()
-        }
-        removed, after = set(pair.removed), -1
-        for a, label in old.labels.items():
-            if a in removed:
-                order[Spot(pair.number, "old", a)] = (label != "leaf", after, a)
-            elif label != "leaf":
-                after = pair.pairs.get(a, after)
-        spots = sorted(order, key=order.__getitem__)
+        spots = _in_drawing_order(pair)
         self.index.update((spot, len(self._nodes) + offset) for offset, spot in enumerate(spots))
         self.index.update(
             (Spot(pair.number, "old", a), self.index[Spot(pair.number, "new", b)]) for a, b in pair.pairs.items()
@@ -69,9 +74,9 @@ class Union:
                 self.marks.nodes[here] = Mark("removed" if spot.side == "old" else "added", word)
                 self.marks.edges.update(((source, here), word) for source in inputs if source is not None)
             elif rewired := pair.rewired.get(pair.back.get(spot.node, -1)):
-                lost = [self.index[Spot(pair.number, "old", a)] for a in rewired[0]]
+                lost = [self.index[Spot(pair.number, "old", a)] for a in rewired.lost]
                 self.marks.edges.update(((source, here), "removed") for source in lost)
-                self.marks.edges.update(((self.index[spot._replace(node=b)], here), "added") for b in rewired[1])
+                self.marks.edges.update(((self.index[spot._replace(node=b)], here), "added") for b in rewired.gained)
                 inputs += lost
             earlier = tuple(None if source is None or source >= here else source for source in inputs)
             name = pair.title if node.kind == "output" and not node.name else node.name

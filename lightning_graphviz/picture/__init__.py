@@ -18,7 +18,10 @@ from .svg import centre_text, svg_size
 from .view import make_view
 
 _OVERVIEW = Budget(boxes=12, width=480, height=1000)  # shown on a 350 px card
-_BITMAP_LIMIT = 32767
+_BITMAP_LIMIT = 32767  # pixels on a side; Graphviz shrinks a larger bitmap
+# The share of its boxes that a picture keeps when it came out too large. The bounds make sure of progress,
+# and keep one wide row from folding all else away.
+_LEAST_KEPT, _MOST_KEPT = 0.6, 0.9
 
 
 class Drawn(NamedTuple):
@@ -66,7 +69,7 @@ class Picture:
 
     def _complete(self, formats: Sequence[str]) -> dict[str, bytes]:
         files = self._engine.render(
-            complete_dot(self.outline.graph, page=False), list({"svg": 0, **dict.fromkeys(formats)})
+            complete_dot(self.outline.graph, page=False), list(dict.fromkeys(["svg", *formats]))
         )
         if "png" in formats and (side := max(svg_size(files["svg"]))) > _BITMAP_LIMIT:
             raise GraphError(f"the complete graph is {side:,.0f} px long, too much for a PNG; use SVG, or one module")
@@ -83,7 +86,7 @@ class Picture:
             room = min(budget.width / (width + 2), budget.height / (height + 2))
             if room >= 1 or len(view.boxes) == 1:
                 return Drawn({**files, "svg": centre_text(files["svg"]), "dot": dot.encode()}, folding)
-            budget = budget._replace(boxes=int(len(view.boxes) * min(0.9, max(0.6, room))))
+            budget = budget._replace(boxes=int(len(view.boxes) * min(_MOST_KEPT, max(_LEAST_KEPT, room))))
 
 
 def draw(graph: Graph, formats: Sequence[str], findings: Iterable[Finding] = ()) -> dict[str, bytes]:

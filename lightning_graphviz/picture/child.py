@@ -1,4 +1,4 @@
-"""The child process of `engine.py`, run as a script: PARENT SECONDS FOLDER ENGINE PLACE FORMAT...
+"""The child process of `engine.py`, run as a script: PARENT SECONDS FOLDER ENGINE LOCATION FORMAT...
 
 It ties its life to its parent's and to a time limit, then becomes `dot` or calls pygraphviz's Graphviz.
 """
@@ -44,9 +44,9 @@ def run_wheel(site: str, formats: list[str]) -> None:
 
 
 if __name__ == "__main__":
-    parent, seconds, folder, engine, place, *formats = sys.argv[1:]
+    parent, seconds, folder, engine, location, *formats = sys.argv[1:]
     tie_down(int(parent), int(seconds))
     os.chdir(folder)
     if engine == "dot":
-        os.execv(place, [place, "in.dot", *(flag for f in formats for flag in (f"-T{f}", f"-oout.{f}"))])
-    run_wheel(place, formats)
+        os.execv(location, [location, "in.dot", *(flag for f in formats for flag in (f"-T{f}", f"-oout.{f}"))])
+    run_wheel(location, formats)

@@ -1,6 +1,6 @@
 """A view as DOT."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 
 from ..values.text import clip
 from .palette import MARKS, MUTED, Paint, Painter
@@ -53,23 +53,27 @@ class _Writer:
         self.view, self.overview, self.painter = view, overview, Painter(view, color)
         self.subtitle = view.subtitle + _COLOURED_BY.get(color, "")
 
-    def box(self, box: Box) -> str:
-        labels, paint = box.labels, self.painter.paint(box)
-        marks = box.part.marks[0]
-        small = paint.text if paint.text == "#FFFFFF" or self.painter.note(box) else MUTED
+    def _box_rows(self, box: Box, paint: Paint) -> list[str]:
+        labels, note = box.labels, self.painter.note(box)
         if self.overview:
-            name, kind = labels.title
-            rows = [_text(clip(kind, 26), 13, paint.text, bold=True)]
-            lines = [clip(name or labels.contents, 26), labels.untrained, "ops hidden" if labels.hiding else ""]
+            rows = [_text(clip(labels.title.kind, 26), 13, paint.text, bold=True)]
+            name = clip(labels.title.name or labels.contents, 26)
+            lines = [name, labels.untrained, "ops hidden" if labels.hiding else ""]
         else:
             rows = [_text(_heading(box, 36), 11, paint.text, bold=True)]
             figures = _joined(clip(labels.shape, 40), labels.size, labels.untrained)
-            lines = [clip(labels.contents, 44), figures, labels.hiding, self.painter.note(box)]
+            lines = [clip(labels.contents, 44), figures, labels.hiding, note]
         size = 12 if self.overview else 10
-        rows += [_text(line, size, small) for line in lines if line]
-        for mark in marks[:2]:
-            colour = small if small == "#FFFFFF" else MARKS[mark.kind].line
+        is_dark = paint.text == "#FFFFFF"
+        rows += [_text(line, size, paint.text if is_dark or note else MUTED) for line in filter(None, lines)]
+        for mark in box.part.marks.found[:2]:  # more would crowd the box
+            colour = paint.text if is_dark else MARKS[mark.kind].line
             rows.append(_text(clip(f"{_SIGNS[mark.kind]} {mark.text}", 40), size, colour, bold=True))
+        return rows
+
+    def box(self, box: Box) -> str:
+        paint, marks = self.painter.paint(box), box.part.marks.found
+        rows = self._box_rows(box, paint)
         line = MARKS["warning"].line if marks and marks[0].kind == "warning" else paint.line
         return (
             f'"{box.part.id}" [id="{box.part.id}" label=<{_table(rows)}> tooltip={_details(box)} '
@@ -109,6 +113,37 @@ def _swatch(paint: Paint) -> str:
     )
 
 
+def _nested_boxes(writer: _Writer, frames: list[Box]) -> Iterator[str]:
+    """Each box, inside the clusters of its frames. A part's id is its path from the root."""
+    around: list[str] = []
+    for box in sorted(writer.view.boxes + frames, key=lambda box: [int(step) for step in box.part.id.split("-")[1:]]):
+        while around and not box.part.id.startswith(around[-1]):
+            around.pop()
+            yield "}"
+        if box in frames:
+            yield writer.frame(box, len(around))
+            around.append(box.part.id + "-")
+        else:
+            yield writer.box(box)
+    yield from ["}"] * len(around)
+
+
+def _arrows(view: View) -> Iterator[str]:
+    order = {box.part.id: position for position, box in enumerate(view.boxes)}
+    for source, target, kind in view.edges:
+        style = f'id="{source}_{target}_{kind}" {_EDGES[kind]}'
+        if kind == "carried" and order[source] > order[target]:  # laid out forwards, drawn backwards
+            source, target, style = target, source, f"{style} dir=back weight=0"
+        yield f'"{source}" -> "{target}" [{style}]'
+
+
+def _idle_columns(view: View) -> Iterator[str]:
+    """Idle modules have no edges, so invisible ones stack them. In a row they would widen the picture."""
+    for above, below in zip(view.boxes, view.boxes[1:]):
+        if not above.part.nodes and not below.part.nodes and above.part.parent is below.part.parent:
+            yield f'"{above.part.id}" -> "{below.part.id}" [style=invis]'
+
+
 def to_dot(view: View, color: str = "kind", *, overview: bool = False, framed: Collection[Part] = ()) -> str:
     """An open span has no frame, as it is no part of the model, unless it is in `framed`."""
     writer = _Writer(view, color, overview)
@@ -119,24 +154,4 @@ def to_dot(view: View, color: str = "kind", *, overview: bool = False, framed: C
         'edge [color="#6A737D" arrowsize=0.6 tooltip=" "]',
     ]
     frames = [frame for frame in view.frames if frame.part.kind != "span" or frame.part in framed]
-    around: list[str] = []
-    for box in sorted(view.boxes + frames, key=lambda box: [int(step) for step in box.part.id.split("-")[1:]]):
-        while around and not box.part.id.startswith(around[-1]):
-            around.pop()
-            lines.append("}")
-        if box in frames:
-            lines.append(writer.frame(box, len(around)))
-            around.append(box.part.id + "-")
-        else:
-            lines.append(writer.box(box))
-    lines += ["}"] * len(around)
-    order = {box.part.id: position for position, box in enumerate(view.boxes)}
-    for source, target, kind in view.edges:
-        style = f'id="{source}_{target}_{kind}" {_EDGES[kind]}'
-        if kind == "carried" and order[source] > order[target]:  # laid out forwards, drawn backwards
-            source, target, style = target, source, f"{style} dir=back weight=0"
-        lines.append(f'"{source}" -> "{target}" [{style}]')
-    for above, below in zip(view.boxes, view.boxes[1:]):  # idle modules stand in a column
-        if not above.part.nodes and not below.part.nodes and above.part.parent is below.part.parent:
-            lines.append(f'"{above.part.id}" -> "{below.part.id}" [style=invis]')
-    return "\n".join([*lines, "}\n"])
+    return "\n".join([*lines, *_nested_boxes(writer, frames), *_arrows(view), *_idle_columns(view), "}\n"])

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from ..values.errors import GraphError
 
@@ -21,6 +22,13 @@ _INSTALL = (
 )
 _ENDINGS = {"svg": b"</svg>", "png": b"IEND", "pdf": b"%%EOF"}
 _FONT_FOLDERS = ["/usr/share/fonts", "/usr/local/share/fonts", "/System/Library/Fonts", "~/.fonts"]
+
+
+class _Graphviz(NamedTuple):
+    """One installed copy."""
+
+    name: Literal["dot", "pygraphviz"]
+    location: str  # of the program, or of the folder that holds the package
 
 
 def _package_folder(name: str) -> Path | None:
@@ -57,33 +65,38 @@ class Engine:
     def __init__(self, timeout: float = 60) -> None:
         self._timeout = timeout
         dot, wheel = shutil.which("dot"), _package_folder("pygraphviz")
-        self._choices = [("dot", os.path.abspath(dot))] if dot else []
-        self._choices += [("pygraphviz", str(wheel.parent))] if wheel else []
+        self._choices = [_Graphviz("dot", os.path.abspath(dot))] if dot else []
+        self._choices += [_Graphviz("pygraphviz", str(wheel.parent))] if wheel else []
 
     def render(self, dot: str, formats: Sequence[str]) -> dict[str, bytes]:
         """Lay out once and render each format."""
         problems = []
         for choice in self._choices:
             try:
-                rendered = self._run(*choice, dot, formats)
+                rendered = self._run(choice, dot, formats)
             except GraphError as error:
-                problems.append(f"{choice[0]} {error}")
+                problems.append(f"{choice.name} {error}")
             else:
                 self._choices = sorted(self._choices, key=choice.__ne__)  # never wait twice for a bad one
                 return rendered
         raise GraphError(f"no picture could be drawn: {'; '.join(problems) or 'Graphviz was not found'}. {_INSTALL}")
 
-    def _run(self, engine: str, place: str, dot: str, formats: Sequence[str]) -> dict[str, bytes]:
+    def _command(self, graphviz: _Graphviz, folder: str, formats: Sequence[str]) -> list[str]:
+        if sys.platform == "win32" and graphviz.name == "dot":  # Windows has no `exec`
+            flags = (flag for suffix in formats for flag in (f"-T{suffix}", f"-o{folder}/out.{suffix}"))
+            return [graphviz.location, f"{folder}/in.dot", *flags]
+        script = [sys.executable, "-I", "-S", str(Path(__file__).with_name("child.py"))]
+        seconds = math.ceil(self._timeout) + 1  # the child's own limit comes after ours, in case we are gone
+        return [*script, str(os.getpid()), str(seconds), folder, graphviz.name, graphviz.location, *formats]
+
+    def _run(self, graphviz: _Graphviz, dot: str, formats: Sequence[str]) -> dict[str, bytes]:
         # Files, not pipes, and no closing of descriptors, which takes a pipe: a DataLoader worker that is
         # forked meanwhile would inherit the pipe and hold it open.
         with tempfile.TemporaryDirectory(prefix="lightning-graphviz-") as name:
             folder = Path(name)
             (folder / "in.dot").write_bytes(dot.encode())
             (folder / "fonts.conf").write_bytes(os.fsencode(_font_config()))
-            script = [sys.executable, "-I", "-S", str(Path(__file__).with_name("child.py"))]
-            command = [*script, str(os.getpid()), str(math.ceil(self._timeout) + 1), name, engine, place, *formats]
-            if sys.platform == "win32" and engine == "dot":  # Windows has no `exec`
-                command = [place, f"{name}/in.dot", *(a for f in formats for a in (f"-T{f}", f"-o{name}/out.{f}"))]
+            command = self._command(graphviz, name, formats)
             with open(folder / "log", "wb") as log:
                 env = {**os.environ, "FONTCONFIG_FILE": str(folder / "fonts.conf")}
                 process = subprocess.Popen(

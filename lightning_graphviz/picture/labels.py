@@ -4,6 +4,7 @@ import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from ..values import paths
 from ..values.base import numel
@@ -13,6 +14,18 @@ from ..values.ops import LAYOUT, MATMULS, op_name
 from ..values.text import bytes_text, clip, listing, params_text, plural, shape_text
 from .outline import Item
 from .parts import Part
+
+
+class Title(NamedTuple):
+    name: str  # module paths, or empty
+    kind: str  # a class or an op, with the count of turns
+
+
+class Detail(NamedTuple):
+    """A line of a tooltip or of the page's side panel."""
+
+    name: str
+    value: str
 
 
 class Labels:
@@ -41,26 +54,38 @@ class Labels:
         return [paths.relative(path, calls[owner].path) for path, owner in owners]
 
     @cached_property
-    def title(self) -> tuple[str, str]:
-        """Its name, and its class or op with the count of turns."""
+    def title(self) -> Title:
         part = self._part
+        if part is part.tree.root:
+            return Title("", self._graph.calls[0].kind or "model")
         modules = [item for item in part.body if item.path]
         times = f" ×{len(part.items) // part.period}" if part.period else ""
-        if part is part.tree.root:
-            return "", self._graph.calls[0].kind or "model"
         if len(part.body) == 1 and not modules:
-            return "", self._op(part.body[0]) + times
-        name = paths.summary(self._names(item for copy in part.copies for item in copy), 2)
-        if len(modules) == 1 and (part.period or len(part.body) == 1):
-            return (name, self._kind(modules[0]) + times) if self._kind(modules[0]) else ("", name + times)
-        if part.period:
-            last = {node for item in part.items[-2 * part.period : -part.period] for node in item.nodes}
-            carried = any(use in last for item in part.body for use in item.uses)
-            return name, ("Loop" if carried else "Branch") + times
-        if modules:
-            first, final = (clip(name, 16) for name in self._names([modules[0], modules[-1]]))
-            return "", f"{first} … {final}" if len(modules) > 1 else f"{first} and {plural(len(part.body) - 1, 'op')}"
-        return "", plural(len(part.body), "op" if self._ops else "output")
+            return Title("", self._op(part.body[0]) + times)
+        if not part.period and len(part.body) != 1:
+            return Title("", self._span_title(modules))
+        return self._block_title(modules, times)
+
+    def _block_title(self, modules: list[Item], times: str) -> Title:
+        """Of a module, or of a repeat of anything but one op."""
+        name = paths.summary(self._names(item for copy in self._part.copies for item in copy), 2)
+        if len(modules) != 1:
+            return Title(name, ("Loop" if self._carries_state() else "Branch") + times)
+        kind = self._kind(modules[0])
+        return Title(name, kind + times) if kind else Title("", name + times)
+
+    def _carries_state(self) -> bool:
+        """Does a repeat's last turn take anything from the turn before?"""
+        part = self._part
+        before = {node for item in part.items[-2 * part.period : -part.period] for node in item.nodes}
+        return any(use in before for item in part.body for use in item.uses)
+
+    def _span_title(self, modules: list[Item]) -> str:
+        count = len(self._part.body)
+        if not modules:
+            return plural(count, "op" if self._ops else "output")
+        first, last = (clip(name, 16) for name in self._names([modules[0], modules[-1]]))
+        return f"{first} … {last}" if len(modules) > 1 else f"{first} and {plural(count - 1, 'op')}"
 
     @property
     def contents(self) -> str:
@@ -144,28 +169,45 @@ class Labels:
         return sum(self._graph.storages[index] for index in {index for node in self._ops for index in node.saved})
 
     @property
-    def details(self) -> list[tuple[str, str]]:
-        part, optimizers = self._part, self._graph.model.optimizers
-        places = (item.path or self._graph.calls[item.call].path for copy in part.copies for item in copy)
-        ops = Counter(node.name for node in self._ops)
-        last: Node | None = self._graph.nodes[max(part.nodes)] if part.nodes else None
-        single = last if last and sum(len(item.children) or 1 for item in part.body) == 1 else None
-        held = {index for parameter in self.parameters for index in parameter.optimizers}
+    def details(self) -> list[Detail]:
         rows = {
-            "module": paths.summary(filter(None, places)),
-            "ops": listing((name if n == 1 else f"{name} ×{n}" for name, n in ops.most_common()), 8),
-            "output": listing(map(shape_text, last.shapes)) if last else "",
+            "module": self._module_paths(),
+            "ops": self._op_counts(),
+            "output": listing(map(shape_text, self._last_node.shapes)) if self._last_node else "",
             "dtype": listing(dtype for node in self._nodes for dtype in node.dtypes if dtype),
-            "attributes": ", ".join(f"{name}={value}" for name, value in single.attrs) if single else "",
+            "attributes": self._attributes(),
             "parameters": listing(map(_parameter_text, self.parameters), 8),
-            "optimizer": (listing(optimizers[i] for i in sorted(held)) or "none")
-            if optimizers and self.parameters
-            else "",
+            "optimizer": self._optimizers(),
             "gradient (RMS)": "" if self.gradient is None else f"{self.gradient:.2g}",
             "saved for backward": bytes_text(self.memory) if self._graph.storages and self._ops else "",
-            "source": listing((node.source for node in self._ops if node.source), 3),
+            "source": listing(filter(None, (node.source for node in self._ops)), 3),
         }
-        return [(name, value) for name, value in rows.items() if value]
+        return [Detail(name, value) for name, value in rows.items() if value]
+
+    @cached_property
+    def _last_node(self) -> Node | None:
+        return self._graph.nodes[max(self._part.nodes)] if self._part.nodes else None
+
+    def _module_paths(self) -> str:
+        items = (item for copy in self._part.copies for item in copy)
+        return paths.summary(filter(None, (item.path or self._graph.calls[item.call].path for item in items)))
+
+    def _op_counts(self) -> str:
+        counts = Counter(node.name for node in self._ops).most_common()
+        return listing((name if count == 1 else f"{name} ×{count}" for name, count in counts), 8)
+
+    def _attributes(self) -> str:
+        """Only for a box of one op: of several, it would not be clear whose they are."""
+        if self._last_node is None or sum(len(item.children) or 1 for item in self._part.body) != 1:
+            return ""
+        return ", ".join(f"{name}={value}" for name, value in self._last_node.attrs)
+
+    def _optimizers(self) -> str:
+        optimizers = self._graph.model.optimizers
+        if not optimizers or not self.parameters:
+            return ""
+        holders = {index for parameter in self.parameters for index in parameter.optimizers}
+        return listing(optimizers[index] for index in sorted(holders)) or "none"
 
 
 def _parameter_text(parameter: Parameter) -> str:

@@ -10,7 +10,20 @@ from .outline import Item, Outline
 
 _TRIES = 8  # of other phases and longer periods, for a stretch whose wiring does not repeat with its ops
 
-Wiring = list[tuple[int, int] | str]
+_ALWAYS_FOLDED = 5  # turns; fewer can be read side by side, as `q_proj, k_proj, v_proj` can
+_MANY_MODULES = 6  # a few turns are folded too if they hold this many modules
+_CLEARLY_MORE = 1.25  # a longer period shows a larger body, so it must fold this much more to win
+_NEARLY_ALL = 0.8  # of a stretch; no longer period can then fold clearly more
+
+
+class _Origin(NamedTuple):
+    """The op that an input comes from."""
+
+    item: int  # counted from the start of this turn, so negative in the turn before
+    op: int  # counted from the start of that item
+
+
+Wiring = list[_Origin | str]
 
 
 class Loop(NamedTuple):
@@ -37,7 +50,7 @@ class _Siblings:
         for use in self.uses(start, period):
             at = -1 if use is None else self.position.get(use, -1)
             if use is not None and at >= max(0, start - period):
-                wiring.append((at - start, self.rank[use] - self.items[at].start))
+                wiring.append(_Origin(at - start, self.rank[use] - self.items[at].start))
             else:
                 wiring.append("nowhere" if use is None else "elsewhere")
         return wiring
@@ -48,13 +61,13 @@ class _Siblings:
         first = zip(self.uses(start, period), self.wiring(start, period))
         second = zip(self.uses(start + period, period), self.wiring(start + period, period))
         for (use, wire), (next_use, next_wire) in zip(first, second):
-            internal = any(isinstance(w, tuple) and w[0] >= 0 for w in (wire, next_wire))
+            internal = any(isinstance(w, _Origin) and w.item >= 0 for w in (wire, next_wire))
             if wire != next_wire if internal else began.setdefault(next_use, use) != use:
                 return False
         return True
 
     def split(self, stretch: Stretch, period: int) -> list[Loop]:
-        start, stop, _ = stretch
+        start, stop = stretch.start, stretch.stop
         phases = range(start, start + min(_TRIES, (stop - start) % period) + 1)
         start = next((phase for phase in phases if self.leads_into(phase, period)), start)
         loops: list[Loop] = []
@@ -67,14 +80,16 @@ class _Siblings:
         return [loop for loop in loops if self.is_worth_folding(loop)]
 
     def is_worth_folding(self, loop: Loop) -> bool:
-        """`q_proj, k_proj, v_proj` read better apart, as do two or three small things."""
-        if loop.turns < 2 or loop.turns >= 5:
-            return loop.turns >= 5
+        """A few turns are, only if their modules are named alike and are large, many or idle."""
+        if loop.turns < 2:
+            return False
+        if loop.turns >= _ALWAYS_FOLDED:
+            return True
         items = self.items[loop.start : loop.stop]
         alike = all(paths.pattern(a.path) == paths.pattern(b.path) for a, b in zip(items, items[loop.period :]))
         blocks = any(child.kind == "module" for item in items for child in item.children)
         modules = sum(item.kind == "module" for item in items)
-        return alike and (blocks or modules >= 6 or all(item.kind == "idle" for item in items))
+        return alike and (blocks or modules >= _MANY_MODULES or all(item.kind == "idle" for item in items))
 
 
 def _covered(loops: list[Loop]) -> int:
@@ -88,8 +103,8 @@ def find_loops(outline: Outline, items: Sequence[Item]) -> Iterator[Loop]:
         best: list[Loop] = []
         for multiple in range(1, min(_TRIES, stretch.turns // 2) + 1):
             loops = siblings.split(stretch, stretch.period * multiple)
-            if _covered(loops) > 1.25 * _covered(best):
+            if _covered(loops) > _CLEARLY_MORE * _covered(best):
                 best = loops
-            if _covered(best) > 0.8 * (stretch.stop - stretch.start):
+            if _covered(best) > _NEARLY_ALL * (stretch.stop - stretch.start):
                 break
         yield from best

@@ -13,6 +13,13 @@ class Mark(NamedTuple):
     text: str
 
 
+class PartMarks(NamedTuple):
+    """The marks inside one part of a picture."""
+
+    found: list[Mark]  # without repeats
+    uniform: bool  # all that is in the part has the same mark, so opening it would tell no more
+
+
 @dataclass
 class Marks:
     nodes: dict[int, Mark] = field(default_factory=dict)
@@ -25,14 +32,19 @@ class Marks:
         return next((self.paths[step] for step in paths.lineage(path) if step in self.paths), None)
 
 
+def _mark_nodes_by_path(graph: Graph, marks: Marks) -> None:
+    """Each op and parameter takes the mark of its module."""
+    of_call = [marks.of_path(call.path) for call in graph.calls]
+    for index, node in enumerate(graph.nodes):
+        if mark := of_call[node.call] or (marks.of_path(node.name) if node.kind == "parameter" else None):
+            marks.nodes[index] = mark
+
+
 def mark_findings(graph: Graph, findings: Iterable[Finding]) -> Marks:
     warnings = [finding for finding in findings if finding.severity == "warning"]
     marks = Marks(paths={subject: Mark("warning", f.code) for f in warnings if not f.places for subject in f.subjects})
     if marks.paths:
-        of_call = [marks.of_path(call.path) for call in graph.calls]
-        for index, node in enumerate(graph.nodes):
-            if mark := of_call[node.call] or (marks.of_path(node.name) if node.kind == "parameter" else None):
-                marks.nodes[index] = mark
+        _mark_nodes_by_path(graph, marks)
     for finding in warnings:
         marks.nodes.update((node, Mark("warning", finding.code)) for name, node in finding.places if name == graph.name)
     return marks

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from ..values.errors import GraphError, require_count, require_flag
 
 COLORS = ("kind", "gradient", "memory")
-DEFAULT_BOXES = 60
-DEFAULT_PIXELS = 3200
+DEFAULT_BOXES = 60  # about what a reader takes in
+DEFAULT_PIXELS = 3200  # on the longer side: room for a column of most of those boxes
+_MOST_PIXELS = 32000  # just under the side at which Graphviz shrinks a bitmap
 MOST_BOXES = 400  # past this, a layout is slow and no longer readable
 
 
@@ -35,5 +36,6 @@ class Options:
 
     @property
     def pixels(self) -> int:
-        """The longer side. It grows with a larger budget, up to where Graphviz would shrink a bitmap."""
-        return min(32000, max(DEFAULT_PIXELS, DEFAULT_PIXELS * self.boxes // DEFAULT_BOXES * 2 - DEFAULT_PIXELS))
+        """The longer side. Each box past the default budget adds twice the room, as its edges need more too."""
+        grown = DEFAULT_PIXELS * self.boxes // DEFAULT_BOXES * 2 - DEFAULT_PIXELS
+        return min(_MOST_PIXELS, max(DEFAULT_PIXELS, grown))

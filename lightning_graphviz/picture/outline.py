@@ -8,10 +8,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..values import paths
-from ..values.graph import Graph, Parameter
+from ..values.graph import Graph, Node, Parameter
 from ..values.inferred_modules import weights
 from ..values.ops import is_extent, op_name
-from .marks import Mark, Marks
+from .marks import Mark, Marks, PartMarks
+
+_MANY_INPUTS = 8  # an op with this many stacks a loop's results, so which outputs it takes says nothing of its kind
 
 
 @dataclass(slots=True, eq=False)
@@ -28,6 +30,41 @@ class Item:
     children: Sequence[Item] = ()
     start: int = 0  # the rank of its first op
     mark: Mark | None = None  # of an idle item
+
+
+def _signature(node: Node) -> Hashable:
+    """What two nodes must share to fold together, whatever their inputs."""
+    name = node.name if node.kind == "op" else node.kind
+    settings = tuple((attr, value) for attr, value in node.attrs if not is_extent(op_name(name), attr))
+    return name, settings, node.dtypes, len(node.hides)
+
+
+def _active_paths(graph: Graph, named: set[str]) -> set[str]:
+    """The modules that made a node or are `named`, and all above them."""
+    live = {graph.calls[call].path for call in {node.call for node in graph.nodes}}
+    return {"", *(step for path in live | named for step in paths.lineage(path))}
+
+
+def _parameter_names(graph: Graph) -> set[str]:
+    return {name for node in graph.nodes if node.kind == "parameter" for name in (node.name, *node.aliases)}
+
+
+def _idle_paths(graph: Graph, marks: Marks) -> dict[str, Mark | None]:
+    """The largest modules that have parameters and no node, each with its mark."""
+    hidden = {path for node in graph.nodes for path in node.hides}
+    reached = _parameter_names(graph)
+    active = _active_paths(graph, hidden | reached)
+    trained = {"", *map(paths.parent, reached)}
+    found: dict[str, Mark | None] = {}
+    for parameter in graph.model.parameters:
+        steps = list(paths.lineage(parameter.name))
+        if not steps or parameter.name in reached or not hidden.isdisjoint(steps):
+            continue
+        top = next((step for step in reversed(steps) if step not in active), steps[0])
+        # A lone parameter gets a box only where it is missed: trainable, and beside others that are trained.
+        if top != parameter.name or (parameter.trainable and paths.parent(top) in trained):
+            found[top] = found.get(top) or marks.of_path(parameter.name)
+    return found
 
 
 class Outline:
@@ -59,52 +96,40 @@ class Outline:
 
     def _ops(self) -> list[list[Item]]:
         """Each call's own ops. A weight goes with its first consumer."""
-        nodes, marked = self.graph.nodes, self.marks.nodes
+        nodes = self.graph.nodes
         members: list[list[Item]] = [[] for _ in self.graph.calls]
         consumed = {source for node in nodes for source in node.inputs}
         placed: set[int] = set()
         for index, node in enumerate(nodes):
-            if index in self.leaf_of and index in consumed:
-                continue
-            held, uses, takes = [index], [], []
-            for source in node.inputs:
-                if source is None or source not in self.leaf_of:
-                    uses.append(source)
-                    continue
-                leaf = self.leaf_of[source]
-                takes.append((len(uses), nodes[leaf].shape, marked.get(leaf), leaf if self._apart else 0))
-                while source is not None and source not in placed:
-                    placed.add(source)
-                    held.append(source)
-                    source = next(iter(nodes[source].inputs), None)
-            name = node.name if node.kind == "op" else node.kind
-            settings = tuple(a for a in node.attrs if not is_extent(op_name(name), a[0])) if node.attrs else ()
-            key = self._key(name, settings, node.dtypes, len(uses), tuple(takes), marked.get(index), len(node.hides))
-            shaped = self._key(key, node.shapes, node.slots if len(node.slots) < 8 else ())
-            self.rank[index] = start = len(self.rank)
-            kind: Literal["op", "tensor"] = "op" if node.kind == "op" else "tensor"
-            members[node.call].append(Item(kind, key, shaped, held[::-1], uses, call=node.call, start=start))
+            if index not in self.leaf_of or index not in consumed:
+                members[node.call].append(self._op(index, node, placed))
         return members
 
-    def _idle(self) -> dict[int, list[Item]]:
-        """The largest modules that have parameters and no node, each under the nearest call that can hold it."""
-        graph = self.graph
-        live = {self.graph.calls[call].path for call in {node.call for node in graph.nodes}}
-        hidden = {path for node in graph.nodes for path in node.hides}
-        leaves = {name for node in graph.nodes if node.kind == "parameter" for name in (node.name, *node.aliases)}
-        active = {"", *(step for path in live | hidden | leaves for step in paths.lineage(path))}
-        trained = {"", *map(paths.parent, leaves)}
-        once = {call.path: index for index, call in enumerate(graph.calls) if self._times_called[call.path] == 1}
-        found: dict[str, Mark | None] = {}
-        for parameter in graph.model.parameters:
-            steps = list(paths.lineage(parameter.name))
-            if not steps or parameter.name in leaves or not hidden.isdisjoint(steps):
+    def _op(self, index: int, node: Node, placed: set[int]) -> Item:
+        """An op with those of its weights that are not yet `placed`, which it adds there."""
+        nodes, marked = self.graph.nodes, self.marks.nodes
+        held, uses, takes = [index], [], []
+        for source in node.inputs:
+            if source is None or source not in self.leaf_of:
+                uses.append(source)
                 continue
-            top = [step for step in steps if step not in active][-1:] or steps[:1]
-            if top[0] != parameter.name or (parameter.trainable and paths.parent(top[0]) in trained):
-                found[top[0]] = found.get(top[0]) or self.marks.of_path(parameter.name)
+            leaf = self.leaf_of[source]
+            takes.append((len(uses), nodes[leaf].shape, marked.get(leaf), leaf if self._apart else 0))
+            while source is not None and source not in placed:
+                placed.add(source)
+                held.append(source)
+                source = next(iter(nodes[source].inputs), None)
+        key = self._key(_signature(node), len(uses), tuple(takes), marked.get(index))
+        shaped = self._key(key, node.shapes, node.slots if len(node.slots) < _MANY_INPUTS else ())
+        self.rank[index] = start = len(self.rank)
+        kind: Literal["op", "tensor"] = "op" if node.kind == "op" else "tensor"
+        return Item(kind, key, shaped, held[::-1], uses, call=node.call, start=start)
+
+    def _idle(self) -> dict[int, list[Item]]:
+        """The idle modules, each under the nearest call that can hold it."""
+        once = {call.path: index for index, call in enumerate(self.graph.calls) if self._times_called[call.path] == 1}
         idle: dict[int, list[Item]] = {}
-        for path, mark in found.items():
+        for path, mark in _idle_paths(self.graph, self.marks).items():
             call = next((once[step] for step in paths.lineage(path) if step in once), 0)
             key = self._key("idle", self.kinds.get(path), self._owned_key(path), mark)
             idle.setdefault(call, []).append(Item("idle", key, key, path=path, call=call, mark=mark))
@@ -130,10 +155,9 @@ class Outline:
         uses = [use for use in every if use not in inside]
         return Item("module", key, shaped, nodes, uses, call.path, index, children, start)
 
-    def marks_in(self, items: Iterable[Item]) -> tuple[list[Mark], bool]:
-        """The marks among some items, and whether all of them have one and the same."""
+    def marks_in(self, items: Iterable[Item]) -> PartMarks:
         if not self.marks.nodes and not self.marks.paths:
-            return [], False
+            return PartMarks([], uniform=False)
         found: list[Mark | None] = []
         stack = list(items)
         while stack:
@@ -142,4 +166,4 @@ class Outline:
             if item.kind != "module":
                 found += [self.marks.nodes[n] for n in item.nodes if n in self.marks.nodes] or [item.mark]
         distinct = list(dict.fromkeys(found))
-        return [mark for mark in distinct if mark], len(distinct) == 1
+        return PartMarks([mark for mark in distinct if mark], uniform=len(distinct) == 1)

@@ -62,7 +62,7 @@ class Painter:
         return "" if value is None else f"{'saves' if self._color == 'memory' else 'gradient'} {self._text(value)}"
 
     def paint(self, box: Box) -> Paint:
-        marks, value = box.part.marks[0], self._value(box)
+        marks, value = box.part.marks.found, self._value(box)
         if value is not None and math.isfinite(value):
             level = 1 - (self._high - math.log10(value)) / self._span if value else 0
             return self._shade(round(level * (len(_RAMP) - 1)))

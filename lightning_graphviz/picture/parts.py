@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, groupby
 from typing import Literal
 
 from ..values.ops import LAYOUT, op_name
 from .loops import find_loops
-from .marks import Mark
+from .marks import PartMarks
 from .outline import Item, Outline
 
 FAN = 24  # more children than this are gathered into spans
+_CROWD = 12  # among fewer siblings than this, loose ops are no clutter
+_LEAST_LOOSE_OPS = 4  # a span of fewer saves too little to be worth hiding them
+_LEAST_UNCHANGED = 3  # the same in a diff, where unchanged parts matter less
+_PARTS_PER_SPAN = 6  # what opening a span should show, where a long row is cut up
+_MOST_SPANS = 12  # for one row; a longer row gets longer spans, which are cut up in turn
+_MOST_ID_DIGITS = 6  # an id comes from a request, and `int` is slow on a huge one
 
 
 @dataclass(eq=False)
@@ -57,7 +64,7 @@ class Part:
         return [node for copy in self.copies for item in copy for node in item.nodes]
 
     @cached_property
-    def marks(self) -> tuple[list[Mark], bool]:
+    def marks(self) -> PartMarks:
         return self.tree.outline.marks_in(item for copy in self.copies for item in copy)
 
     @cached_property
@@ -97,6 +104,10 @@ def sources(parts: Sequence[Part]) -> list[set[int]]:
     ]
 
 
+def _distance(one: int, other: int) -> int:
+    return abs(one - other)
+
+
 class Tree:
     """Parts are made as they are asked for, so a picture pays only for what it opens."""
 
@@ -111,7 +122,7 @@ class Tree:
         """The part with that id."""
         part = self.root
         for step in name.split("-")[1:]:
-            if not step.isdecimal() or len(step) > 6 or int(step) >= len(part.children):
+            if not step.isdecimal() or len(step) > _MOST_ID_DIGITS or int(step) >= len(part.children):
                 return None
             part = part.children[int(step)]
         return part
@@ -129,9 +140,9 @@ class Tree:
             parts.append(Part(self, "repeat", cut, loop.period) if loop else Part(self, items[at].kind, cut))
             at = stop
         if self.outline.marks.quiet:
-            parts = self._gather(parts, lambda part: not part.marks[0] and part.kind != "tensor", 3)
-        elif len(parts) > 12 and any(part.kind in ("module", "repeat") for part in parts):
-            parts = self._gather(self._sink_layout(parts), lambda part: part.kind == "op", 4)
+            parts = self._gather(parts, lambda part: not part.marks.found and part.kind != "tensor", _LEAST_UNCHANGED)
+        elif len(parts) > _CROWD and any(part.kind in ("module", "repeat") for part in parts):
+            parts = self._gather(self._sink_layout(parts), lambda part: part.kind == "op", _LEAST_LOOSE_OPS)
         return self.bound(parts)
 
     def _span(self, members: Sequence[Part]) -> Part:
@@ -149,21 +160,21 @@ class Tree:
 
     def _sink_layout(self, parts: list[Part]) -> list[Part]:
         """Move each transpose or view down to its first consumer, so that it joins that op's span."""
-        place = list(range(len(parts)))
+        position = list(range(len(parts)))
         first_use: dict[int, int] = {}
         for at, feeding in reversed(list(enumerate(sources(parts)))):
             if parts[at].kind == "op" and self.op_of(parts[at].items[0]) in LAYOUT:
-                place[at] = first_use.get(at, at)
+                position[at] = first_use.get(at, at)
             for source in feeding:
-                first_use[source] = min(first_use.get(source, len(parts)), place[at])
-        return [parts[at] for at in sorted(range(len(parts)), key=place.__getitem__)]
+                first_use[source] = min(first_use.get(source, len(parts)), position[at])
+        return [parts[at] for at in sorted(range(len(parts)), key=position.__getitem__)]
 
     def bound(self, parts: list[Part]) -> list[Part]:
         """At most `fan` parts: consecutive ones are gathered, cutting where the fewest edges cross."""
         if len(parts) <= self._fan:
             return parts
         ends = 1 if parts[-1].kind == "tensor" else 0  # the loss stays in sight
-        count = max(2 - ends, min(self._fan - ends, 12, -(-len(parts) // 6)))
+        count = max(2 - ends, min(self._fan - ends, _MOST_SPANS, math.ceil(len(parts) / _PARTS_PER_SPAN)))
         inner = len(parts) - ends
         change = [0] * (len(parts) + 1)
         for at, feeding in enumerate(sources(parts)):
@@ -171,8 +182,9 @@ class Tree:
                 change[source + 1] += 1
                 change[at + 1] -= 1
         crossing = list(accumulate(change))
-        reach = inner // count // 3
+        reach = inner // count // 3  # a cut moves by a third of a span at most, so that no span is empty
         cuts = [0]
         for even in (inner * step // count for step in range(1, count)):
-            cuts.append(min((crossing[at], abs(at - even), at) for at in range(even - reach, even + reach + 1))[2])
+            nearest_first = sorted(range(even - reach, even + reach + 1), key=partial(_distance, even))
+            cuts.append(min(nearest_first, key=crossing.__getitem__))
         return [self._span(parts[a:b]) for a, b in zip(cuts, [*cuts[1:], inner])] + parts[inner:]

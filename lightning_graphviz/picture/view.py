@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from ..values.text import plural
 from .fold import Folding
 from .labels import Labels
+from .outline import Outline
 from .parts import Part
 
 Role = Literal["trained", "op", "untrained", "hidden", "output", "input"]
@@ -28,7 +29,9 @@ class Box:
         return "trained" if self.labels.parameters else "op"
 
 
-class Edge(NamedTuple):
+class Arrow(NamedTuple):
+    """All the edges of one kind from one box to another."""
+
     source: str
     target: str
     kind: str  # flow, carried (to a later turn), shared (a weight), view, added or removed
@@ -40,35 +43,43 @@ class View:
     subtitle: str
     boxes: list[Box]
     frames: list[Box]  # the open parts, each before those inside it
-    edges: list[Edge]
+    edges: list[Arrow]
 
 
-def _edges(folding: Folding, boxes: list[Box]) -> list[Edge]:
-    outline = folding.tree.outline
-    box_of = {node: box.part.id for box in boxes for node in box.part.nodes}
-    turns = [
+def _turns_of_open_loops(folding: Folding) -> list[dict[int, int]]:
+    """For each open loop, the turn that each of its nodes is in."""
+    return [
         {node: turn for turn, items in enumerate(part.turns) for item in items for node in item.nodes}
         for part in folding.opened
         if part.period
     ]
-    edges: dict[Edge, None] = {}
+
+
+def _edge_kind(outline: Outline, loops: list[dict[int, int]], source: int, target: int, position: int) -> str:
+    if (source, target) in outline.marks.edges:
+        return outline.marks.edges[source, target]
+    if source in outline.leaf_of:
+        return "shared"
+    if any(source in turn and target in turn and turn[source] != turn[target] for turn in loops):
+        return "carried"
+    is_base = position > 0 and outline.graph.nodes[target].kind == "output"
+    return "view" if is_base and not outline.marks.quiet else "flow"
+
+
+def _arrows(folding: Folding, boxes: list[Box]) -> list[Arrow]:
+    outline = folding.tree.outline
+    box_of = {node: box.part.id for box in boxes for node in box.part.nodes}
+    loops = _turns_of_open_loops(folding)
+    arrows: dict[Arrow, None] = {}
     for target, node in enumerate(outline.graph.nodes):
         for position, source in enumerate(node.inputs):
-            if source is None or box_of[source] == box_of[target]:
-                continue
-            if (source, target) in outline.marks.edges:
-                kind = outline.marks.edges[source, target]
-            elif source in outline.leaf_of:
-                kind = "shared"
-            elif any(source in turn and target in turn and turn[source] != turn[target] for turn in turns):
-                kind = "carried"
-            else:
-                kind = "view" if position and node.kind == "output" and not outline.marks.quiet else "flow"
-            edges[Edge(box_of[source], box_of[target], kind)] = None
+            if source is not None and box_of[source] != box_of[target]:
+                kind = _edge_kind(outline, loops, source, target, position)
+                arrows[Arrow(box_of[source], box_of[target], kind)] = None
     for (source, target), kind in outline.marks.edges.items():  # a lost edge may run against today's order
         if box_of[source] != box_of[target]:
-            edges[Edge(box_of[source], box_of[target], kind)] = None
-    return [edge for edge in edges if edge.kind != "shared" or edge._replace(kind="flow") not in edges]
+            arrows[Arrow(box_of[source], box_of[target], kind)] = None
+    return [arrow for arrow in arrows if arrow.kind != "shared" or arrow._replace(kind="flow") not in arrows]
 
 
 def make_view(folding: Folding, title: str, subtitle: str = "") -> View:
@@ -84,4 +95,4 @@ def make_view(folding: Folding, title: str, subtitle: str = "") -> View:
         if part is not folding.tree.root or not folding.opened:
             (frames if part in folding.opened else boxes).append(Box(part, Labels(part, parameters)))
     subtitle = subtitle or f"{plural(graph.ops, 'op')} and {plural(graph.leaves, 'leaf', 'leaves')}"
-    return View(title, subtitle, boxes, frames, _edges(folding, boxes))
+    return View(title, subtitle, boxes, frames, _arrows(folding, boxes))

@@ -9,10 +9,10 @@ from ..values.graph import Capture
 from ..values.text import listing
 from . import dotfile, record
 from .files import Place
-from .runs import GRAPHS, Run, find_runs
+from .runs import GRAPHS, SavedRun, find_runs
 from .torchviz import read_graph
 
-_MARKS = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
+_BYTE_ORDER_MARKS = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
 _BESIDE_A_RECORD = (".svg", ".png", ".pdf", ".md", ".html")
 _FORMAT_FIELD = re.compile(rf'"format"\s*:\s*"{record.FORMAT}"')
 
@@ -35,27 +35,44 @@ def load_at(path: str | os.PathLike[str], step: int) -> Capture:
 
 
 def _load(place: Place, step: int) -> Capture:
-    if place.name.endswith(".ckpt"):  # never opened: it is a pickle
-        if not (place.is_file() or place.is_folder()):
-            raise GraphError("there is no such checkpoint")
-        saved = re.search(r"step=([0-9]+)", place.name)
-        return read_file(one_run(place.parent).at(int(saved[1]) - 1 if saved else 2**63))
+    if place.name.endswith(".ckpt"):
+        return _load_for_checkpoint(place)
     if place.is_folder():
         return read_file(one_run(place).at(step))
     if not place.is_file():
         raise GraphError("there is no such file or folder")
-    folder = place.parent
-    if place.name != record.FILE_NAME and (folder / record.FILE_NAME).is_file() and folder.name.startswith("step="):
-        capture = read_file(folder / record.FILE_NAME)
-        if place.name.endswith(_BESIDE_A_RECORD) or place.name in [f"{graph.name}.dot" for graph in capture.graphs]:
-            return capture
-    in_run = (folder / GRAPHS).is_folder() or (folder / "checkpoints" / GRAPHS).is_folder()
-    if in_run and ("tfevents" in place.name or place.name.endswith((".yaml", ".csv", ".log"))):
-        return read_file(one_run(folder).at(step))
+    if capture := _capture_that_wrote(place):
+        return capture
+    if _is_log_of_a_run(place):
+        return read_file(one_run(place.parent).at(step))
     return read_file(place)
 
 
-def one_run(folder: Place) -> Run:
+def _load_for_checkpoint(checkpoint: Place) -> Capture:
+    """It goes by the checkpoint's name. The file is a pickle, so it is never opened."""
+    if not (checkpoint.is_file() or checkpoint.is_folder()):
+        raise GraphError("there is no such checkpoint")
+    run = one_run(checkpoint.parent)
+    steps_done = re.search(r"step=([0-9]+)", checkpoint.name)
+    return read_file(run.at(int(steps_done[1]) - 1 if steps_done else max(run.steps)))
+
+
+def _capture_that_wrote(file: Place) -> Capture | None:
+    """For a picture, report or DOT file in a step's folder, the record beside it."""
+    beside = file.parent / record.FILE_NAME
+    if file.name == record.FILE_NAME or not file.parent.name.startswith("step=") or not beside.is_file():
+        return None
+    capture = read_file(beside)
+    is_ours = file.name.endswith(_BESIDE_A_RECORD) or any(file.name == f"{g.name}.dot" for g in capture.graphs)
+    return capture if is_ours else None
+
+
+def _is_log_of_a_run(file: Place) -> bool:
+    is_log = "tfevents" in file.name or file.name.endswith((".yaml", ".csv", ".log"))
+    return is_log and ((file.parent / GRAPHS).is_folder() or (file.parent / "checkpoints" / GRAPHS).is_folder())
+
+
+def one_run(folder: Place) -> SavedRun:
     runs = find_runs(folder)
     runs = [run for run in runs if not run.rank] or runs
     if not runs:
@@ -66,7 +83,7 @@ def one_run(folder: Place) -> Run:
 
 
 def _text(data: bytes) -> str:
-    encoding = next((name for mark, name in _MARKS if data.startswith(mark)), None)
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
     if encoding is None and b"\0" in data[:2]:
         encoding = "utf-16-le" if data[0] else "utf-16-be"
     try:

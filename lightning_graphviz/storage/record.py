@@ -4,7 +4,7 @@ import msgspec
 from msgspec.structs import replace
 
 from ..values.errors import GraphError
-from ..values.graph import Capture, Model
+from ..values.graph import Capture, Graph, Model, Node, Parameter
 
 FORMAT = "lightning-graphviz"
 VERSION = 1
@@ -54,20 +54,25 @@ def checked(capture: Capture) -> Capture:
     if sum(len(graph.nodes) for graph in capture.graphs) > MOST_NODES:
         raise GraphError(f"it has more than {MOST_NODES:,} nodes")
     capture.lint()
-    names = [name for parameter in capture.model.parameters for name in (parameter.name, *parameter.aliases)]
-    names += [path for path, _ in capture.model.modules]
-    shapes = [parameter.shape for parameter in capture.model.parameters]
-    deepest = 0
-    for graph in capture.graphs:
-        depths = [0]
-        for call in graph.calls[1:]:
-            depths.append(depths[call.parent] + 1)
-        deepest = max(deepest, *depths)
-        names += [call.path for call in graph.calls]
-        names += [name for node in graph.nodes if node.kind == "parameter" for name in (node.name, *node.aliases)]
-        shapes += [node.shape for node in graph.nodes if node.kind == "parameter"]
-    if any(len(shape or ()) > MOST_DIMENSIONS for shape in shapes):
+    parameters: list[Parameter | Node] = [*capture.model.parameters]
+    parameters += [node for graph in capture.graphs for node in graph.nodes if node.kind == "parameter"]
+    if any(len(parameter.shape or ()) > MOST_DIMENSIONS for parameter in parameters):
         raise GraphError(f"a parameter has more than {MOST_DIMENSIONS:,} dimensions")
-    if max(deepest, *(name.count(".") for name in names)) > MOST_NESTING:
+    if _nesting(capture, parameters) > MOST_NESTING:
         raise GraphError(f"its modules are nested more than {MOST_NESTING:,} deep")
     return capture
+
+
+def _nesting(capture: Capture, parameters: list[Parameter | Node]) -> int:
+    """How deep modules lie within each other, by their calls or by their names."""
+    names = [name for parameter in parameters for name in (parameter.name, *parameter.aliases)]
+    names += [path for path, _ in capture.model.modules]
+    names += [call.path for graph in capture.graphs for call in graph.calls]
+    return max(*map(_call_depth, capture.graphs), *(name.count(".") for name in names))
+
+
+def _call_depth(graph: Graph) -> int:
+    depths = [0]
+    for call in graph.calls[1:]:
+        depths.append(depths[call.parent] + 1)
+    return max(depths)

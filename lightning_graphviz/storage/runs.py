@@ -1,6 +1,7 @@
 """The run folder: `graphs/[rank=R/]step=S[-vN]/capture.json`."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -9,8 +10,8 @@ from .record import FILE_NAME
 
 GRAPHS = "graphs"
 
-_STEP = re.compile(r"step=([0-9]+)(?:-v([0-9]+))?")
-_RANK = re.compile(r"rank=([0-9]+)")
+_STEP = re.compile(r"step=(?P<step>[0-9]+)(?:-v(?P<version>[0-9]+))?")
+_RANK = re.compile(r"rank=(?P<rank>[0-9]+)")
 _MOST_DEPTH = 8  # below the folder given; it also ends a loop of links
 
 
@@ -28,7 +29,7 @@ def claim(folder: Place, step: int, version: int) -> tuple[Place, int]:
 
 
 @dataclass
-class Run:
+class SavedRun:
     """The captures of one rank of one `fit`."""
 
     folder: Place
@@ -58,17 +59,31 @@ def natural(name: str) -> list[tuple[int, str]]:
     return [(len(part), part) if part.isdecimal() else (0, part) for part in re.split("([0-9]+)", name)]
 
 
-def find_runs(root: Place) -> list[Run]:
-    runs: dict[tuple[str, int, int], Run] = {}
+def _capture_folders(root: Place) -> Iterator[Place]:
     pending = [(root, 0)]
     while pending:
         folder, depth = pending.pop()
-        step = _STEP.fullmatch(folder.name)
         if (folder / FILE_NAME).is_file():
-            home, rank = (folder.parent, _RANK.fullmatch(folder.parent.name)) if step else (folder, None)
-            run = Run(home.parent if rank else home, int(step[2] or 0) if step else 0, int(rank[1]) if rank else 0)
-            run = runs.setdefault((run.folder.path, run.version, run.rank), run)
-            run.steps[int(step[1]) if step else 0] = folder / FILE_NAME
+            yield folder
         elif depth < _MOST_DEPTH:
             pending += [(below, depth + 1) for below in folder.folders() if not below.name.startswith(".")]
-    return [runs[key] for key in sorted(runs, key=lambda key: (natural(key[0]), *key[1:]))]
+
+
+def _read_folder_name(folder: Place) -> tuple[int, SavedRun]:
+    """The step of a capture's folder, and the run that it is in. A folder of any other name is a run of its own."""
+    named = _STEP.fullmatch(folder.name)
+    if named is None:
+        return 0, SavedRun(folder, version=0, rank=0)
+    step, version = int(named["step"]), int(named["version"] or 0)
+    if ranked := _RANK.fullmatch(folder.parent.name):
+        return step, SavedRun(folder.parent.parent, version, int(ranked["rank"]))
+    return step, SavedRun(folder.parent, version, rank=0)
+
+
+def find_runs(root: Place) -> list[SavedRun]:
+    runs: dict[tuple[str, int, int], SavedRun] = {}
+    for folder in _capture_folders(root):
+        step, found = _read_folder_name(folder)
+        run = runs.setdefault((found.folder.path, found.version, found.rank), found)
+        run.steps[step] = folder / FILE_NAME
+    return sorted(runs.values(), key=lambda run: (natural(run.folder.path), run.version, run.rank))

@@ -6,12 +6,13 @@ in an order that follows from the structure alone, and a rewritten file gives th
 
 import re
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..values import torchviz_style
 from ..values.base import Shape
 from ..values.errors import GraphError
 from ..values.fingerprint import hashes
-from ..values.graph import Attrs, Graph, Kind, Node, Scalar
+from ..values.graph import LEAF_KINDS, Attrs, Graph, Kind, Node, Scalar
 from ..values.text import printable
 from .dotfile import Attributes, DotFile, label_text
 from .dottokens import Html
@@ -19,6 +20,7 @@ from .dottokens import Html
 _SHAPE = re.compile(r"\(([0-9L?, ]*)\)")  # Python 2 wrote `(2L, 3L)`
 _OP = re.compile(r"[\w:.<>]+")
 _GRAD_FN = re.compile(r"Backwards?\d*$|AccumulateGrad|CopySlices|CppFunction|CppNode")
+_SIZE_ATTRIBUTE = re.compile("sizes|strides|_sym_|numel")  # they follow from the data, not from the code
 
 
 @dataclass
@@ -48,9 +50,7 @@ def _attrs(lines: list[str]) -> Attrs:
             found.append((name, tuple(_scalar(part.strip()) for part in text[1:-1].split(",") if part.strip())))
         elif text and text != "None" and not text.startswith("[saved") and not text.endswith("..."):
             found.append((name, _scalar(text)))
-    return tuple(
-        attr for attr in found if attr[0].isidentifier() and not re.search("sizes|strides|_sym_|numel", attr[0])
-    )
+    return tuple((name, value) for name, value in found if name.isidentifier() and not _SIZE_ATTRIBUTE.search(name))
 
 
 def _look(defaults: Attributes, declarations: list[Attributes]) -> Attributes:
@@ -89,37 +89,85 @@ def _box(name: str, attributes: Attributes) -> _Box:
     return _Box("op", printable(lines[0].strip()), attrs=_attrs(lines[2:]), ends=colour == torchviz_style.OUTPUT)
 
 
-def _connect(dot: DotFile) -> dict[str, _Box]:
+class _Link(NamedTuple):
+    """An edge of the DOT file, between two boxes' names."""
+
+    tail: str
+    head: str
+    dotted: bool  # from the base of a view to the view
+
+
+def _boxes(dot: DotFile) -> dict[str, _Box]:
     if any("\0" in name for name in dot.nodes):  # nor does Graphviz take one; it sets our own names apart
         raise GraphError("the DOT is damaged: a node's name holds a NUL character")
     boxes = {name: _box(name, _look(dot.defaults[name], declarations)) for name, declarations in dot.nodes.items()}
     if not any(box.kind == "output" or (box.kind == "op" and _GRAD_FN.search(box.name)) for box in boxes.values()):
         raise GraphError("it is no autograd graph: no node is a backward op")
-    edges = [(tail, head, style) for tail, head, style in dot.edges if style.get("dir") != "none"]
-    accumulated = {
-        head: tail for tail, head, _ in edges if boxes[head].name == "AccumulateGrad" and boxes[tail].kind != "op"
+    return boxes
+
+
+def _links(dot: DotFile) -> list[_Link]:
+    """Those that carry a gradient. An edge without an arrow leads to a saved tensor."""
+    return [
+        _Link(tail, head, style.get("style") == "dotted")
+        for tail, head, style in dot.edges
+        if style.get("dir") != "none"
+    ]
+
+
+def _accumulators(boxes: dict[str, _Box], links: list[_Link]) -> dict[str, str]:
+    """Each AccumulateGrad box, with its leaf's. Older dialects have none, and draw the two as one box."""
+    return {
+        link.head: link.tail
+        for link in links
+        if boxes[link.head].name == "AccumulateGrad" and boxes[link.tail].kind != "op"
     }
-    for leaf in accumulated.values():
+
+
+def _wire(boxes: dict[str, _Box], links: list[_Link], leaf_of: dict[str, str]) -> None:
+    """Give each box its inputs, with a leaf in place of its AccumulateGrad."""
+    for leaf in leaf_of.values():
         boxes[leaf].kind = "parameter"
-    for tail, head, style in edges:
-        if boxes[head].kind is None and boxes[tail].kind == "op" and accumulated:
-            boxes[head].kind = "output"  # Graphviz kept only its orange declaration
-        if style.get("style") == "dotted":
-            boxes[head].base = tail
-        elif head not in accumulated and (
-            boxes[tail].kind == "op" or tail in accumulated or (not accumulated and boxes[tail].kind == "parameter")
-        ):
-            boxes[head].inputs.append(accumulated.get(tail, tail))
-    kept = {name: box for name, box in boxes.items() if box.kind and name not in accumulated}
-    if any(box.name for box in kept.values() if box.kind == "parameter"):
-        for box in kept.values():
-            box.kind = "leaf" if box.kind == "parameter" and not box.name else box.kind
-    consumed = {source for box in kept.values() for source in box.inputs}
-    for name, box in list(kept.items()):
-        box.inputs = [] if box.kind in ("parameter", "leaf") else box.inputs
-        box.base = box.base if box.base in kept and box.kind == "output" else None
+    for link in links:
+        tail, head = boxes[link.tail], boxes[link.head]
+        if head.kind is None and tail.kind == "op" and leaf_of:
+            head.kind = "output"  # Graphviz kept only its orange declaration
+        from_leaf = link.tail in leaf_of if leaf_of else tail.kind == "parameter"
+        if link.dotted:
+            head.base = link.tail
+        elif link.head not in leaf_of and (tail.kind == "op" or from_leaf):
+            head.inputs.append(leaf_of.get(link.tail, link.tail))
+
+
+def _tell_leaves_from_parameters(boxes: dict[str, _Box]) -> None:
+    """Where the parameters have names, a leaf without one is no parameter."""
+    parameters = [box for box in boxes.values() if box.kind == "parameter"]
+    if any(box.name for box in parameters):
+        for box in parameters:
+            if not box.name:
+                box.kind = "leaf"
+
+
+def _mend_rim(boxes: dict[str, _Box]) -> None:
+    """Leaves take no inputs, only outputs have a base, and each last op gets an output."""
+    consumed = {source for box in boxes.values() for source in box.inputs}
+    for name, box in list(boxes.items()):
+        if box.kind in LEAF_KINDS:
+            box.inputs = []
+        if box.base not in boxes or box.kind != "output":
+            box.base = None
         if box.kind == "op" and (box.ends or name not in consumed):
-            kept[f"{name}\0output"] = _Box("output", "", inputs=[name])
+            boxes[f"{name}\0output"] = _Box("output", "", inputs=[name])
+
+
+def _connect(dot: DotFile) -> dict[str, _Box]:
+    """The boxes that become nodes, each with its inputs."""
+    boxes, links = _boxes(dot), _links(dot)
+    leaf_of = _accumulators(boxes, links)
+    _wire(boxes, links, leaf_of)
+    kept = {name: box for name, box in boxes.items() if box.kind and name not in leaf_of}
+    _tell_leaves_from_parameters(kept)
+    _mend_rim(kept)
     return kept
 
 
@@ -157,14 +205,12 @@ def read_graph(dot: DotFile) -> Graph:
         (name for name, box in boxes.items() if box.kind != "op"), key=lambda n: (boxes[n].kind != "output", rank(n))
     )
     order = _postorder(roots + names, {name: sorted(found, key=rank) for name, found in sources.items()})
-    nodes = []
-    for name in order:
-        box = boxes[name]
-        assert box.kind
-        inputs: list[int | None] = [*sorted(order[source] for source in box.inputs)]
-        if box.base is not None:
-            inputs = [*(inputs[:1] or [None]), order[box.base]]
-        nodes.append(
-            Node(box.kind, box.name, tuple(inputs), shapes=() if box.shape is None else (box.shape,), attrs=box.attrs)
-        )
-    return Graph(tuple(nodes), exact=False)
+    return Graph(tuple(_node(boxes[name], order) for name in order), exact=False)
+
+
+def _node(box: _Box, index_of: dict[str, int]) -> Node:
+    assert box.kind
+    inputs: list[int | None] = [*sorted(index_of[source] for source in box.inputs)]
+    if box.base is not None:
+        inputs = [*(inputs[:1] or [None]), index_of[box.base]]
+    return Node(box.kind, box.name, tuple(inputs), shapes=() if box.shape is None else (box.shape,), attrs=box.attrs)

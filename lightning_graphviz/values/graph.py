@@ -147,15 +147,18 @@ class Graph(Value, frozen=True, dict=True):
         if self.measured and len(self.measured.flow) not in (0, len(self.nodes)):
             raise GraphError(f"the gradient sizes of graph {self.name!r} are not those of its nodes")
         for index, node in enumerate(self.nodes):
-            sources = [source for source in node.inputs if source is not None]
-            if (
-                max(sources, default=-1) >= index
-                or (sources and node.kind in LEAF_KINDS)
-                or len(node.slots) not in (0, len(node.inputs))
-                or node.call >= len(self.calls)
-                or max(node.saved, default=-1) >= len(self.storages)
-            ):
+            if not self._is_sound(node, index):
                 raise GraphError(f"node {index} of graph {self.name!r} refers to something that is not there")
+
+    def _is_sound(self, node: Node, index: int) -> bool:
+        sources = [source for source in node.inputs if source is not None]
+        return (
+            max(sources, default=-1) < index
+            and not (sources and node.kind in LEAF_KINDS)
+            and len(node.slots) in (0, len(node.inputs))
+            and node.call < len(self.calls)
+            and max(node.saved, default=-1) < len(self.storages)
+        )
 
     def save(self, path: str | os.PathLike[str], **view: Any) -> None:
         """Write .json, .dot, .svg, .png or .pdf. Pictures take the options of docs/pictures.md."""
@@ -210,6 +213,9 @@ class Capture(Value, frozen=True, dict=True):
             graph.lint()
         if any(node >= sizes.get(name, 0) for finding in self.findings for name, node in finding.places):
             raise GraphError("a finding refers to a node that is not there")
+        self._lint_optimizers()
+
+    def _lint_optimizers(self) -> None:
         optimizers = len(self.model.optimizers or ())
         if any(index >= optimizers for parameter in self.model.parameters for index in parameter.optimizers):
             raise GraphError("a parameter refers to an optimizer that is not there")

@@ -37,6 +37,39 @@ def _anchors(graph: Graph, leaf_of: dict[int, int]) -> dict[int, list[str]]:
     return anchors
 
 
+class _CallStack:
+    """Makes up module calls, as ops that take parameters go by."""
+
+    def __init__(self, graph: Graph, anchors: dict[int, list[str]]) -> None:
+        self.calls = [graph.calls[0]]
+        self._kinds = dict(graph.model.modules)
+        named = {step for names in anchors.values() for name in names for step in paths.lineage(name)}
+        # A list of blocks has no ops of its own, so what lies between its blocks goes to its owner.
+        self._lists = {paths.parent(path) for path in named if path.rpartition(".")[2].isdigit()}
+        self._open = [0]
+        self._used: set[str] = set()  # the parameters of the call opened last
+
+    @property
+    def current(self) -> int:
+        return self._open[-1]
+
+    def leave_for(self, owner: str, parameters: list[str]) -> None:
+        """End the calls that `owner` is not within. A module that takes a parameter again was called again."""
+        again = self.calls[self.current].path == owner and not self._used.isdisjoint(parameters)
+        while len(self._open) > 1 and (again or not paths.within(owner, self.calls[self.current].path)):
+            self._open.pop()
+            again = False
+
+    def enter(self, owner: str, parameters: list[str]) -> None:
+        """Begin a call for each module from the current one down to `owner`."""
+        for path in reversed(list(paths.lineage(owner))):
+            if len(path) > len(self.calls[self.current].path) and (path == owner or path not in self._lists):
+                self.calls.append(Call(path, self._kinds.get(path, ""), self.current))
+                self._open.append(len(self.calls) - 1)
+                self._used = set()
+        self._used.update(parameters)
+
+
 def with_modules(graph: Graph) -> Graph:
     """The graph itself if it has module calls; otherwise a copy with those that its names imply."""
     if len(graph.calls) > 1:
@@ -45,32 +78,18 @@ def with_modules(graph: Graph) -> Graph:
     anchors = _anchors(graph, leaf_of)
     if not anchors:
         return graph
-    kinds = dict(graph.model.modules)
-    named = {step for names in anchors.values() for name in names for step in paths.lineage(name)}
-    # A list of blocks has no ops of its own, so what lies between its blocks goes to its owner.
-    lists = {paths.parent(path) for path in named if path.rpartition(".")[2].isdigit()}
-    calls = [graph.calls[0]]
-    stack = [0]
+    stack = _CallStack(graph, anchors)
     call_of = [0] * len(graph.nodes)
-    used: set[str] = set()  # the parameters of the innermost open call
     previous = -1
-    for index, names in anchors.items():
-        owner = paths.common(map(paths.parent, names))
-        again = calls[stack[-1]].path == owner and not used.isdisjoint(names)
-        while len(stack) > 1 and (again or not paths.within(owner, calls[stack[-1]].path)):
-            stack.pop()
-            again = False
-        call_of[previous + 1 : index] = [stack[-1]] * (index - previous - 1)
-        for path in reversed(list(paths.lineage(owner))):
-            if len(path) > len(calls[stack[-1]].path) and (path == owner or path not in lists):
-                calls.append(Call(path, kinds.get(path, ""), stack[-1]))
-                stack.append(len(calls) - 1)
-                used = set()
-        used.update(names)
-        call_of[index], previous = stack[-1], index
+    for index, parameters in anchors.items():
+        owner = paths.common(map(paths.parent, parameters))
+        stack.leave_for(owner, parameters)
+        call_of[previous + 1 : index] = [stack.current] * (index - previous - 1)
+        stack.enter(owner, parameters)
+        call_of[index], previous = stack.current, index
     for index in reversed(range(len(graph.nodes))):  # a weight goes with its first consumer
         for source in graph.nodes[index].inputs:
             if source in leaf_of:
                 call_of[source] = call_of[index]
     nodes = tuple(replace(node, call=call) for node, call in zip(graph.nodes, call_of))
-    return replace(graph, nodes=nodes, calls=tuple(calls))
+    return replace(graph, nodes=nodes, calls=tuple(stack.calls))

@@ -7,8 +7,9 @@ from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
-_SHORT = 12  # periods up to this are always tried
-_LIKELY = 12  # and this many of the longer ones
+_SHORT = 12  # periods up to this are always tried: they are cheap, and common
+_LIKELY = 12  # and this many of the longer ones, as each try is a pass over the sequence
+_GRAM_WIDTHS = (1, 8)  # in a long body every single token comes again early, but eight in a row do not
 
 
 class Stretch(NamedTuple):
@@ -24,7 +25,7 @@ class Stretch(NamedTuple):
 def _periods(tokens: Sequence[int]) -> list[int]:
     """A loop's period shows as the distance at which a token, or a few in a row, come again."""
     distances: Counter[int] = Counter()
-    for width in (1, 8):
+    for width in _GRAM_WIDTHS:
         last: dict[tuple[int, ...], int] = {}
         for at, gram in enumerate(zip(*(tokens[skip:] for skip in range(width)))):
             distances[at - last.get(gram, at)] += 1
@@ -51,7 +52,8 @@ def find_repeats(sequence: Sequence[Hashable]) -> list[Stretch]:
     taken = bytearray(len(tokens))
     found = []
     while queue:
-        stretch = start, stop, period = heapq.heappop(queue)[2]
+        _, _, stretch = heapq.heappop(queue)
+        start, stop, period = stretch
         if taken.find(1, start, stop) < 0:
             taken[start:stop] = b"\1" * (stop - start)
             found.append(stretch)

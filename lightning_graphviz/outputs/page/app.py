@@ -25,7 +25,10 @@ _TYPES = {
     "png": "image/png",
     "dot": "text/vnd.graphviz",
 }
-_LAYOUT_SECONDS = 10
+_LAYOUT_SECONDS = 10  # someone is waiting
+_LAYOUTS_AT_ONCE = 3  # each is a process, on a machine that may be training
+_HEADERS_KEPT = 100_000  # they are tiny, and each list of runs needs them all
+_CAPTURES_KEPT = 8  # each may take many megabytes
 
 
 class _Missing(GraphError):
@@ -47,10 +50,10 @@ def _listing(stored: Stored) -> dict[str, Any]:
 class App:
     def __init__(self, source: Source) -> None:
         self._source, self._engine = source, Engine(_LAYOUT_SECONDS)
-        self._listing = lru_cache(100_000)(_listing)
-        self._capture = lru_cache(8)(lambda stored: stored.capture())
-        self._scene = lru_cache(8)(self._make_scene)
-        self._busy = threading.BoundedSemaphore(3)  # layouts at once
+        self._listing = lru_cache(_HEADERS_KEPT)(_listing)
+        self._capture = lru_cache(_CAPTURES_KEPT)(lambda stored: stored.capture())
+        self._scene = lru_cache(_CAPTURES_KEPT)(self._make_scene)
+        self._busy = threading.BoundedSemaphore(_LAYOUTS_AT_ONCE)
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Any:
         request = Request(environ)

@@ -3,45 +3,77 @@
 import threading
 from collections.abc import Iterator
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...compare import Diff
 from ...compare.union import Union
 from ...picture import Picture
 from ...picture.dot import to_dot
 from ...picture.engine import Engine
-from ...picture.fold import Folding, count_boxes
+from ...picture.fold import EDGES_PER_BOX, Folding, count_boxes
 from ...picture.options import MOST_BOXES, Options
 from ...picture.parts import Part
 from ...picture.svg import centre_text
 from ...picture.view import View, make_view
 from ...values import paths
 from ...values.errors import GraphError
-from ...values.graph import Capture, Finding
+from ...values.graph import Capture, Finding, Graph
 from ...values.ops import op_name
 from .. import diff_report
 from ..report import finding_json
 
-_MOST_EDGES = 4 * MOST_BOXES
-_MOST_MATCHES = 40
+_MOST_EDGES = EDGES_PER_BOX * MOST_BOXES
+_MOST_OPEN_PARTS = 4 * MOST_BOXES  # a part with one child adds no box, so there may be more of them than boxes
+_MOST_MATCHES = 40  # past this, a longer query is quicker than scrolling
+_MOST_INDEX_DIGITS = 9  # an index comes from a request, and `int` is slow on a huge one
+_LAYOUTS_KEPT = 32  # so that closing a part again is instant
 
 
 class TooMuch(GraphError):
     """More was asked for than can be laid out."""
 
 
+class _Findable(NamedTuple):
+    """A module, parameter or op that a search can find."""
+
+    name: str
+    kind: str
+    target: str
+
+
 def _first_place(finding: Finding, loss: str) -> dict[str, str]:
-    """A target is `node:INDEX` or `path:PATH`."""
-    for name, node in sorted(finding.places, key=lambda place: place[0] != loss):
+    """A target is `node:INDEX` or `path:PATH`. A place in the loss on show comes first."""
+    in_this_loss = [(name, node) for name, node in finding.places if name == loss]
+    for name, node in in_this_loss or finding.places:
         return {"loss": name, "target": f"node:{node}"}
     return {"loss": loss, "target": f"path:{finding.subjects[0]}" if finding.subjects else ""}
+
+
+def _node_of_target(graph: Graph, kind: str, name: str) -> int | None:
+    if kind == "path":
+        calls = {index for index, call in enumerate(graph.calls) if paths.within(call.path, name)}
+        for index, node in enumerate(graph.nodes):
+            if node.call in calls or (node.kind == "parameter" and node.name == name):
+                return index
+    is_index = kind in ("node", "op") and name.isdecimal() and len(name) <= _MOST_INDEX_DIGITS
+    return int(name) if is_index else None
+
+
+def _findable_ops(graph: Graph) -> Iterator[_Findable]:
+    """The first of each op in each module."""
+    firsts: dict[tuple[str, str], int] = {}
+    for index, node in enumerate(graph.nodes):
+        if node.kind == "op":
+            firsts.setdefault((node.name, graph.call_of(node).path), index)
+    for (name, path), index in firsts.items():
+        yield _Findable(op_name(name), f"{name} in {path}" if path else name, f"op:{index}")
 
 
 class Scene:
     def __init__(self, picture: Picture, engine: Engine, color: str, notes: dict[str, Any]) -> None:
         self._picture, self._engine, self._color, self._notes = picture, engine, color, notes
         self._lock = threading.Lock()  # parts are made on demand
-        self._render = lru_cache(32)(self._lay_out)
+        self._render = lru_cache(_LAYOUTS_KEPT)(self._lay_out)
 
     def _lay_out(self, dot: str, suffix: str) -> bytes:
         data = self._engine.render(dot, [suffix])[suffix]
@@ -75,7 +107,7 @@ class Scene:
         tree = self._start.tree
         if ids is None:
             return set(self._start.opened)
-        if len(ids) > 4 * MOST_BOXES:
+        if len(ids) > _MOST_OPEN_PARTS:
             raise TooMuch(f"That would open {len(ids):,} parts. Close some first.")
         opened = {tree.root}
         for part in map(tree.find, sorted(ids, key=len)):
@@ -86,14 +118,7 @@ class Scene:
     def _path_to(self, target: str) -> list[Part]:
         """The parts from the root down to the one that shows a target."""
         kind, _, name = target.partition(":")
-        graph = self._picture.outline.graph
-        node = int(name) if kind in ("node", "op") and name.isdecimal() and len(name) < 10 else None
-        if kind == "path":
-            calls = {index for index, call in enumerate(graph.calls) if paths.within(call.path, name)}
-            node = next(
-                (i for i, n in enumerate(graph.nodes) if n.call in calls or (n.kind == "parameter" and n.name == name)),
-                None,
-            )
+        node = _node_of_target(self._picture.outline.graph, kind, name)
         trail = [self._start.tree.root]
         while below := next((child for child in trail[-1].children if _holds(child, node, name)), None):
             trail.append(below)
@@ -139,30 +164,22 @@ class Scene:
             dot = self._view(self._opened(ids))[1]
         return dot.encode() if suffix == "dot" else self._render(dot, suffix)
 
-    def _entries(self) -> Iterator[tuple[str, str, str]]:
+    def _findables(self) -> Iterator[_Findable]:
         outline = self._picture.outline
         graph = outline.graph
         idle = {path: kind for path, kind in outline.kinds.items() if path in outline.owned}
         for path, kind in {**{call.path: call.kind for call in graph.calls[1:]}, **idle}.items():
-            yield path, kind or "module", f"path:{path}"
+            yield _Findable(path, kind or "module", f"path:{path}")
         leaves = [node.name for node in graph.nodes if node.kind == "parameter" and node.name]
         for name in dict.fromkeys([*(parameter.name for parameter in graph.model.parameters), *leaves]):
-            yield name, "parameter", f"path:{name}"
-        firsts: dict[tuple[str, str], int] = {}
-        for index, node in enumerate(graph.nodes):
-            if node.kind == "op":
-                firsts.setdefault((node.name, graph.call_of(node).path), index)
-        for (name, path), index in firsts.items():
-            yield op_name(name), f"{name} in {path}" if path else name, f"op:{index}"
+            yield _Findable(name, "parameter", f"path:{name}")
+        yield from _findable_ops(graph)
 
     def search(self, query: str) -> dict[str, Any]:
         words = query.lower().split()
-        found = [entry for entry in self._entries() if all(word in f"{entry[0]} {entry[1]}".lower() for word in words)]
-        found.sort(key=lambda entry: not entry[0].lower().endswith(query.lower().strip()))
-        return {
-            "matches": [dict(zip(("name", "kind", "target"), entry)) for entry in found[:_MOST_MATCHES]],
-            "total": len(found),
-        }
+        found = [one for one in self._findables() if all(word in f"{one.name} {one.kind}".lower() for word in words)]
+        found.sort(key=lambda one: not one.name.lower().endswith(query.lower().strip()))
+        return {"matches": [one._asdict() for one in found[:_MOST_MATCHES]], "total": len(found)}
 
 
 def _holds(part: Part, node: int | None, path: str) -> bool:

@@ -6,7 +6,7 @@ from typing import Any
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 from ...values import paths
-from ...values.graph import LEAF_KINDS, Graph
+from ...values.graph import LEAF_KINDS, Graph, Node
 from ...values.inferred_modules import with_modules
 from ...values.ops import op_name
 from ...values.text import clip
@@ -35,15 +35,10 @@ def _scopes(graph: Graph) -> list[str]:
     return scopes
 
 
-def to_graphdef(graph: Graph) -> Any:
-    graphdef = GraphDef()
-    graphdef.versions.producer = 22
-    if len(graph.nodes) > MOST_NODES:
-        graphdef.node.add(name=f"{len(graph.nodes)} nodes are too many for this tab. See the Autograd tab", op="Note")
-        return graphdef
-    graph = with_modules(graph)
+def _names(graph: Graph) -> list[str]:
+    """A distinct name for each node, within its module's scope."""
     scopes, counts = _scopes(graph), dict[str, int]()
-    names: list[str] = []
+    names = []
     for node in graph.nodes:
         if node.kind == "op":
             word = op_name(node.name)
@@ -52,14 +47,30 @@ def to_graphdef(graph: Graph) -> Any:
         stem = scopes[node.call] + _word(word)
         counts[stem] = position = counts.get(stem, -1) + 1
         names.append(f"{stem}({position})")  # `Add_0` would be collapsed into a series
+    return names
+
+
+def _add_attributes(nodedef: Any, node: Node) -> None:
+    for shape in node.shapes:
+        dims = nodedef.attr["_output_shapes"].list.shape.add()
+        dims.unknown_rank = shape is None
+        for size in shape or ():
+            dims.dim.add(size=-1 if size is None else size)
+    for key, value in (*node.attrs, *(("dtype", dtype) for dtype in node.dtypes[:1])):
+        nodedef.attr[key].s = str(value).encode()
+
+
+def to_graphdef(graph: Graph) -> Any:
+    graphdef = GraphDef()
+    graphdef.versions.producer = 22  # as torch's own `add_graph` writes
+    if len(graph.nodes) > MOST_NODES:
+        graphdef.node.add(name=f"{len(graph.nodes)} nodes are too many for this tab. See the Autograd tab", op="Note")
+        return graphdef
+    graph = with_modules(graph)
+    names = _names(graph)
+    for name, node in zip(names, graph.nodes):
         slots = node.slots or (0,) * len(node.inputs)
         inputs = [names[s] + (f":{slot}" if slot else "") for s, slot in zip(node.inputs, slots) if s is not None]
-        entry = graphdef.node.add(name=names[-1], op=node.name if node.kind == "op" else node.kind, input=inputs)
-        for shape in node.shapes:
-            dims = entry.attr["_output_shapes"].list.shape.add()
-            dims.unknown_rank = shape is None
-            for size in shape or ():
-                dims.dim.add(size=-1 if size is None else size)
-        for key, value in (*node.attrs, *(("dtype", dtype) for dtype in node.dtypes[:1])):
-            entry.attr[key].s = str(value).encode()
+        nodedef = graphdef.node.add(name=name, op=node.name if node.kind == "op" else node.kind, input=inputs)
+        _add_attributes(nodedef, node)
     return graphdef
