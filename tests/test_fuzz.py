@@ -17,7 +17,7 @@ from lightning_graphviz.picture import Picture
 from lightning_graphviz.picture.dot import to_dot
 from lightning_graphviz.picture.engine import Engine
 from lightning_graphviz.picture.fold import Budget, fold
-from lightning_graphviz.picture.options import Options
+from lightning_graphviz.picture.options import PictureOptions
 from lightning_graphviz.picture.view import make_view
 from lightning_graphviz.storage import record
 from lightning_graphviz.values import paths
@@ -58,7 +58,7 @@ def use(content):
         assert main(["show", "fuzzed"]) == 0
         Union(diff(capture, VERSION_1)).graph.lint()
         for graph in capture.graphs:
-            outline = Picture(graph, Options(), Engine(), findings=capture.findings).outline
+            outline = Picture(graph, PictureOptions(), Engine(), findings=capture.findings).outline
             assert to_dot(make_view(fold(outline, Budget(60, 3200, 3200)), ""), "gradient")
 
 

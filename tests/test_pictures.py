@@ -21,7 +21,7 @@ from lightning_graphviz.picture import Picture
 from lightning_graphviz.picture.engine import Engine
 from lightning_graphviz.picture.fold import Budget, fold
 from lightning_graphviz.picture.marks import Marks
-from lightning_graphviz.picture.options import Options
+from lightning_graphviz.picture.options import PictureOptions
 from lightning_graphviz.picture.outline import Outline
 from lightning_graphviz.picture.svg import svg_size
 from lightning_graphviz.picture.view import make_view
@@ -78,7 +78,7 @@ def test_real_models(name, texts):
     model = MODELS[name]()
     with record(model) as recording:
         loss = model.training_step()
-    picture = Picture(recording.trace(loss), Options(), Engine())
+    picture = Picture(recording.trace(loss), PictureOptions(), Engine())
     files = picture.full(["svg", "png"])
     assert within_budget(files["svg"])
     assert [text for text in texts if text not in svg_text(files["svg"])] == []

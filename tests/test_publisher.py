@@ -12,7 +12,7 @@ from lightning_graphviz.monitor.publisher import Entry, Publisher
 from lightning_graphviz.outputs.artifacts import Dot, Image, Markdown, Record
 from lightning_graphviz.outputs.loggers import Sink, TensorBoardSink
 from lightning_graphviz.outputs.tensorboard.eventfile import EventFile
-from lightning_graphviz.picture.options import Options
+from lightning_graphviz.picture.options import PictureOptions
 from lightning_graphviz.storage.files import Place
 from lightning_graphviz.values.graph import Capture, Finding, Graph, Node
 
@@ -31,7 +31,7 @@ class Spy(Sink):
 
 def publish(sinks, *revisions):
     """The failures, after each revision of one capture is written."""
-    publisher = Publisher(Place("graphs"), sinks, SimpleNamespace(picture=Options(), timeout=60), print)
+    publisher = Publisher(Place("graphs"), sinks, SimpleNamespace(picture=PictureOptions(), timeout=60), print)
     entry = Entry()
     for capture in revisions:
         publisher.publish(entry, capture)

@@ -71,8 +71,8 @@ class Side:
         nodes = self.graph.nodes
         shown = {index: nodes[index] for index in self.labels}
         for index, wire in self.core.stand_ins.items():
-            if wire and self.labels[wire[0]] == "Matmul" and nodes[index].call == nodes[wire[0]].call != 0:
-                shown[wire[0]] = replace(nodes[wire[0]], shapes=nodes[index].shapes)
+            if wire and self.labels[wire.node] == "Matmul" and nodes[index].call == nodes[wire.node].call != 0:
+                shown[wire.node] = replace(nodes[wire.node], shapes=nodes[index].shapes)
         return shown
 
     @cached_property

@@ -68,7 +68,7 @@ class Union:
         for spot in spots:
             side, here = old if spot.side == "old" else new, self.index[spot]
             node = side.shown[spot.node]
-            inputs = [wire and self.index[spot._replace(node=wire[0])] for wire in side.core.wires[spot.node]]
+            inputs = [wire and self.index[spot._replace(node=wire.node)] for wire in side.core.wires[spot.node]]
             if spot.side == "old" or spot.node in added:
                 word = "removed" if spot.side == "old" else "added"
                 self.marks.nodes[here] = Mark("removed" if spot.side == "old" else "added", word)

@@ -14,7 +14,7 @@ from ..outputs.report import report_markdown
 from ..picture import Picture
 from ..picture.complete import complete_dot
 from ..picture.engine import Engine
-from ..picture.options import Options
+from ..picture.options import PictureOptions
 from ..storage import record, runs
 from ..storage.files import Place
 from ..values import paths
@@ -29,7 +29,7 @@ _SECONDS_TO_WRITE = 60  # for a slow disk or upload
 
 class PublishingOptions(Protocol):
     @property
-    def picture(self) -> Options: ...
+    def picture(self) -> PictureOptions: ...
 
     @property
     def timeout(self) -> float:
@@ -97,7 +97,7 @@ class Publisher:
             self.worker.drop_pictures()  # they would wait for the same engine
             raise
 
-    def _options_for(self, graphs: Sequence[Graph]) -> list[Options]:
+    def _options_for(self, graphs: Sequence[Graph]) -> list[PictureOptions]:
         """A loss that does not pass through the chosen module is drawn whole, provided that another does."""
         options = self._picture_options
         has_module = [not options.module or _passes_through(graph, options.module) for graph in graphs]

@@ -7,7 +7,7 @@ from ..compare.sweep import Group
 from ..compare.union import Union
 from ..picture import Picture
 from ..picture.engine import Engine
-from ..picture.options import Options
+from ..picture.options import PictureOptions
 from ..picture.svg import inline_svg
 from ..storage.files import Place
 from ..values.text import markdown, printable
@@ -50,7 +50,7 @@ def to_markdown(diff: Diff, against: str) -> str:
 
 def picture(diff: Diff, engine: Engine, union: Union | None = None) -> Picture:
     union = union or Union(diff)
-    return Picture(union.graph, Options(), engine, marks=union.marks, heading=("What changed", diff.headline))
+    return Picture(union.graph, PictureOptions(), engine, marks=union.marks, heading=("What changed", diff.headline))
 
 
 def to_html(diff: Diff, svg: bytes) -> str:

@@ -12,7 +12,7 @@ from .engine import Engine
 from .focus import focus
 from .fold import Budget, Folding, fold
 from .marks import Marks, mark_findings
-from .options import Options
+from .options import PictureOptions
 from .outline import Outline
 from .svg import centre_text, svg_size
 from .view import make_view
@@ -35,7 +35,7 @@ class Picture:
     def __init__(
         self,
         graph: Graph,
-        options: Options,
+        options: PictureOptions,
         engine: Engine,
         *,
         findings: Iterable[Finding] = (),
@@ -91,4 +91,4 @@ class Picture:
 
 def draw(graph: Graph, formats: Sequence[str], findings: Iterable[Finding] = ()) -> dict[str, bytes]:
     """The default picture."""
-    return Picture(graph, Options(), Engine(), findings=findings).full(formats)
+    return Picture(graph, PictureOptions(), Engine(), findings=findings).full(formats)

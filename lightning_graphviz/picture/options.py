@@ -12,7 +12,7 @@ MOST_BOXES = 400  # past this, a layout is slow and no longer readable
 
 
 @dataclass(frozen=True)
-class Options:
+class PictureOptions:
     module: str | None = None
     depth: int | None = None
     max_boxes: int | None = None
@@ -39,3 +39,6 @@ class Options:
         """The longer side. Each box past the default budget adds twice the room, as its edges need more too."""
         grown = DEFAULT_PIXELS * self.boxes // DEFAULT_BOXES * 2 - DEFAULT_PIXELS
         return min(_MOST_PIXELS, max(DEFAULT_PIXELS, grown))
+
+
+Options = PictureOptions  # the former name, until its last importers are changed

@@ -13,7 +13,7 @@ from ..values.inferred_modules import weights
 from ..values.ops import is_extent, op_name
 from .marks import Mark, Marks, PartMarks
 
-_MANY_INPUTS = 8  # an op with this many stacks a loop's results, so which outputs it takes says nothing of its kind
+_MANY_INPUTS = 8  # from this many on, an op gathers a list, and which outputs it takes is left out of its key
 
 
 @dataclass(slots=True, eq=False)
@@ -141,14 +141,17 @@ class Outline:
             self._owned_keys[path] = self._key(owned, path if self._apart and owned else "")
         return self._owned_keys[path]
 
+    def _wiring(self, uses: list[int | None], inside: set[int], start: int) -> tuple[int, ...]:
+        """Where each input comes from, counted from a module's first op; -1 for outside the module."""
+        return tuple(self.rank[use] - start if use is not None and use in inside else -1 for use in uses)
+
     def _module(self, index: int, children: list[Item]) -> Item:
         call = self.graph.calls[index]
         nodes = [node for child in children for node in child.nodes]
         start = min((child.start for child in children if child.nodes), default=0)
         inside = set(nodes)
         every = [use for child in children for use in child.uses]
-        wiring = tuple(self.rank[use] - start if use is not None and use in inside else -1 for use in every)
-        own = self._key(call.kind, wiring, self._owned_key(call.path))
+        own = self._key(call.kind, self._wiring(every, inside, start), self._owned_key(call.path))
         shaped = self._key(own, *(child.shaped for child in children))
         # Two modules differ if their shapes do. One module, called in a loop, may see a growing input.
         key = shaped if self._times_called[call.path] == 1 else self._key(own, *(child.key for child in children))

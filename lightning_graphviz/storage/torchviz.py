@@ -108,11 +108,8 @@ def _boxes(dot: DotFile) -> dict[str, _Box]:
 
 def _links(dot: DotFile) -> list[_Link]:
     """Those that carry a gradient. An edge without an arrow leads to a saved tensor."""
-    return [
-        _Link(tail, head, style.get("style") == "dotted")
-        for tail, head, style in dot.edges
-        if style.get("dir") != "none"
-    ]
+    directed = ((tail, head, style) for tail, head, style in dot.edges if style.get("dir") != "none")
+    return [_Link(tail, head, dotted=style.get("style") == "dotted") for tail, head, style in directed]
 
 
 def _accumulators(boxes: dict[str, _Box], links: list[_Link]) -> dict[str, str]:

@@ -13,7 +13,15 @@ from typing import NamedTuple
 from .graph import LEAF_KINDS, Attrs, Capture, Graph, Node
 from .ops import CAST, MATMULS, RESHAPES, is_extent, op_name
 
-Wire = tuple[int, int] | None  # a node and which of its outputs
+
+class Output(NamedTuple):
+    """One of a node's outputs."""
+
+    node: int
+    slot: int
+
+
+Wire = Output | None  # what an argument takes; None carries no gradient
 
 _COMMUTATIVE = frozenset({"Add", "Mul", "Maximum", "Minimum", "Dot"})
 _ALIASES = {"Threshold": "Relu", **dict.fromkeys(MATMULS, "Matmul")}
@@ -47,7 +55,7 @@ class Core:
                 wires.append(None if source is None else self.stand_ins[source])
             else:
                 counted = self.exact and node.slots and self.labels[source] != "Unbind"
-                wires.append((source, node.slots[position] if counted else 0))
+                wires.append(Output(source, node.slots[position] if counted else 0))
         return wires
 
     def _add_op(self, index: int, node: Node) -> None:
@@ -77,24 +85,27 @@ class Core:
         if len(wires) != 2 or dict(node.attrs).get("alpha", 1) != 1:
             return False
         for source, layer, bias in zip(node.inputs, wires, reversed(wires)):
-            if source is None or layer is None or self.labels[layer[0]] not in ("Matmul", "Convolution"):
+            if source is None or layer is None or self.labels[layer.node] not in ("Matmul", "Convolution"):
                 continue
-            taken = self.wires[layer[0]]
-            if bias is None:  # a frozen Linear, as torch computes it for an input that is not contiguous
-                names = [op_name(self.graph.nodes[at].name) for at in (layer[0], source)]
-                is_bias = names in (["Mm", "UnsafeView"], ["Bmm", "UnsafeView"]) and taken[1:] == [None]
-            else:
-                is_bias = self._is_vector(bias[0], before=layer[0]) and not any(taken[2:])
-            if is_bias and self._only_use(layer[0], source):
-                taken[2:] = [bias]
+            if self._is_bias(bias, layer.node, source) and self._only_use(layer.node, source):
+                self.wires[layer.node][2:] = [bias]
                 self.stand_ins[index] = layer
                 return True
         return False
 
+    def _is_bias(self, bias: Wire, layer: int, last: int) -> bool:
+        """`last` is the op that hands the layer's result to the Add. A layer takes an input, a weight and a bias."""
+        taken = self.wires[layer]
+        if bias is None:  # a frozen Linear, as torch computes it for an input that is not contiguous
+            names = [op_name(self.graph.nodes[at].name) for at in (layer, last)]
+            return names in (["Mm", "UnsafeView"], ["Bmm", "UnsafeView"]) and taken[1:] == [None]
+        return self._is_vector(bias.node, before=layer) and not any(taken[2:])
+
     def _is_vector(self, index: int, before: int) -> bool:
         """A leaf of rank 1; or a piece of one, as attention splits its biases."""
-        if self.labels[index] in ("Split", "SplitWithSizes") and index < before and self.wires[index][:1]:
-            index = (self.wires[index][0] or (index,))[0]
+        is_piece = self.labels[index] in ("Split", "SplitWithSizes") and index < before
+        if is_piece and (whole := next(iter(self.wires[index]), None)):
+            index = whole.node
         return self.labels[index] == "leaf" and len(self.graph.nodes[index].shape or ()) == 1
 
     def _only_use(self, first: int, last: int | None) -> bool:
@@ -117,9 +128,9 @@ class Core:
         if not node.attrs:
             return ()
         return tuple(
-            attr
-            for attr in node.attrs
-            if not is_extent(label, attr[0]) and not (label == "Matmul" and attr in _DEFAULTS)
+            (name, value)
+            for name, value in node.attrs
+            if not is_extent(label, name) and not (label == "Matmul" and (name, value) in _DEFAULTS)
         )
 
     @property

@@ -11,7 +11,7 @@ from ...picture import Picture
 from ...picture.dot import to_dot
 from ...picture.engine import Engine
 from ...picture.fold import EDGES_PER_BOX, Folding, count_boxes
-from ...picture.options import MOST_BOXES, Options
+from ...picture.options import MOST_BOXES, PictureOptions
 from ...picture.parts import Part
 from ...picture.svg import centre_text
 from ...picture.view import View, make_view
@@ -83,7 +83,7 @@ class Scene:
     def of_loss(cls, capture: Capture, loss: str | None, color: str, engine: Engine) -> "Scene":
         graph = capture.graph(loss or capture.graphs[0].name)
         findings = [{**finding_json(finding), **_first_place(finding, graph.name)} for finding in capture.findings]
-        picture = Picture(graph, Options(color=color), engine, findings=capture.findings)
+        picture = Picture(graph, PictureOptions(color=color), engine, findings=capture.findings)
         return cls(picture, engine, color, {"findings": findings, "limits": capture.limits})
 
     @classmethod
