@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,16 @@ from ..values.graph import Model, Parameter
 from ..values.text import printable
 from . import private
 
-# What torch.compile, FSDP1 and checkpoint wrappers put into names.
-_WRAPPED = frozenset({"_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"})
+# What wrappers put into names.
+_WRAPPED = frozenset(
+    {
+        "_orig_mod",  # torch.compile
+        "_fsdp_wrapped_module",
+        "_checkpoint_wrapped_module",
+        "_forward_module",  # Fabric, which holds a model under both names
+        "_original_module",
+    }
+)
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -30,20 +39,32 @@ def shape_of(tensor: Tensor) -> Shape | None:
 
 def _class_name(module: nn.Module) -> str:
     kind = type(module)
+    name = kind.__name__
     if isinstance(module, torch.jit.ScriptModule):
-        return str(getattr(module, "original_name", kind.__name__))
-    if kind.__name__.startswith("FSDP") and len(kind.__bases__) == 2:
+        return str(getattr(module, "original_name", name))
+    if name.startswith("FSDP") and len(kind.__bases__) == 2:
         return kind.__bases__[1].__name__
-    return kind.__name__ if kind.__name__.isidentifier() else printable(kind.__name__)
+    return name if name.isidentifier() else printable(name)
+
+
+class OwnedModule(NamedTuple):
+    path: str  # the first, if it has several
+    module: nn.Module
+
+
+class OwnedParameter(NamedTuple):
+    names: list[str]  # several if it is tied
+    tensor: Tensor
 
 
 class Inventory:
     """A model's live objects at one moment. It holds them, so their ids stay theirs."""
 
     def __init__(self, model: nn.Module | None) -> None:
-        self.modules: dict[int, tuple[str, nn.Module]] = {}
-        self.parameters: dict[int, tuple[list[str], Tensor]] = {}
+        self.modules: dict[int, OwnedModule] = {}
+        self.parameters: dict[int, OwnedParameter] = {}
         self.kinds: dict[str, str] = {}
+        self._aliases: set[tuple[int, str]] = set()  # a parameter's id, with each name after its first
         if model is not None:
             self.add(model, "")
 
@@ -53,37 +74,46 @@ class Inventory:
             path, module, above = stack.pop()
             key, prefix = id(module), f"{path}." if path else ""
             if key not in self.modules:
-                self.modules[key] = (path, module)
+                self.modules[key] = OwnedModule(path, module)
                 self.kinds[path] = _class_name(module)
             children, parameters = private.own_members(module)
             for name, tensor in parameters:
                 if tensor is not None:
-                    names = self.parameters.setdefault(id(tensor), ([], tensor))[0]
-                    if (full := prefix + _clean(name)) not in names:
-                        names.append(full)
+                    self._add_parameter(prefix + _clean(name), tensor)
             if children:
-                above = (*above, key)
+                above = (*above, key)  # a module may hold one of its ancestors
                 for name, child in reversed(list(children)):
                     if child is not None and id(child) not in above:
-                        unwrap = name in _WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
-                        stack.append((path if unwrap else prefix + _clean(name), child, above))
+                        wrapped = name in _WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
+                        stack.append((path if wrapped else prefix + _clean(name), child, above))
 
-    def with_unsharded(self, unsharded: Mapping[int, "Inventory"]) -> dict[int, tuple[list[str], Tensor]]:
+    def _add_parameter(self, name: str, tensor: Tensor) -> None:
+        key = id(tensor)
+        known = self.parameters.get(key)
+        if known is None:
+            self.parameters[key] = OwnedParameter([name], tensor)
+        elif name != known.names[0] and (key, name) not in self._aliases:
+            self._aliases.add((key, name))
+            known.names.append(name)
+
+    def with_unsharded(self, unsharded: Mapping[int, "Inventory"]) -> dict[int, OwnedParameter]:
         """The parameters, and those that sharded modules had while they ran."""
         parameters = {}
         for module in unsharded.keys() & self.modules.keys():
+            path = self.modules[module].path
             for key, (names, tensor) in unsharded[module].parameters.items():
-                parameters[key] = [paths.join(self.modules[module][0], name) for name in names], tensor
+                parameters[key] = OwnedParameter([paths.join(path, name) for name in names], tensor)
         return parameters | self.parameters
 
     def named(self) -> dict[str, Tensor]:
         return {names[0]: tensor for names, tensor in self.parameters.values()}
 
     def describe(self) -> Model:
-        parameters = [
-            Parameter(names[0], shape_of(tensor), tensor.requires_grad, tuple(names[1:]))
-            for names, tensor in self.parameters.values()
-        ]
+        with private.subclasses_off():
+            parameters = [
+                Parameter(names[0], shape_of(tensor), tensor.requires_grad, tuple(names[1:]))
+                for names, tensor in self.parameters.values()
+            ]
         return Model(tuple(self.kinds.items()), tuple(parameters))
 
 
