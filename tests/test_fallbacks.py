@@ -20,16 +20,19 @@ def without(monkeypatch, name):
     real = getattr(private, name)
     if name == "op_numbers":
         monkeypatch.setattr(private, name, lambda fns: real([object()]))
+    elif name == "saved_storages":
+        monkeypatch.setattr(private, name, lambda fn, fields: real(OLD_NODE, ["_raw_saved_self"]))
     else:
         monkeypatch.setattr(private, name, lambda fn, *field: real(OLD_NODE, *(["_raw_saved_self"] if field else [])))
 
 
-@pytest.mark.parametrize("name", ["op_numbers", "output_metadata", "peek_saved"])
+@pytest.mark.parametrize("name", ["op_numbers", "output_metadata", "saved_storages"])
 def test_a_node_that_tells_less(name, monkeypatch):
     full = captured(Lit(net=Stack(8)))
     without(monkeypatch, name)
     less = captured(Lit(net=Stack(8)))
-    if not {"output_metadata": full.graph().nodes[-2].shapes, "peek_saved": full.graph().storages}.get(name, True):
+    told = {"output_metadata": full.graph().nodes[-2].shapes, "saved_storages": full.graph().storages}
+    if not told.get(name, True):
         pytest.skip("this torch lacks it anyway")
     assert less.graph().nodes != full.graph().nodes
     assert (diff(full, less).changes, less.findings) == ((), ())

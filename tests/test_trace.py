@@ -13,11 +13,13 @@ import pytest
 import torch
 from helpers import Net, Stack, drawn, mlp, op_names, recorded, svg_boxes
 from hypothesis import given
+from lightning_fabric import Fabric
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_graphviz import GraphError, load, make_dot, record, trace
 from lightning_graphviz.capture import private
+from lightning_graphviz.capture.inventory import Inventory
 from lightning_graphviz.capture.walk import discover
 
 needs_shapes = pytest.mark.skipif(
@@ -145,6 +147,52 @@ def test_no_side_effects():
     assert not unpacked
     assert torch.equal(random, torch.get_rng_state())
     assert all(torch.equal(state[name], value) for name, value in block.state_dict().items())
+
+
+def test_a_subclass_is_never_asked():
+    asked = []
+
+    class Spy(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            asked.append(function)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    model = nn.ParameterDict({"weight": nn.Parameter(torch.ones(4).as_subclass(Spy))})
+    x, unused = (torch.ones(4).as_subclass(Spy).requires_grad_() for _ in range(2))
+    outputs = [(model["weight"] * x).view(2, 2), unused]
+    asked.clear()
+    graph = trace(outputs, model)
+    assert not asked
+    assert (graph.leaves, graph.model.parameters[0].shape) == (3, (4,))
+
+
+def test_fabrics_wrapper_is_left_out_of_paths():
+    model = mlp()
+    wrapped = Fabric(accelerator="cpu", devices=1).setup(model)
+    loss = wrapped(leaf(2, 4)).sum()
+    assert trace(loss, wrapped) == trace(loss, model)
+
+
+def test_a_parameter_with_many_aliases_has_each_once():
+    shared = nn.Linear(1, 1, bias=False)
+    inventory = Inventory(model := nn.ModuleList([shared] * 20_000))
+    inventory.add(model, "")
+    assert inventory.parameters[id(shared.weight)].names == [f"{number}.weight" for number in range(20_000)]
+
+
+def test_a_traced_custom_function_can_be_freed():
+    class Twice(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+    out = Twice.apply(leaf(2))
+    trace(out)
+    alive = weakref.ref(type(out.grad_fn))
+    del out, Twice
+    gc.collect()
+    assert alive() is None
 
 
 def test_a_graph_is_frozen_and_keeps_nothing_alive():

@@ -4,7 +4,8 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ Arguments = ParamSpec("Arguments")
 Function = TypeVar("Function", bound=Callable[..., object])
 
 _FRAME_EVALUATION: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
+_PLAIN_TENSORS = (Tensor, nn.Parameter)  # a subclass's storage may be a stand-in for others
 
 PACKED = object()  # a saved tensor that can't be seen without running the user's unpack hook
 CUSTOM_SAVED = "_raw_saved_tensors"  # the field for a custom Function's `save_for_backward`
@@ -40,19 +42,28 @@ def output_metadata(fn: GradFn) -> Any:
     return getattr(fn, "_input_metadata", ())
 
 
-def saved_fields(kind: type) -> tuple[list[tuple[str, str]], list[tuple[str, str]]]:
-    """Name and attribute of the plain values, then of the tensors, that a kind of op saves.
+class SavedFields(NamedTuple):
+    """What a class of op saves, as pairs of a name and the attribute that holds it."""
 
-    Reading a `_saved_` tensor reruns a checkpointed block, so tensors go by their `_raw_saved_` twin.
-    """
-    fields = dir(kind)
-    tensors = [(field.removeprefix("_raw_saved_"), field) for field in fields if field.startswith("_raw_saved_")]
-    plain = [
-        (field.removeprefix("_saved_"), field)
-        for field in fields
-        if field.startswith("_saved_") and f"_raw{field}" not in fields
-    ]
-    return plain, tensors
+    plain: tuple[tuple[str, str], ...]
+    tensors: tuple[tuple[str, str], ...]
+
+
+# Weak, as a custom Function's class may be made for one call and hold tensors in its closures.
+_SAVED_FIELDS: WeakKeyDictionary[type, SavedFields] = WeakKeyDictionary()
+
+
+def saved_fields(kind: type) -> SavedFields:
+    """Reading a `_saved_` tensor reruns a checkpointed block, so tensors go by their `_raw_saved_` twin."""
+    if kind not in _SAVED_FIELDS:
+        fields = dir(kind)
+        tensors = [field for field in fields if field.startswith("_raw_saved_")]
+        plain = [field for field in fields if field.startswith("_saved_") and f"_raw{field}" not in tensors]
+        _SAVED_FIELDS[kind] = SavedFields(
+            plain=tuple((field.removeprefix("_saved_"), field) for field in plain),
+            tensors=tuple((field.removeprefix("_raw_saved_"), field) for field in tensors),
+        )
+    return _SAVED_FIELDS[kind]
 
 
 def peek_saved(fn: GradFn, field: str) -> list[Any]:
@@ -84,13 +95,31 @@ def unpack_saved(fn: GradFn, field: str) -> Any:
 
 def storage_of(tensor: Any) -> tuple[int, int] | None:
     """An identity for a tensor's storage, and its bytes; None if it has none, as sparse tensors do."""
-    if type(tensor) is not Tensor and type(tensor) is not nn.Parameter:
+    if type(tensor) not in _PLAIN_TENSORS:
         return None
     try:
         storage = tensor.untyped_storage()
         return storage.data_ptr(), storage.nbytes()
     except RuntimeError:
         return None
+
+
+def saved_storages(fn: GradFn, fields: Iterable[str]) -> list[tuple[int, int]]:
+    """`storage_of` all that `peek_saved` sees in the fields. It is one loop, as it runs for every saved tensor."""
+    found = []
+    for field in fields:
+        try:
+            raw = getattr(fn, field)
+        except (RuntimeError, AttributeError):  # freed by a backward pass, or not shown by this torch
+            continue
+        for saved in raw if type(raw) is tuple else (raw,):
+            try:
+                if type(tensor := saved.data) in _PLAIN_TENSORS:
+                    storage = tensor.untyped_storage()
+                    found.append((storage.data_ptr(), storage.nbytes()))
+            except (RuntimeError, AttributeError):  # as above, or it has no storage
+                pass
+    return found
 
 
 def subclasses_off() -> AbstractContextManager[object]:

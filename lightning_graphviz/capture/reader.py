@@ -1,18 +1,137 @@
-"""Reads one grad_fn node: its outputs, its plain attributes and what it saved. This is the hot path."""
+"""Reads grad_fn nodes: their outputs, their plain attributes and what they saved. This is the hot path."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
-from torch import Tensor
+from msgspec import Struct
+from torch import Tensor, nn
 
 from ..values.base import Shape
 from ..values.graph import Attrs, Scalar
 from . import private
-from .inventory import plain_shape
+from .inventory import OwnedParameter, plain_shape, shape_of
 from .private import GradFn
 
-Outputs = tuple[tuple[Shape | None, ...], tuple[str, ...]]
+LEAF_CLASS = "AccumulateGrad"
+_LEFT_OUT = -1  # in place of a storage's index
+
+
+class Outputs(Struct, frozen=True, gc=False):
+    shapes: tuple[Shape | None, ...]
+    dtypes: tuple[str, ...]
+
+
+class OpClass:
+    """What all ops of one class have in common, and how to read their plain attributes."""
+
+    def __init__(self, example: GradFn) -> None:
+        plain, tensors = private.saved_fields(type(example))
+        fields = {name: field for name, field in plain if "_sym_" not in name}  # these repeat the inputs' shapes
+        self.name = type(example).__name__
+        self.is_leaf = self.name == LEAF_CLASS
+        self.is_custom = private.is_custom(example)
+        self.tensor_fields = tuple(field for _, field in tensors)
+        self.attr_names = list(fields)
+        self._get_values = attrgetter(*fields.values()) if fields else lambda _: ()
+        self._attrs: dict[str, Attrs] = {}
+
+    def attrs(self, fn: GradFn) -> Attrs:
+        try:
+            values = self._get_values(fn)
+        except RuntimeError:  # lists of scalars are freed by a backward pass
+            return ()
+        key = repr(values)  # as values, 2 and 2.0 would be one key
+        if key not in self._attrs:
+            several = len(self.attr_names) != 1  # attrgetter gives a single value bare
+            self._attrs[key] = tuple(zip(self.attr_names, map(_attr_value, values if several else [values])))
+        return self._attrs[key]
+
+
+def classes_of(fns: Iterable[GradFn]) -> list[OpClass]:
+    known: dict[type, OpClass] = {}
+    return [known.get(type(fn)) or known.setdefault(type(fn), OpClass(fn)) for fn in fns]
+
+
+class OutputReader:
+    """Reads shapes and dtypes. Equal results are shared between nodes, which saves both time and memory."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Outputs] = {}
+
+    def of_ops(self, fns: Iterable[GradFn]) -> list[Outputs]:
+        outputs = []
+        key: Hashable
+        for fn in fns:
+            metadata = private.output_metadata(fn)
+            try:
+                if len(metadata) == 1:  # nearly every op, so it is spared a loop
+                    key = (metadata[0].dtype, tuple(metadata[0].shape))
+                else:
+                    key = tuple([(output.dtype, tuple(output.shape)) for output in metadata])
+                outputs.append(self._known.get(key) or self._learn(key, metadata))
+            except (RuntimeError, TypeError, AttributeError):  # nested, or with sizes that can't be hashed
+                outputs.append(Outputs((None,) * len(metadata), ("",) * len(metadata)))
+        return outputs
+
+    def of_tensor(self, tensor: Tensor) -> Outputs:
+        try:
+            key = (tensor.dtype, tuple(tensor.shape))
+            return self._known.get(key) or self._learn(key, [tensor])
+        except (RuntimeError, TypeError):  # as above
+            return Outputs((shape_of(tensor),), (dtype_name(tensor.dtype),))
+
+    def _learn(self, key: Hashable, outputs: Sequence[Any]) -> Outputs:
+        shapes = tuple(plain_shape(output.shape) for output in outputs)
+        self._known[key] = Outputs(shapes, tuple(dtype_name(output.dtype) for output in outputs))
+        return self._known[key]
+
+
+class SavedStorages:
+    """Numbers the storages that ops saved for backward. Those of parameters are left out: they live anyway."""
+
+    def __init__(self, parameters: Mapping[int, OwnedParameter]) -> None:
+        self.sizes: list[int] = []  # in bytes
+        self._index: dict[int, int] = {}  # from an address into `sizes`
+        self._parameters = parameters
+        for parameter in parameters.values():
+            self._leave_out(parameter.tensor)
+
+    def of_nodes(self, fns: Sequence[GradFn], classes: Sequence[OpClass]) -> list[tuple[int, ...]]:
+        """What each node saved, as indices into `sizes`."""
+        saved = []
+        for fn, op_class in zip(fns, classes):
+            if op_class.is_leaf:
+                self.meet_leaf(fn)
+            saved.append(self._of_op(fn, op_class.tensor_fields) if op_class.tensor_fields else ())
+        return saved
+
+    def meet_leaf(self, fn: GradFn) -> None:
+        """A parameter that the model does not own is left out from its leaf on."""
+        tensor = fn.variable
+        if id(tensor) not in self._parameters and isinstance(tensor, nn.Parameter):
+            self._leave_out(tensor)
+
+    def _leave_out(self, parameter: Tensor) -> None:
+        if storage := private.storage_of(parameter):
+            address, _ = storage
+            self._index[address] = _LEFT_OUT
+
+    def _of_op(self, fn: GradFn, fields: Sequence[str]) -> tuple[int, ...]:
+        saved = []
+        for address, size in private.saved_storages(fn, fields):
+            index = self._index.get(address)
+            if index is None:
+                index = self._index[address] = len(self.sizes)
+                self.sizes.append(size)
+            if index != _LEFT_OUT:
+                saved.append(index)
+        return tuple(saved)
+
+
+def _attr_value(value: object) -> Scalar | tuple[Scalar, ...]:
+    return tuple(map(_scalar, value)) if isinstance(value, (tuple, list)) else _scalar(value)
 
 
 def _scalar(value: object) -> Scalar:
@@ -27,74 +146,3 @@ def _scalar(value: object) -> Scalar:
 
 def dtype_name(dtype: object) -> str:
     return str(dtype).removeprefix("torch.")
-
-
-def _outputs(keys: Sequence[tuple[Any, ...]]) -> Outputs:
-    """Each key is a dtype, then the sizes."""
-    return tuple(plain_shape(key[1:]) for key in keys), tuple(dtype_name(key[0]) for key in keys)
-
-
-class Reader:
-    """Equal results are shared between nodes, which saves both time and memory."""
-
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self.storages: list[int] = []
-        self._storage_index = {found[0]: -1 for found in map(private.storage_of, parameters) if found}
-        self._fields: dict[type, tuple[list[str], list[str], list[str]]] = {}
-        self._outputs: dict[tuple[Any, ...], Outputs] = {}
-        self._attrs: dict[tuple[type, str], Attrs] = {}
-
-    def leave_out(self, parameter: Tensor) -> None:
-        if found := private.storage_of(parameter):
-            self._storage_index[found[0]] = -1
-
-    def outputs(self, fn: GradFn) -> Outputs:
-        metadata = private.output_metadata(fn)
-        try:
-            if len(metadata) == 1:
-                key = (metadata[0].dtype, *metadata[0].shape)
-                return self._outputs.get(key) or self._outputs.setdefault(key, _outputs([key]))
-            keys = tuple([(output.dtype, *output.shape) for output in metadata])
-            return self._outputs.get(keys) or self._outputs.setdefault(keys, _outputs(keys))
-        except (RuntimeError, TypeError, AttributeError):  # nested, or with sizes that can't be hashed
-            return (None,) * len(metadata), ("",) * len(metadata)
-
-    def details(self, fn: GradFn) -> tuple[Attrs, tuple[int, ...]]:
-        """An op's plain attributes, and the storages that it saved for backward."""
-        kind = type(fn)
-        names, fields, tensors = self._fields.get(kind) or self._learn(kind)
-        return self._plain(fn, names, fields) if names else (), self._saved(fn, tensors) if tensors else ()
-
-    def _learn(self, kind: type) -> tuple[list[str], list[str], list[str]]:
-        plain, tensors = private.saved_fields(kind)
-        plain = [pair for pair in plain if "_sym_" not in pair[0]]  # these repeat the inputs' shapes
-        self._fields[kind] = [n for n, _ in plain], [f for _, f in plain], [f for _, f in tensors]
-        return self._fields[kind]
-
-    def _plain(self, fn: GradFn, names: list[str], fields: list[str]) -> Attrs:
-        try:
-            values = [getattr(fn, field) for field in fields]
-        except RuntimeError:  # lists of scalars are freed by a backward pass
-            return ()
-        key = (type(fn), repr(values))  # as values, 2 and 2.0 would be one key
-        return self._attrs.get(key) or self._attrs.setdefault(key, _convert(names, values))
-
-    def _saved(self, fn: GradFn, fields: list[str]) -> tuple[int, ...]:
-        saved = []
-        for field in fields:
-            for tensor in private.peek_saved(fn, field):
-                if tensor is not None and (found := private.storage_of(tensor)):
-                    index = self._storage_index.get(found[0])
-                    if index is None:
-                        index = self._storage_index[found[0]] = len(self.storages)
-                        self.storages.append(found[1])
-                    if index >= 0:
-                        saved.append(index)
-        return tuple(saved)
-
-
-def _convert(names: list[str], values: list[Any]) -> Attrs:
-    return tuple(
-        (name, tuple(map(_scalar, value)) if isinstance(value, (tuple, list)) else _scalar(value))
-        for name, value in zip(names, values)
-    )

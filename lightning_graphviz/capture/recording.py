@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from ..values.errors import GraphError
+from ..values.gc_pause import collector_paused
 from ..values.graph import Graph
 from . import private
 from .calls import calls_unwatched
@@ -17,13 +18,16 @@ from .walk import Walk, unwrap
 
 
 def edge_of(tensor: Tensor) -> Edge:
-    if tensor.grad_fn is None and tensor.requires_grad:
-        return get_gradient_edge(tensor).node, 0
-    return unwrap((tensor.grad_fn, tensor.output_nr))
+    with private.subclasses_off():
+        if tensor.grad_fn is None and tensor.requires_grad:
+            return get_gradient_edge(tensor).node, 0
+        return unwrap((tensor.grad_fn, tensor.output_nr))
 
 
 def require_gradient(tensors: list[Tensor]) -> None:
-    if not any(tensor.requires_grad for tensor in tensors):
+    with private.subclasses_off():
+        differentiable = any(tensor.requires_grad for tensor in tensors)
+    if not differentiable:
         raise GraphError(
             "there is no graph to trace, as no output requires a gradient. The usual causes: it was computed "
             "under torch.no_grad() or inference_mode(), it went through detach(), .data, item(), argmax() or "
@@ -46,14 +50,14 @@ def require_module(model: object) -> nn.Module:
     return model
 
 
+@collector_paused()  # until the walk is dropped, so that its scraps are never scanned
 def _trace(outputs: object, model: nn.Module | None, timeline: Timeline | None) -> Graph:
     named = require_tensors(outputs)
     tensors = [tensor for _, tensor in named]
     require_gradient(tensors)
-    with private.subclasses_off():
-        bases = [private.view_base(tensor) for tensor in tensors]
-        every = {id(tensor): tensor for tensor in (*tensors, *bases) if tensor is not None}
-        edges = {key: edge_of(tensor) for key, tensor in every.items()}
+    bases = [private.view_base(tensor) for tensor in tensors]
+    every = {id(tensor): tensor for tensor in (*tensors, *bases) if tensor is not None}
+    edges = {key: edge_of(tensor) for key, tensor in every.items()}
     walk = Walk(Inventory(model), timeline)
     walk.add_ops([fn for fn, _ in edges.values()])
     names = {id(tensor): name for name, tensor in named}

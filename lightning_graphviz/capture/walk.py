@@ -1,7 +1,10 @@
 """Walks grad_fn into a Graph, without recursion and without side effects."""
 
+import sys
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 
+from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor, nn
 
@@ -10,18 +13,21 @@ from ..values.gc_pause import collector_paused
 from ..values.graph import Graph, Kind, Node
 from . import private
 from .attribution import Attribution, Origin
-from .inventory import Inventory, shape_of
+from .inventory import Inventory
 from .private import Edge, GradFn
-from .reader import Reader, dtype_name
+from .reader import LEAF_CLASS, OutputReader, SavedStorages, classes_of
 from .timeline import Timeline
+
+Edges = Mapping[GradFn, Sequence[Edge]]  # each op's inputs; leaves have no entry
 
 # Identity ops that DDP, FSDP2 and module hooks put into the user's graph.
 _WRAPPERS = frozenset({"_DDPSinkBackward", "RegisterPostBackwardFunctionBackward", "BackwardHookFunctionBackward"})
+# torch crashes on a chain of some 40,000 ops (see `keep_freeing_flat`). The margin is for threads with small stacks.
 _SAFE_DEPTH = 2_000
 
 
 def is_leaf(fn: GradFn) -> bool:
-    return type(fn).__name__ == "AccumulateGrad"
+    return type(fn).__name__ == LEAF_CLASS
 
 
 def unwrap(edge: Edge) -> Edge:
@@ -39,32 +45,38 @@ def unwrap(edge: Edge) -> Edge:
 
 def discover(roots: Iterable[GradFn], limit: int | None = None) -> dict[GradFn, Sequence[Edge]]:
     """Each op that the roots reach, with its edges. Holding the ops keeps their identity."""
-    edges: dict[GradFn, Sequence[Edge]] = {}
-    stack = [fn for fn in roots if fn is not None]
-    while stack:
-        fn = stack.pop()
-        if fn in edges:
-            continue
-        incoming = fn.next_functions
-        if not incoming and is_leaf(fn):
-            continue
-        edges[fn] = incoming
-        for source, _ in incoming:
-            if type(source).__name__ in _WRAPPERS:
-                edges[fn] = tuple(map(unwrap, incoming))
-                stack += [source for source, _ in edges[fn] if source is not None]
-                break
-            if source is not None and source not in edges:
-                stack.append(source)
-        if limit is not None and len(edges) > limit:
-            break
+    edges = _search(roots, sys.maxsize if limit is None else limit)
     keep_freeing_flat(edges)
     if limit is not None and len(edges) > limit:
         raise GraphError(f"the graph has more than max_nodes={limit:,} ops; raise the limit to capture it")
     return edges
 
 
-def keep_freeing_flat(edges: Mapping[GradFn, Sequence[Edge]]) -> None:
+def _search(roots: Iterable[GradFn], limit: int) -> dict[GradFn, Sequence[Edge]]:
+    """Depth first, up to the first op over the limit."""
+    edges: dict[GradFn, Sequence[Edge]] = {}
+    ordinary: set[type] = set()  # the classes met that are no wrappers, as a class's name is slow to read
+    stack = list(roots)
+    while stack and len(edges) <= limit:
+        fn = stack.pop()
+        if fn is None or fn in edges:
+            continue
+        incoming = fn.next_functions
+        if not incoming and is_leaf(fn):
+            continue
+        edges[fn] = incoming
+        for source, _ in incoming:
+            if type(source) not in ordinary:
+                if type(source).__name__ in _WRAPPERS:
+                    edges[fn] = tuple(map(unwrap, incoming))
+                    stack += [source for source, _ in edges[fn]]
+                    break
+                ordinary.add(type(source))
+            stack.append(source)
+    return edges
+
+
+def keep_freeing_flat(edges: Edges) -> None:
     """Keep torch from overflowing the stack when it frees a deep graph that we have looked at.
 
     Recent torch frees a node that Python has seen by recursion, and crashes on a chain of some 40,000.
@@ -76,6 +88,54 @@ def keep_freeing_flat(edges: Mapping[GradFn, Sequence[Edge]]) -> None:
             fn.metadata["lightning_graphviz"] = incoming
 
 
+class Place(Struct):
+    """Where an op or a leaf stands in the graph."""
+
+    fn: GradFn
+    origin: Origin
+    inputs: tuple[int | None, ...] = ()
+    slots: tuple[int, ...] = ()
+
+
+def _place(edges: Edges, index: dict[GradFn, int], first: int, attribution: Attribution | None) -> list[Place]:
+    """Ops in the order they ran, each leaf before the first op that takes it. `index` gains them, from `first` on."""
+    numbers = private.op_numbers(edges)
+    pending = sorted(edges, key=numbers.__getitem__, reverse=True) if numbers else list(edges)[::-1]
+    places: list[Place] = []
+    positions, origin = count(first), Origin()
+    while pending:
+        fn = pending.pop()
+        if fn in index:
+            continue
+        if attribution and numbers and numbers[fn] not in origin.shared_by:
+            origin = attribution.locate(numbers[fn], fn)
+        inputs: list[int | None] = []
+        slots: tuple[int, ...] = ()
+        for source, slot in edges[fn]:
+            at = index.get(source)
+            if at is None and source is not None:
+                if source in edges:  # a view's op is remade after its consumer's, which has to wait for it
+                    pending += [fn, *_op_inputs(fn, edges)[::-1]]
+                    break
+                at = index[source] = next(positions)
+                places.append(Place(source, origin))
+            if slot and not slots:
+                slots = _slots(edges[fn])
+            inputs.append(at)
+        else:
+            index[fn] = next(positions)
+            places.append(Place(fn, origin, tuple(inputs), slots))
+    return places
+
+
+def _op_inputs(fn: GradFn, edges: Edges) -> list[GradFn]:
+    return [source for source, _ in edges[fn] if source in edges]
+
+
+def _slots(incoming: Sequence[Edge]) -> tuple[int, ...]:
+    return tuple([slot for _, slot in incoming])
+
+
 class Walk:
     """Builds one Graph. `index` maps live nodes to their places in it, so drop the walk when done."""
 
@@ -83,75 +143,75 @@ class Walk:
         self.index: dict[GradFn, int] = {}
         self._nodes: list[Node] = []
         self._inventory = inventory
-        self._names = inventory.with_unsharded(timeline.unsharded) if timeline else inventory.parameters
-        self._reader = Reader(tensor for _, tensor in self._names.values())
+        self._parameters = inventory.with_unsharded(timeline.unsharded) if timeline else inventory.parameters
+        self._outputs = OutputReader()
+        self._storages = SavedStorages(self._parameters)
         self._timeline = timeline
         self._attribution = Attribution(timeline, inventory)
         self._doubtful: list[int] = []  # custom Functions with several outputs
 
-    @collector_paused()
     def add_ops(self, roots: Sequence[GradFn], limit: int | None = None) -> None:
-        edges = discover(roots, limit)
-        numbers = private.op_numbers(edges)
-        # The order of running is not quite topological: a view's op is remade after its consumer's.
-        pending = sorted(edges, key=numbers.__getitem__, reverse=True) if numbers else list(edges)[::-1]
-        index, nodes, reader = self.index, self._nodes, self._reader
-        locate = self._attribution.locate if self._timeline and numbers else None
-        call, hides, source_line, span = Origin()
-        while pending:
-            fn = pending.pop()
-            if fn in index:
-                continue
-            if locate and numbers[fn] not in span:
-                call, hides, source_line, span = locate(numbers[fn], fn)
-            inputs: list[int | None] = []
-            slots: tuple[int, ...] = ()
-            for source, slot in edges[fn]:
-                at = index.get(source)
-                if at is None and source is not None:
-                    if source in edges:
-                        pending += [fn, *(s for s, _ in reversed(edges[fn]) if s in edges and s not in index)]
-                        break
-                    at = self._add_leaf(source, call)
-                if slot and not slots:
-                    slots = tuple([slot for _, slot in edges[fn]])
-                inputs.append(at)
-            else:
-                shapes, dtypes = reader.outputs(fn)
-                attrs, saved = reader.details(fn)
-                if len(shapes) > 1 and private.is_custom(fn):
-                    self._doubtful.append(len(nodes))
-                index[fn] = len(nodes)
-                name = type(fn).__name__
-                nodes.append(
-                    Node("op", name, tuple(inputs), slots, shapes, dtypes, attrs, call, saved, (), hides, source_line)
-                )
+        """Add the ops and leaves that the roots reach."""
+        with collector_paused(), private.subclasses_off():
+            edges = discover(roots, limit)
+            places = _place(edges, self.index, len(self._nodes), self._attribution if self._timeline else None)
+            self._add_nodes(places)
 
-    def _add_leaf(self, fn: GradFn, call: int) -> int:
+    def _add_nodes(self, places: list[Place]) -> None:
+        """Each field is read for all nodes in one pass, which is a tenth faster than going node by node."""
+        fns = [place.fn for place in places]
+        classes = classes_of(fns)
+        op_outputs = iter(self._outputs.of_ops([fn for fn, op_class in zip(fns, classes) if not op_class.is_leaf]))
+        all_attrs = [op_class.attrs(fn) if op_class.attr_names else () for fn, op_class in zip(fns, classes)]
+        all_saved = self._storages.of_nodes(fns, classes)
+        for place, op_class, attrs, saved in zip(places, classes, all_attrs, all_saved):
+            origin = place.origin
+            if op_class.is_leaf:
+                self._nodes.append(self._read_leaf(place.fn, origin.call))
+                continue
+            outputs = next(op_outputs)
+            if op_class.is_custom and len(outputs.shapes) > 1:
+                self._doubtful.append(len(self._nodes))
+            node = Node(
+                kind="op",
+                name=op_class.name,
+                inputs=place.inputs,
+                slots=place.slots,
+                shapes=outputs.shapes,
+                dtypes=outputs.dtypes,
+                attrs=attrs,
+                call=origin.call,
+                saved=saved,
+                hides=origin.hides,
+                source=origin.source,
+            )
+            self._nodes.append(node)
+
+    def _read_leaf(self, fn: GradFn, call: int) -> Node:
         tensor = fn.variable
-        known = self._names.get(id(tensor))
-        names = known[0] if known else [""]
+        known = self._parameters.get(id(tensor))
+        names = known.names if known else [""]
         kind: Kind = "parameter" if known or isinstance(tensor, nn.Parameter) else "leaf"
-        if kind == "parameter" and not known:
-            self._reader.leave_out(tensor)
-        shapes, dtypes = (shape_of(tensor),), (dtype_name(tensor.dtype),)
-        self.index[fn] = len(self._nodes)
-        self._nodes.append(Node(kind, names[0], (), (), shapes, dtypes, call=call, aliases=tuple(names[1:])))
-        return self.index[fn]
+        outputs = self._outputs.of_tensor(tensor)
+        return Node(kind, names[0], shapes=outputs.shapes, dtypes=outputs.dtypes, call=call, aliases=tuple(names[1:]))
 
     def add_output(self, name: str, tensor: Tensor, edge: Edge, kind: Kind = "output", base: int | None = None) -> int:
         fn, slot = edge
         source = self.index.get(fn)
-        if fn is not None and source is None:
-            source = self._add_leaf(fn, 0)
+        with private.subclasses_off():
+            if fn is not None and source is None:
+                source = self.index[fn] = len(self._nodes)
+                self._storages.meet_leaf(fn)
+                self._nodes.append(self._read_leaf(fn, 0))
+            outputs = self._outputs.of_tensor(tensor)
         inputs = (source,) if base is None else (source, base)
         slots = (slot, 0)[: len(inputs)] if slot else ()
-        self._nodes.append(Node(kind, name, inputs, slots, (shape_of(tensor),), (dtype_name(tensor.dtype),)))
+        self._nodes.append(Node(kind, name, inputs, slots, outputs.shapes, outputs.dtypes))
         return len(self._nodes) - 1
 
     def graph(self) -> Graph:
         self._forget_false_shapes()
-        calls, storages = tuple(self._attribution.calls), tuple(self._reader.storages)
+        calls, storages = tuple(self._attribution.calls), tuple(self._storages.sizes)
         return Graph(tuple(self._nodes), calls=calls, storages=storages, model=self._inventory.describe())
 
     def _forget_false_shapes(self) -> None:
