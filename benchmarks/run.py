@@ -1,4 +1,4 @@
-"""Times us and torchviz side by side, and prints the tables of docs/performance.md.
+"""Times us and our peers side by side, and prints the tables of docs/performance.md.
 
 python benchmarks/run.py [trace] [picture] [callback] [scaling] [compare] [tab]
 """
@@ -39,10 +39,10 @@ HOOKS = ["on_train_start", "on_train_batch_start", "on_before_backward", "on_aft
 HOOKS += ["on_before_optimizer_step", "on_train_batch_end"]
 
 
-def seconds(work):
-    start = time.perf_counter()
+def seconds(work, clock=time.perf_counter):
+    start = clock()
     work()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def best(*works, rounds=5):
@@ -74,17 +74,30 @@ def torchviz_source(loss, model):
 
 
 def bench_trace():
-    header("loss of", "grad_fn nodes", "`trace`", "torchviz `make_dot().source`", "ratio")
+    peers = "torchlens `walk_grad_fn`", "ours ÷ torchlens", "torchviz `make_dot().source`", "ours ÷ torchviz"
+    header("loss of", "grad_fn nodes", "`trace`", *peers)
     for name, build in MODELS.items():
         trace_row(name, build())
 
 
 def trace_row(name, model):
+    from torchlens.debug import walk_grad_fn  # the `bench` extra, which no other section needs
+
     loss = model.training_step()
     graph = trace(loss, model)
-    rounds = 15 if graph.ops < 10_000 else 3
-    ours, theirs = best(lambda: trace(loss, model), lambda: torchviz_source(loss, model), rounds=rounds)
-    row(name, f"{graph.ops + graph.leaves:,}", ms(ours), ms(theirs), f"{theirs / ours:.1f}×")
+    nodes = graph.ops + graph.leaves
+    works = [
+        lambda: trace(loss, model),
+        lambda: walk_grad_fn(loss, model=model, max_nodes=2 * nodes),  # by default it cuts a large graph short
+        lambda: torchviz_source(loss, model),
+    ]
+    # A ratio within a turn, as the machine's speed changes between turns. Fewer where a turn takes seconds.
+    turns = [[seconds(work, time.thread_time) for work in works] for _ in range(25 if nodes < 10_000 else 3)]
+    ours, *peers = zip(*turns)
+    cells = [ms(statistics.median(ours))]
+    for theirs in peers:
+        cells += [ms(statistics.median(theirs)), f"{statistics.median(a / b for a, b in zip(ours, theirs)):.2f}"]
+    row(name, f"{nodes:,}", *cells)
 
 
 def bench_picture():
