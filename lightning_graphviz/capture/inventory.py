@@ -13,16 +13,6 @@ from ..values.graph import Model, Parameter
 from ..values.text import printable
 from . import private
 
-# What wrappers put into names.
-_WRAPPED = frozenset(
-    {
-        "_orig_mod",  # torch.compile
-        "_fsdp_wrapped_module",
-        "_checkpoint_wrapped_module",
-        "_forward_module",  # Fabric, which holds a model under both names
-        "_original_module",
-    }
-)
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
 
@@ -84,7 +74,7 @@ class Inventory:
                 above = (*above, key)  # a module may hold one of its ancestors
                 for name, child in reversed(list(children)):
                     if child is not None and id(child) not in above:
-                        wrapped = name in _WRAPPED or (name == "module" and isinstance(module, _PARALLEL))
+                        wrapped = name in private.WRAPPER_NAMES or (name == "module" and isinstance(module, _PARALLEL))
                         stack.append((path if wrapped else prefix + _clean(name), child, above))
 
     def _add_parameter(self, name: str, tensor: Tensor) -> None:

@@ -23,6 +23,17 @@ _PLAIN_TENSORS = (Tensor, nn.Parameter)  # a subclass's storage may be a stand-i
 PACKED = object()  # a saved tensor that can't be seen without running the user's unpack hook
 CUSTOM_SAVED = "_raw_saved_tensors"  # the field for a custom Function's `save_for_backward`
 
+# The attributes under which wrappers hold a module. They are left out of paths.
+WRAPPER_NAMES = frozenset(
+    {
+        "_orig_mod",  # torch.compile
+        "_fsdp_wrapped_module",
+        "_checkpoint_wrapped_module",
+        "_forward_module",  # Fabric, which holds a model under both names
+        "_original_module",
+    }
+)
+
 
 def op_counter() -> Callable[[], int] | None:
     """A function for the number that this thread's next op will get. Without it, modules are inferred."""
