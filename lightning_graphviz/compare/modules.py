@@ -52,14 +52,15 @@ def pair_paths(
     """Each old path with its new one. Renames are not found here: they need the graph."""
     with_kinds = all(model.modules for model in models)
     old, new = (_Tree(model, table, with_kinds) for model, table in zip(models, parameters))
+    old_parameters, new_parameters = parameters
     pairs = {"": ""}
     pending = [("", "")]
     while pending:
         a, b = pending.pop()
         named = [(n, n) for n in old.children.get(a, ()) if not n.isdecimal() and n in new.children.get(b, ())]
         for old_name, new_name in (*named, *_align(old.numbered(a), new.numbered(b))):
-            pair = old.children[a][old_name], new.children[b][new_name]
-            if (pair[0] in parameters[0]) == (pair[1] in parameters[1]):
-                pairs[pair[0]] = pair[1]
-                pending.append(pair)
+            was, now = old.children[a][old_name], new.children[b][new_name]
+            if (was in old_parameters) == (now in new_parameters):
+                pairs[was] = now
+                pending.append((was, now))
     return pairs

@@ -138,12 +138,12 @@ class Parameters:
         if not gone and not come:
             return
         removed, added = _modules(gone, paths.Index(self._old)), _modules(come, paths.Index(self._new))
-        kinds = [dict(model.modules) for model in self._models]
+        old_kinds, new_kinds = (dict(model.modules) for model in self._models)
         for module in [m for m in removed if m in added]:
-            text = f": {kinds[0].get(module, 'its parameters')} → {kinds[1].get(module, 'other parameters')}"
+            text = f": {old_kinds.get(module, 'its parameters')} → {new_kinds.get(module, 'other parameters')}"
             yield Edit("replaced", module, text, self._spots(removed.pop(module), added.pop(module)))
         for grew, modules in ((False, removed), (True, added)):
-            kind = kinds[1] if grew else kinds[0]
+            kind = new_kinds if grew else old_kinds
             yield from self._depths(modules, removed if grew else added, kind, grew=grew)
             for module, names in modules.items():
                 what = f" ({kind[module]})" if module in kind else ""

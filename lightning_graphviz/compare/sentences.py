@@ -26,11 +26,11 @@ def region_edits(pair: Pair) -> Iterator[Edit]:
 def _untold(pair: Pair, region: Region) -> Region:
     """Where named parameters come or go, the sentence about them tells of their side's ops too."""
     sides = (pair.old, region.removed), (pair.new, region.added)
-    told = [any(side.labels[i] == "leaf" and side.nodes[i].name for i in nodes) for side, nodes in sides]
-    if not pair.named or not any(told):
+    old_told, new_told = (any(side.labels[i] == "leaf" and side.nodes[i].name for i in nodes) for side, nodes in sides)
+    if not pair.named or not (old_told or new_told):
         return region
     removed, added = ([i for i in nodes if not side.is_lone_add(i)] for side, nodes in sides)
-    return Region([] if told[0] else removed, [] if told[1] else added)
+    return Region([] if old_told else removed, [] if new_told else added)
 
 
 def _loop(pair: Pair, region: Region) -> Words | None:
@@ -44,9 +44,9 @@ def _loop(pair: Pair, region: Region) -> Words | None:
         return None
     more, longer = round(inside / loop.period), round((loop.stop - loop.start) / loop.period)
     module = max(counts := Counter(map(side.path, nodes)), key=counts.__getitem__)
-    calls = sorted(one.times_called[module] for one in (pair.old, pair.new))
-    if pair.old.recorded and pair.new.recorded and calls[1] - calls[0] == more:
-        longer = calls[1]  # surer than the count of turns, of which the first may look different
+    fewer_calls, more_calls = sorted(one.times_called[module] for one in (pair.old, pair.new))
+    if pair.old.recorded and pair.new.recorded and more_calls - fewer_calls == more:
+        longer = more_calls  # surer than the count of turns, of which the first may look different
     was, now = (longer - more, longer) if region.added else (longer, longer - more)
     return ("loop", f"the loop runs {was:,} → {now:,} times") if longer > more else None
 
