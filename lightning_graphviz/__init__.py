@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from .compare import Diff, diff
     from .integrations.check import check
     from .integrations.make_dot import make_dot
+    from .integrations.transformers import TransformersCallback
+    from .integrations.watch import watch
     from .storage.load import load
     from .values.errors import GraphError, GraphWarning
     from .values.graph import Capture, Graph
@@ -23,12 +25,14 @@ _HOMES = {
     "GraphCallback": ".callback",
     "GraphError": ".values.errors",
     "GraphWarning": ".values.errors",
+    "TransformersCallback": ".integrations.transformers",
     "check": ".integrations.check",
     "diff": ".compare",
     "load": ".storage.load",
     "make_dot": ".integrations.make_dot",
     "record": ".capture.recording",
     "trace": ".capture.recording",
+    "watch": ".integrations.watch",
 }
 
 __all__ = [
@@ -38,12 +42,14 @@ __all__ = [
     "GraphCallback",
     "GraphError",
     "GraphWarning",
+    "TransformersCallback",
     "check",
     "diff",
     "load",
     "make_dot",
     "record",
     "trace",
+    "watch",
 ]
 
 

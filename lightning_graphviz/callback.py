@@ -1,20 +1,22 @@
-"""`GraphCallback`: Lightning's lifecycle, and what a failure costs."""
+"""`GraphCallback`: the hooks of Lightning's Trainer and of Fabric, each handed on to an adapter."""
 
 import os
-import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import pytorch_lightning as pl
+from torch import Tensor, nn
 
-from .capture.calls import calls_unwatched
-from .capture.private import never_compiled, outside_compiler, subclasses_off
-from .findings import Ignore
-from .monitor import console
-from .monitor.fit import Fit, Voice
-from .monitor.options import Settings, path_option
-from .picture.options import Options
-from .values.errors import GraphError, explain
+from .capture.private import never_compiled, outside_compiler
+from .integrations.fabric import FabricRun, fabric_of
+from .integrations.lightning import LightningRun
+from .monitor.monitor import Monitor
+from .monitor.options import MonitorOptions
+from .values.errors import GraphError
+from .values.graph import Capture
+
+if TYPE_CHECKING:
+    from lightning_fabric import Fabric
 
 
 def _callback_classes() -> tuple[type, ...]:
@@ -26,10 +28,16 @@ def _callback_classes() -> tuple[type, ...]:
     return tuple(dict.fromkeys([pl.Callback, Callback]))
 
 
+@never_compiled
+def _unused_hook(*_: object, **__: object) -> None:
+    """Lightning's own would refuse the arguments of a Fabric loop's `fabric.call`."""
+
+
 if TYPE_CHECKING:
     _Callback = pl.Callback
 else:
-    _Callback = type("Callback", _callback_classes(), {})
+    _hooks = [name for name in vars(pl.Callback) if name.startswith("on_")]
+    _Callback = type("Callback", _callback_classes(), dict.fromkeys(_hooks, _unused_hook))
 
 
 class GraphCallback(_Callback):
@@ -72,29 +80,39 @@ class GraphCallback(_Callback):
         max_nodes: int = 500_000,
         timeout: float = 20,
     ) -> None:
-        self._settings = Settings(
-            dirpath=path_option("dirpath", dirpath),
+        self._options = MonitorOptions(
+            dirpath=dirpath,
             every_n_steps=every_n_steps,
             every_n_epochs=every_n_epochs,
-            baseline=path_option("baseline", baseline),
+            baseline=baseline,
             strict=strict,
-            ignore=Ignore(ignore),
+            ignore=ignore,
+            module=module,
+            depth=depth,
+            max_boxes=max_boxes,
+            complete=complete,
+            color=color,
             all_ranks=all_ranks,
             source_lines=source_lines,
             max_nodes=max_nodes,
             timeout=timeout,
-            picture=Options(module, depth, max_boxes, complete, color),
         )
-        self._fits: dict[int, Fit] = {}  # by thread: one callback may serve several Trainers at once
-        self._may_warn = True
-
-    @property
-    def _fit(self) -> Fit | None:
-        return self._fits.get(threading.get_ident())
+        self._runs: dict[int, LightningRun] = {}  # by Trainer, as one callback may serve several at once
+        self._fabric_run: FabricRun | None = None
+        self._monitor: Monitor | None = None  # of the run that began last, while it lasts
+        self._capture: Capture | None = None  # of the run that ended last
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without the run under way, and without the module's `log`, which Lightning sets on us for each."""
-        return {**{key: value for key, value in vars(self).items() if not key.startswith("log")}, "_fits": {}}
+        """Without any run, and without the module's `log`, which Lightning sets on us for each."""
+        state = {key: value for key, value in vars(self).items() if not key.startswith("log")}
+        return state | {"_runs": {}, "_fabric_run": None, "_monitor": None, "_capture": None}
+
+    @property
+    def capture(self) -> Capture | None:
+        """The latest, or None. Under Fabric, whose loop has no end, this also waits for the files."""
+        if self._fabric_run and self._monitor is self._fabric_run.monitor:
+            self._monitor.flush()
+        return (self._monitor and self._monitor.capture) or self._capture
 
     @property
     @never_compiled
@@ -102,83 +120,86 @@ class GraphCallback(_Callback):
         """We keep no state, but with two bases we look as if we did, and two of us must then differ."""
         return f"GraphCallback@{id(self):x}"
 
-    def _failed(self, error: Exception, *, may_raise: bool = True) -> None:
-        if self._settings.strict and may_raise:
-            raise error
-        console.log.debug("GraphCallback failed", exc_info=error)
-        if self._may_warn:
-            self._may_warn = False
-            console.warn(f"{explain(error).rstrip('.')}. Training is not affected.")
-
-    def _guarded(self, work: Callable[[Fit], None], *, may_raise: bool = True) -> None:
-        if (fit := self._fit) is None:
-            return
-        try:
-            with calls_unwatched(), subclasses_off():
-                work(fit)
-        except Exception as error:
-            fit.give_up()
-            self._failed(error, may_raise=may_raise)
-
-    def _report(self, fit: Fit, *, may_raise: bool = True) -> None:
-        for failure in fit.take_failures():
-            self._failed(failure, may_raise=may_raise)
-        objections = fit.take_objections()
-        if objections and self._settings.strict and may_raise:
-            raise GraphError("GraphCallback(strict=True) stopped the run:\n" + "\n".join(objections))
-
-    def _finish(self, error: BaseException | None) -> None:
-        if (fit := self._fit) is None:
-            return
-        try:
-            self._guarded(lambda fit: fit.end(error), may_raise=error is None)
-        finally:
-            self._guarded(Fit.flush, may_raise=error is None)
-            del self._fits[threading.get_ident()]
-        self._report(fit, may_raise=error is None)
+    # Lightning's Trainer. A Fabric loop may call hooks of these names with any arguments.
 
     @outside_compiler
-    def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        self._may_warn = trainer.global_rank == 0 or self._settings.all_ranks
-        try:
-            self._fits[threading.get_ident()] = Fit(self._settings, trainer, Voice(console.say, console.warn))
-        except Exception as error:
-            self._failed(error)
+    def _tell(self, trainer: object, event: Callable[[LightningRun], None]) -> None:
+        if run := self._runs.get(id(trainer)):
+            with run.monitor.guarded():
+                event(run)
 
     @outside_compiler
-    def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
-        self._guarded(Fit.batch_start)
+    def on_train_start(self, trainer: Any = None, *_: Any, **__: Any) -> None:
+        if hasattr(trainer, "fit_loop"):
+            run = self._runs[id(trainer)] = LightningRun(trainer, self._options)
+            self._monitor = run.monitor
+            self._tell(trainer, LightningRun.begin)
+
+    def on_train_batch_start(self, trainer: Any = None, *_: Any, **__: Any) -> None:
+        self._tell(trainer, LightningRun.batch_begins)
 
     @outside_compiler
-    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
-        self._guarded(lambda fit: fit.before_backward(loss))
+    def on_before_backward(self, trainer: Any = None, pl_module: Any = None, loss: Tensor | None = None) -> None:
+        if loss is not None:
+            self._tell(trainer, lambda run: run.backward_begins(loss))
 
     @outside_compiler
-    def on_after_backward(self, trainer: Any, pl_module: Any) -> None:
-        self._guarded(Fit.after_backward)
+    def on_after_backward(self, trainer: Any = None, *_: Any, **__: Any) -> None:
+        self._tell(trainer, LightningRun.backward_ends)
+
+    def on_train_batch_end(self, trainer: Any = None, *_: Any, **__: Any) -> None:
+        self._tell(trainer, LightningRun.batch_ends)
+
+    def on_validation_start(self, trainer: Any = None, *_: Any, **__: Any) -> None:
+        self._tell(trainer, LightningRun.batch_abandoned)  # a batch that the module skipped never ends
+
+    def on_train_epoch_end(self, trainer: Any = None, *_: Any, **__: Any) -> None:
+        self._tell(trainer, LightningRun.batch_abandoned)
+
+    def on_train_end(self, trainer: Any = None, *_: Any, **__: Any) -> None:
+        self._end(trainer, None)
+
+    def on_exception(self, trainer: Any = None, pl_module: Any = None, exception: BaseException | None = None) -> None:
+        self._end(trainer, exception)
 
     @outside_compiler
-    def on_before_optimizer_step(self, trainer: Any, pl_module: Any, optimizer: Any) -> None:
-        self._guarded(lambda fit: fit.optimizer_step(optimizer))
+    def _end(self, trainer: object, error: BaseException | None) -> None:
+        if run := self._runs.pop(id(trainer), None):
+            try:
+                run.end(error)
+            finally:
+                self._capture = run.monitor.capture
+                self._monitor = None if self._monitor is run.monitor else self._monitor
+        elif self._fabric_run and error is None:
+            self._fabric_run.end()
+
+    # Fabric
+
+    def on_after_setup(self, fabric: "Fabric", module: nn.Module) -> None:
+        run = self._fabric_run
+        if run is None or run.monitor.has_ended or run.strategy is not fabric.strategy:
+            run = self._begin_with_fabric(fabric)
+        run.add(module)
 
     @outside_compiler
-    def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        self._guarded(Fit.batch_end)
-        if self._fit:
-            self._report(self._fit)
+    def on_after_optimizer_step(self, strategy: object, optimizer: object) -> None:
+        if self._fabric_run and self._fabric_run.strategy is strategy:
+            self._fabric_run.optimizer_stepped()
+        elif fabric := fabric_of(strategy):  # only `setup_module` was called
+            self._begin_with_fabric(fabric, first_step=1)
 
-    @outside_compiler
-    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        self._guarded(Fit.close)  # a batch that the module skipped never ends
+    def _begin_with_fabric(self, fabric: "Fabric", first_step: int = 0) -> FabricRun:
+        if self._fabric_run:
+            self._fabric_run.end()
+        run = self._fabric_run = FabricRun(fabric, self._options, first_step)
+        self._monitor = run.monitor
+        return run
 
-    @outside_compiler
-    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
-        self._guarded(Fit.close)
+    # The Transformers Trainer's first hooks
 
-    @outside_compiler
-    def on_train_end(self, trainer: Any, pl_module: Any) -> None:
-        self._finish(None)
+    def on_init_end(self, *_: object, **__: object) -> NoReturn:
+        raise GraphError("GraphCallback is for Lightning and Fabric. Give transformers.Trainer a TransformersCallback.")
 
-    @outside_compiler
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        self._finish(exception)
+    def on_train_begin(self, args: object = None, *_: object, **__: object) -> None:
+        if hasattr(args, "output_dir"):
+            self.on_init_end()

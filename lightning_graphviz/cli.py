@@ -10,6 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
+from .findings import judge_saved
 from .outputs.report import graph_line, summary_json, training_table
 from .storage.load import load
 from .values.errors import GraphError, explain
@@ -37,14 +38,14 @@ def _print(text: str = "", style: str = "", stream: TextIO | None = None) -> Non
 def _print_findings(capture: Capture) -> None:
     for finding in capture.findings:
         _print(f"{finding.severity} {finding}", finding.severity)
-    if capture.model.optimizers is None and not capture.findings:
-        _print("No findings are stored here: they come from the callback.", "note")
-    elif not capture.warnings:
+    if not capture.warnings:
         _print("No warnings.")
+    for limit in capture.limits:
+        _print(limit, "note")
 
 
 def _show(args: argparse.Namespace) -> int:
-    capture = load(args.path)
+    capture = judge_saved(load(args.path))
     if args.json:
         print(json.dumps(summary_json(capture), indent=2))
         return 0
@@ -59,13 +60,11 @@ def _show(args: argparse.Namespace) -> int:
             _print("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" if row is table[0] else "")
         _print()
     _print_findings(capture)
-    for limit in capture.limits:
-        _print(limit, "note")
     return 0
 
 
 def _check(args: argparse.Namespace) -> int:
-    capture = load(args.path)
+    capture = judge_saved(load(args.path))
     _print_findings(capture)
     return 1 if capture.warnings else 0
 

@@ -2,6 +2,7 @@
 
 import copy
 import multiprocessing
+import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -113,6 +114,13 @@ def _inherit(work):
 
 def _run_inherited():
     return _run_inherited.work()
+
+
+def no_listener():
+    """Is nothing of ours left to hear of this thread's calls?"""
+    if sys.version_info >= (3, 12):
+        return "lightning-graphviz" not in map(sys.monitoring.get_tool, range(6))
+    return not any("lightning_graphviz" in repr(slot) for slot in (sys.gettrace(), sys.getprofile()))
 
 
 def limit_file_size(size):

@@ -219,7 +219,7 @@ def test_a_graph_that_changes_on_each_step_keeps_the_backlog_bounded(monkeypatch
     callback, backlog = GraphCallback(every_n_steps=1, dirpath="out", timeout=60), []
 
     def step(m, x, y):
-        queues = callback._fit._publisher.worker
+        queues = callback._monitor._reporter._publisher.worker
         backlog.append((len(queues._records), len(queues._pictures)))
         if m.batch_idx == 30:
             Path("trained").touch()

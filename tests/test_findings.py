@@ -5,17 +5,18 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import Lit, Net, Stack, adam, captured, data, drawn, fit, gan, mlp, regress, svg_boxes, update
+from helpers import Lit, Net, Stack, adam, captured, data, drawn, fit, gan, mlp, op_names, regress, svg_boxes, update
 from models import MODELS
+from msgspec.structs import replace
 from test_callback import scaler_plugin
 from test_trace import needs_shapes
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
-from lightning_graphviz import GraphCallback, GraphError, check, diff, load
+from lightning_graphviz import GraphCallback, GraphError, check, diff, load, trace
 from lightning_graphviz.cli import main
-from lightning_graphviz.findings import CODES
+from lightning_graphviz.findings import CODES, judge
 
 
 def through(middle, **options):
@@ -468,5 +469,93 @@ def test_source_lines_name_the_cut(cut, word):
 
 def test_it_stops_looking_once_it_is_sure():
     callback, looking = GraphCallback(), []
-    fit(Lit(lambda m, x, y: looking.append(bool(callback._fit._watches())) or regress(m, x, y)), callback, max_steps=4)
+    fit(Lit(lambda m, x, y: looking.append(callback._monitor.is_attentive) or regress(m, x, y)), callback, max_steps=4)
     assert looking == [True, True, False, False]
+
+
+def raw(loss):
+    return Lit(lambda m, x, y: update(m, m.optimizers(), loss(m, x, y), torch.Tensor.backward), manual=True)
+
+
+@pytest.mark.parametrize(("hurt", "words"), [(lambda h: (h * 0).sqrt(), "by Sqrt"), (torch.round, "dies at Round")])
+def test_a_raw_backward_is_probed_from_its_first_op(hurt, words):
+    capture = captured(raw(lambda m, x, y: F.mse_loss(hurt(m.net(x)), y)), max_steps=1)
+    assert [words in finding.message for finding in capture.warnings] == [True]
+    assert bool(capture.graph().storages) == bool(captured(Lit()).graph().storages)
+
+
+@pytest.mark.parametrize("announced", [False, True])
+def test_the_users_own_scaler_is_known(announced):
+    scaler = torch.amp.GradScaler("cpu", init_scale=2.0**20)
+
+    def step(m, x, y):
+        m.optimizers().zero_grad()
+        with torch.autocast("cpu", torch.float16):
+            loss = regress(m, x, y)
+        (m.manual_backward if announced else torch.Tensor.backward)(scaler.scale(loss))
+        scaler.step(m.optimizers().optimizer)
+        scaler.update()
+
+    capture = captured(Lit(step, manual=True), max_steps=-1, max_epochs=1)
+    assert (capture.warnings, op_names(capture.graph())[-1]) == ((), "MseLoss")
+
+
+class MasterWeights(torch.optim.SGD):
+    def __init__(self, model):
+        self.pairs = [(p, nn.Parameter(p.detach().clone())) for p in model.parameters()]
+        super().__init__([master for _, master in self.pairs], 0.1)
+
+    def step(self, closure):
+        closure()
+        for parameter, master in self.pairs:
+            master.grad, parameter.grad = parameter.grad, None
+        super().step()
+        for parameter, master in self.pairs:
+            parameter.data.copy_(master)
+
+
+@pytest.mark.parametrize("accumulate", [1, 16])
+def test_master_weights_are_no_stale_optimizer(accumulate):
+    assert captured(Lit(optimizers=MasterWeights), accumulate_grad_batches=accumulate, max_steps=2).findings == ()
+
+
+def test_a_module_that_its_own_hook_freezes_is_frozen():
+    model = through(lambda m, h: h)
+    model.on_train_batch_start = lambda *_: model.encoder.requires_grad_(False) and None
+    capture = captured(model)
+    assert (capture.findings, capture.model.parameters[0].trainable) == ((), False)
+
+
+def test_each_loss_has_its_own_gradients_whatever_was_there_before():
+    true = []
+
+    def step(m, x, y):
+        for loss in (regress(m, x, y), m.net(x).abs().sum()):
+            true.append([g.norm().item() for g in torch.autograd.grad(loss, list(m.parameters()), retain_graph=True)])
+            m.manual_backward(loss)
+
+    capture = captured(Lit(step, manual=True), limit_train_batches=1, max_epochs=1)
+    assert [[gradient.norm for gradient in g.measured.gradients] for g in capture.graphs] == [
+        pytest.approx(t) for t in true
+    ]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_saved_capture_is_judged_again_alike(name):
+    capture = captured(
+        FAULTS[name][0](), options={"ignore": ["net.9"]}, max_steps=5, limit_train_batches=5, max_epochs=1
+    )
+    assert judge(replace(capture, findings=())).findings == capture.findings != ()
+
+
+@pytest.mark.parametrize("suffix", ["json", "dot"])
+def test_the_command_judges_a_trace_or_a_dot_file_and_says_what_it_could_not(suffix, capsys):
+    net, (x, y) = mlp(4, 2), next(iter(data()))
+    trace(F.cross_entropy(net(x).softmax(1), classes(y)), net).save(f"twice.{suffix}")
+    trace(F.cross_entropy(net(x), classes(y))).save(f"once.{suffix}")
+    assert main(["check", f"twice.{suffix}"]) == 1
+    said = capsys.readouterr().out
+    assert "warning [double-activation] Softmax feeds LogSoftmax" in said
+    assert "Not judged, as this file lacks what is measured in training: no-gradient" in said
+    assert ("lacks the model: unregistered-parameter" in said) == (suffix == "dot")
+    assert main(["check", f"once.{suffix}"]) == 0

@@ -5,7 +5,6 @@ import gc
 import io
 import random
 import signal
-import sys
 import warnings
 import weakref
 
@@ -13,7 +12,22 @@ import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
-from helpers import QUIET, Lit, Net, captured, data, drawn, fit, gan, mlp, op_names, regress, svg_text, update
+from helpers import (
+    QUIET,
+    Lit,
+    Net,
+    captured,
+    data,
+    drawn,
+    fit,
+    gan,
+    mlp,
+    no_listener,
+    op_names,
+    regress,
+    svg_text,
+    update,
+)
 from pytorch_lightning.callbacks import BackboneFinetuning, LearningRateFinder, StochasticWeightAveraging
 from pytorch_lightning.tuner import Tuner
 from test_callback import scaler_plugin
@@ -178,9 +192,9 @@ def test_nothing_is_left_behind(ending, manual):
         signal.signal(signal.SIGINT, signal.default_int_handler)  # Lightning ignores it after one
     gc.collect()
     assert not any(ref() for ref in watched)
-    assert sys.getprofile() is None
+    assert no_listener()
     assert not any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters())
-    assert callback._fit is None
+    assert callback._runs == {}
     if ending == "in backward" and not manual:
         assert "An exception ended this batch, so it may lack losses." in load("lightning_logs").limits
 
@@ -189,9 +203,9 @@ def test_nothing_is_left_behind(ending, manual):
     "target",
     [
         "capture.walk.Walk.add_ops",
-        "capture.step.Step.finish",
-        "capture.watch.judge",
-        "integrations.lightning_trainer.graphs_folder",
+        "capture.recorder.assemble",
+        "monitor.inquiry.judge",
+        "integrations.lightning.graphs_folder",
         "monitor.publisher.complete_dot",
         pytest.param("picture.fold", marks=pytest.mark.pictures),
         "outputs.tensorboard.writer.to_graphdef",
@@ -203,7 +217,7 @@ def test_a_bug_of_ours_is_one_warning_or_under_strict_an_error(target, build, mo
     trainer = fit(build(), GraphCallback(every_n_steps=1), max_steps=4)
     assert trainer.global_step == 4
     assert trainer.warned == ["ZeroDivisionError: division by zero. Training is not affected."]
-    assert sys.getprofile() is None
+    assert no_listener()
     with pytest.raises(ZeroDivisionError):
         fit(build(), GraphCallback(strict=True))
 

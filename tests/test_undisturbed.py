@@ -1,6 +1,5 @@
 """What the callback leaves alone besides the weights: the compiler, loggers, warnings, the console, threads."""
 
-import cProfile
 import gc
 import io
 import logging
@@ -15,12 +14,26 @@ from pathlib import Path
 import pytest
 import pytorch_lightning as pl
 import torch
-from helpers import QUIET, Lit, Stack, captured, data, fit, gan, in_child, limit_file_size, mlp, regress, update
+from helpers import (
+    QUIET,
+    Lit,
+    Stack,
+    captured,
+    data,
+    fit,
+    gan,
+    in_child,
+    limit_file_size,
+    mlp,
+    no_listener,
+    regress,
+    update,
+)
 from pytorch_lightning.callbacks import RichProgressBar, TQDMProgressBar
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as PluginAccumulator
 from torch import nn
-from torch._dynamo import convert_frame
+from torch._dynamo import compiled_autograd, convert_frame
 from torch._dynamo.utils import counters
 from torch.testing._internal.two_tensor import TwoTensor
 
@@ -104,6 +117,17 @@ def with_compiled_autograd():
     return Lit(backward, manual=True)
 
 
+def with_compiled_autograd_in_a_hook():
+    def backward(loss):
+        enable = getattr(compiled_autograd, "_enable", None) or compiled_autograd.enable
+        with enable(torch.compile(backend="eager")):
+            loss.backward()
+
+    model = Lit()
+    model.backward = backward
+    return model
+
+
 def with_compiled_optimizer():
     def step(m, x, y):
         regress(m, x, y).backward()
@@ -130,6 +154,7 @@ COMPILED = {
     "raw backward": lambda: torch.compile(manual(torch.Tensor.backward), backend="eager"),
     "graph break": with_a_break,
     "compiled autograd": with_compiled_autograd,
+    "compiled autograd in a hook": with_compiled_autograd_in_a_hook,
     "compiled optimizer": with_compiled_optimizer,
     "export": lambda: Lit(exporting),
 }
@@ -247,13 +272,33 @@ def test_a_debugger_or_profiler_keeps_its_place_and_the_capture_is_the_same(tool
     assert [(graph.nodes, graph.calls) for graph in beside.graphs] == [(g.nodes, g.calls) for g in alone.graphs]
 
 
-def test_a_profiler_that_starts_in_mid_forward_puts_no_op_in_a_wrong_module():
-    model, profiler = nn.Sequential(mlp(4, 4), mlp()), cProfile.Profile()
-    model[0].register_forward_hook(lambda *_: profiler.enable())
+@pytest.mark.parametrize("backward", [None, torch.Tensor.backward])
+def test_a_tool_that_saves_and_restores_the_slot_leaves_nothing_of_ours_in_it(backward):
+    def step(m, x, y):
+        before = sys.gettrace()
+        sys.settrace(lambda *_: None)
+        update(m, m.optimizers(), regress(m, x, y))
+        sys.settrace(before)
+        update(m, m.optimizers(), regress(m, x, y).sqrt(), backward)
+
+    assert in_child(lambda: (fit(Lit(step, manual=True), max_steps=8).warned, no_listener())) == ([], True)
+
+
+def test_torchs_profiler_may_start_in_the_captured_batch():
+    def step(m, x, y):
+        with torch.profiler.profile(with_stack=True):
+            return regress(m, x, y)
+
+    assert len(captured(Lit(step), max_steps=1).graph().calls) == 5
+
+
+def test_a_debugger_that_starts_in_mid_forward_puts_no_op_in_a_wrong_module():
+    model, before = nn.Sequential(mlp(4, 4), mlp()), sys.gettrace()
+    model[0].register_forward_hook(lambda *_: sys.settrace(lambda *_: None))
     try:
         with record(model) as recording:
             graph = recording.trace(model(torch.ones(1, 4)).sum())
     finally:
-        profiler.disable()
+        sys.settrace(before)
     last_layer = [node for node in graph.nodes if node.name.startswith("Addmm")][-1]
     assert graph.call_of(last_layer).path in ("", "1.2")

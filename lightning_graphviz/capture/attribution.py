@@ -11,7 +11,7 @@ from .private import GradFn
 from .timeline import Mark, Timeline
 
 
-class ModuleCall(NamedTuple):
+class _TreeCall(NamedTuple):
     """One call of a module, whether or not it left an op in a graph."""
 
     path: str
@@ -23,7 +23,7 @@ class CallTree:
     """The calls of a model's own modules. Call 0 is the step itself."""
 
     def __init__(self, marks: Sequence[Mark], inventory: Inventory) -> None:
-        self.calls = [ModuleCall("", 0, False)]
+        self.calls = [_TreeCall("", 0, False)]
         self.hidden: dict[int, list[int]] = {}  # a custom Function's number, and the calls inside its forward
         self._firsts, self._owners = [0], [0]  # from each of these ops on, the ops are of the call beside it
         running = [0]
@@ -41,7 +41,7 @@ class CallTree:
             return parent
         if mark.in_custom_function:
             self.hidden.setdefault(mark.next_op - 1, []).append(len(self.calls))
-        self.calls.append(ModuleCall(path, parent, mark.no_grad))
+        self.calls.append(_TreeCall(path, parent, mark.no_grad))
         return len(self.calls) - 1
 
     def maker_of(self, op: int) -> tuple[int, range]:

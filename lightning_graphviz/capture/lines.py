@@ -20,10 +20,10 @@ _CUTS |= {"argsort", "long", "int", "bool", "__float__", "__int__"}
 _LIBRARIES = frozenset({"torch", "pytorch_lightning", "lightning", "lightning_fabric", "lightning_graphviz"})
 
 
-class Cut(NamedTuple):
-    number: int  # of the op whose result was cut off
+class CutOp(NamedTuple):
+    op: int  # the number of the op whose result was cut off
     how: str
-    line: str
+    source: str
 
 
 def _user_line() -> str:
@@ -39,7 +39,7 @@ class SourceLines(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.of_op: dict[int, str] = {}
-        self.cuts: list[Cut] = []
+        self.cuts: list[CutOp] = []
         self._counter: Callable[[], int] = private.op_counter() or int
         # Not by `grad_fn`: torch overflows the stack as it frees a long chain of nodes that Python has seen.
         self._op_of: Any = WeakIdKeyDictionary()
@@ -64,7 +64,7 @@ class SourceLines(TorchFunctionMode):
                 if isinstance(tensor, Tensor):
                     self._op_of[tensor] = self._counter() - 1
         elif source is not None and name in _CUTS:
-            self.cuts.append(Cut(source, name.strip("_"), _user_line()))
+            self.cuts.append(CutOp(source, name.strip("_"), _user_line()))
         elif source is not None and isinstance(result, Tensor) and not torch.is_grad_enabled():
-            self.cuts.append(Cut(source, "no_grad", _user_line()))
+            self.cuts.append(CutOp(source, "no_grad", _user_line()))
         return result

@@ -214,3 +214,11 @@ def backward_is_compiled() -> bool:
     """Is compiled autograd on? It would trace each hook that we put on the graph."""
     module = sys.modules.get("torch._dynamo.compiled_autograd")
     return any(getattr(module, f"compiled_autograd_enabled{ending}", False) for ending in ("", "_force_eager"))
+
+
+def may_have_constant(fn: GradFn, number: float) -> bool:
+    """Is a product's or quotient's other side this plain number? True where that can't be seen."""
+    other = next(iter(peek_saved(fn, "_raw_saved_other")), PACKED)
+    if not isinstance(other, Tensor):
+        return other is PACKED
+    return other.ndim == 0 and other.device.type == "cpu" and other.item() == number

@@ -49,7 +49,7 @@ class Timeline:
 
     def marks(self) -> list[Mark] | None:
         """None if some calls were missed, as the rest would then put ops in the wrong modules."""
-        return None if self._calls.missed_calls() else self._marks
+        return None if self._calls.missed_calls() else self._marks.copy()
 
     def _starts(self, frame: FrameType) -> OnEnd | None:
         if torch.compiler.is_compiling():

@@ -1,16 +1,18 @@
-"""`check`: the findings, without Lightning."""
+"""`check`: the adapter that runs a step by itself, for tests."""
 
 from collections.abc import Callable, Iterable, Sequence
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..capture.events import Backward, Batch, Training
+from ..capture.own_work import own_work
 from ..capture.recording import require_module, require_tensors
-from ..capture.step import Setup
-from ..capture.watch import Watch
-from ..findings import Ignore
+from ..monitor.monitor import Monitor
+from ..monitor.options import MonitorOptions
 from ..values.errors import GraphError, require_count
 from ..values.graph import Finding
+from .watch import checked_optimizers
 
 
 def check(
@@ -28,39 +30,44 @@ def check(
     backpropagated, until the findings are certain or `batches` times. No optimizer steps, and the
     parameters' `.grad` are put back.
     """
-    require_module(model)
+    training = Training(require_module(model), checked_optimizers(optimizers))
     require_count("batches", batches)
     if not callable(step):
         raise GraphError(f"step must be a function that returns the loss, not a {type(step).__name__}")
-    held = [optimizers] if isinstance(optimizers, Optimizer) else optimizers
-    watch = Watch(Setup(model, held, automatic=False, source_lines=source_lines), Ignore(ignore))
+    options = MonitorOptions(ignore=ignore, source_lines=source_lines, max_nodes=None)
+    monitor = Monitor(options, lambda: training, quiet=True)
     before = [(parameter, parameter.grad) for parameter in model.parameters()]
     try:
         for batch in range(batches):
             model.zero_grad()
-            _run_batch(watch, step)
-            capture = watch.judge(final=batch == batches - 1 or watch.evidence.reran_old_graph)
-            if watch.done:
+            _run_batch(monitor, Batch(batch), step)
+            if monitor.is_done:
                 break
+        monitor.conclude()
+    except RuntimeError as error:
+        monitor.conclude(error)
+        if not any(finding.code == "graph-leak" for finding in _warnings(monitor)):  # which explains the error
+            raise
     finally:
-        watch.close()
+        monitor.stop()
         for parameter, gradient in before:
             parameter.grad = gradient
-    return list(capture.warnings)
+    return _warnings(monitor)
 
 
-def _run_batch(watch: Watch, step: Callable[[], object]) -> None:
-    watch.begin()
+def _warnings(monitor: Monitor) -> list[Finding]:
+    return list(monitor.capture.warnings) if monitor.capture else []
+
+
+def _run_batch(monitor: Monitor, batch: Batch, step: Callable[[], object]) -> None:
+    """Not under the monitor's guard: here a failure is the caller's to see."""
+    monitor.batch_begins(batch)
     losses = [loss for _, loss in require_tensors(step())]
-    try:
-        for loss in losses:
-            watch.before_backward(loss)
-            loss.backward(retain_graph=loss is not losses[-1])
-            watch.after_backward()
-    except RuntimeError as error:
-        watch.end(whole=False)
-        watch.blame(error)
-        if not watch.evidence.reran_old_graph:
-            raise
-    else:
-        watch.end()
+    for loss in losses:
+        with own_work():
+            monitor.backward_begins(Backward([loss]))
+        loss.backward(retain_graph=loss is not losses[-1])
+        with own_work():
+            monitor.backward_ends()
+    with own_work():
+        monitor.batch_ends()

@@ -11,6 +11,7 @@ from ..outputs.artifacts import Artifact
 from ..outputs.loggers import MLflowSink, Sink, TensorBoardSink, WandbSink
 from ..outputs.tensorboard.eventfile import EventFile, appendable_file
 from ..storage.files import Place
+from ..storage.versions import versions_before
 from ..values.errors import GraphError, explain
 from ..values.graph import Capture
 
@@ -53,3 +54,12 @@ def _sink_for(logger: object) -> Sink | None:
 def sinks_for(loggers: Iterable[object]) -> list[Sink]:
     """Call it on the training thread: a logger starts its run when it is first asked for it."""
     return [sink for logger in loggers if (sink := _sink_for(logger))]
+
+
+def log_folder(loggers: Iterable[Any], rank: int) -> Place | None:
+    """That of the first logger that has one."""
+    path = next((logger.log_dir for logger in loggers if isinstance(logger.log_dir, str)), None)
+    folder = Place(path) if path else None
+    if folder and rank and not folder.is_folder():  # this rank has counted past rank 0's version
+        return next(iter(versions_before(folder)), folder)
+    return folder

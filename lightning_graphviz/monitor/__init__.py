@@ -1,1 +1,1 @@
-"""What the callback does in one `fit`: when to capture, where to write, and the thread that writes."""
+"""One run, under any loop: when to capture, what a failure costs, and the thread that writes."""

@@ -1,15 +1,17 @@
-"""The callback's options, checked."""
+"""The options that all ways in share, checked. `GraphCallback` says what each means."""
 
 import math
 import os
-from dataclasses import dataclass
+from collections.abc import Iterable
 
-from ..findings import Ignore
-from ..picture.options import Options
+from ..findings.ignore import checked_entries
+from ..picture.options import PictureOptions
 from ..values.errors import GraphError, require_count, require_flag
 
+Path = str | os.PathLike[str]
 
-def path_option(name: str, value: object) -> str | None:
+
+def checked_path(name: str, value: object) -> str | None:
     if value is None:
         return None
     if not isinstance(value, (str, os.PathLike)) or not os.fspath(value):
@@ -17,24 +19,37 @@ def path_option(name: str, value: object) -> str | None:
     return str(os.fspath(value))
 
 
-@dataclass(frozen=True)
-class Settings:
-    dirpath: str | None
-    every_n_steps: int | None
-    every_n_epochs: int | None
-    baseline: str | None
-    strict: bool
-    ignore: Ignore
-    all_ranks: bool
-    source_lines: bool
-    max_nodes: int
-    timeout: float
-    picture: Options
-
-    def __post_init__(self) -> None:
-        for name in ("every_n_steps", "every_n_epochs", "max_nodes"):
-            require_count(name, getattr(self, name))
-        for name in ("strict", "all_ranks", "source_lines"):
-            require_flag(name, getattr(self, name))
-        if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
-            raise GraphError(f"timeout must be a positive number of seconds, not {self.timeout!r}")
+class MonitorOptions:
+    def __init__(
+        self,
+        *,
+        dirpath: Path | None = None,
+        every_n_steps: int | None = None,
+        every_n_epochs: int | None = None,
+        baseline: Path | None = None,
+        strict: bool = False,
+        ignore: str | Iterable[str] = (),
+        module: str | None = None,
+        depth: int | None = None,
+        max_boxes: int | None = None,
+        complete: bool = False,
+        color: str = "kind",
+        all_ranks: bool = False,
+        source_lines: bool = False,
+        max_nodes: int | None = 500_000,
+        timeout: float = 20,
+    ) -> None:
+        require_count("every_n_steps", every_n_steps)
+        require_count("every_n_epochs", every_n_epochs)
+        require_count("max_nodes", max_nodes)
+        require_flag("strict", strict)
+        require_flag("all_ranks", all_ranks)
+        require_flag("source_lines", source_lines)
+        if type(timeout) not in (int, float) or not 0 < timeout < math.inf:
+            raise GraphError(f"timeout must be a positive number of seconds, not {timeout!r}")
+        self.dirpath, self.baseline = checked_path("dirpath", dirpath), checked_path("baseline", baseline)
+        self.every_n_steps, self.every_n_epochs = every_n_steps, every_n_epochs
+        self.strict, self.ignore = strict, checked_entries(ignore)
+        self.all_ranks, self.source_lines = all_ranks, source_lines
+        self.max_nodes, self.timeout = max_nodes, timeout
+        self.picture = PictureOptions(module, depth, max_boxes, complete, color)

@@ -30,10 +30,13 @@ class Worker:
             if not self._changed.wait_for(lambda: len(self._records) < MOST_RECORDS, self._patience):
                 raise GraphError("captures come faster than they can be written")
             self._records.append(job)
-            if not self._running:
+            was_running, self._running = self._running, True
+        if not was_running:
+            try:
                 # A daemon, so that a disk that hangs can't keep the process from ending.
                 threading.Thread(target=self._run, name="lightning-graphviz", daemon=True).start()
-                self._running = True
+            except RuntimeError:  # some Pythons start no thread once they are ending
+                self._run()
 
     def add_picture(self, key: object, job: Job) -> None:
         """From a record's job. It replaces a waiting one of the same key."""

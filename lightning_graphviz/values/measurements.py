@@ -18,6 +18,7 @@ class Measured(Value, frozen=True):
     gradients: tuple[Gradient, ...] = ()  # this loss's own, whatever was in `.grad` before
     flow: tuple[tuple[Size | None, ...], ...] = ()  # for each node, the L1 norm that it sent to each input; or empty
     optimized_leaves: tuple[Count, ...] = ()  # nodes that an optimizer holds and the model does not
+    joint: bool = False  # one pass served several losses, so the figures are those of their sum
 
 
 class ModuleCall(Value, frozen=True, gc=False):

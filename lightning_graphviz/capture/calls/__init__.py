@@ -4,6 +4,7 @@ torch's own hooks would change what it does: `torch.compile` traces them and gua
 another path if there is any, and a ScriptModule refuses them. Nor is there one for the start of a backward pass.
 """
 
+import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -30,6 +31,17 @@ class _ThisThread(threading.local):
 _thread = _ThisThread()
 
 
+def _forget_in_child() -> None:
+    """A forked DataLoader worker would otherwise be watched, and slowed, for all its life."""
+    for subscription in _thread.table.subscriptions:
+        _thread.table.remove(subscription)
+    _thread.source.refresh()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_in_child)
+
+
 class CallWatcher:
     """From its making to `stop`, calls a handler with the frame of each call of a function, on this thread.
 
@@ -50,11 +62,6 @@ class CallWatcher:
         """Has a profiler or a debugger kept us from seeing some?"""
         self._source.refresh()
         return self._subscription.interrupted
-
-    def on_end_of(self, frame: FrameType, handler: OnEnd) -> None:
-        """For a call that has begun already."""
-        self._table.expect_end(frame, self._subscription, handler)
-        self._source.refresh()
 
     def learn_route(self, frame: FrameType) -> None:
         """Note the functions through which this frame was reached."""

@@ -59,20 +59,15 @@ class Table:
             self.routes = {code for subscription in self.subscriptions for code in subscription.routes}
 
     def codes(self) -> list[CodeType]:
-        """All the code whose start or end is awaited."""
-        starting = [code for subscription in self.subscriptions for code in subscription.handlers]
-        return starting + [ender.code for enders in list(self.enders.values()) for ender in enders]
-
-    def expect_end(self, frame: FrameType, subscription: Subscription, handler: OnEnd) -> None:
-        if subscription in self.subscriptions:  # its own handler may have stopped it
-            self.enders.setdefault(id(frame), []).append(Ender(subscription, handler, frame.f_code))
+        return [code for subscription in self.subscriptions for code in subscription.handlers]
 
     @outside_compiler
     def started(self, frame: FrameType) -> None:
         self.enders.pop(id(frame), None)
         for subscription, handler in self.starters.get(id(frame.f_code), ()):
-            if on_end := handler(frame):
-                self.expect_end(frame, subscription, on_end)
+            on_end = handler(frame)
+            if on_end and subscription in self.subscriptions:  # the handler may have stopped it
+                self.enders.setdefault(id(frame), []).append(Ender(subscription, on_end, frame.f_code))
 
     @outside_compiler
     def ended(self, frame: FrameType, returned: bool) -> None:

@@ -1,4 +1,4 @@
-"""The source of calls before Python 3.12: the thread's profile function or, if that is taken, its trace function.
+"""The source of calls before Python 3.12: the thread's trace function or, if that is taken, its profile function.
 
 Either slows all Python code while it is set. So it is taken off while `torch.compile` compiles, during our own work,
 and, in a long watch, during each call that is on no route to a watched function.
@@ -26,8 +26,8 @@ class _Slot(NamedTuple):
     set: Callable[[Any], None]
 
 
-# Debuggers and coverage use the trace slot, and are more common than profilers.
-_PROFILE, _TRACE = _Slot(sys.getprofile, sys.setprofile), _Slot(sys.gettrace, sys.settrace)
+# The trace slot comes first: torch 2.4's profiler fails if it starts while there is a profile function.
+_SLOTS = _Slot(sys.gettrace, sys.settrace), _Slot(sys.getprofile, sys.setprofile)
 
 
 class Source:
@@ -36,7 +36,7 @@ class Source:
     def __init__(self, table: Table) -> None:
         self._table, self._thread = table, threading.get_ident()
         self._listener = self._on_event  # one bound method, to be known by its identity
-        self._slot: _Slot | None = None
+        self._listening = False
         self._pauses = 0
         self._forget_compiler: private.Undo | None = None
 
@@ -45,8 +45,8 @@ class Source:
         """Hold a slot if and only if there is something to watch."""
         if threading.get_ident() != self._thread:
             return  # that thread lets go at its next call
-        if self._slot and self._slot.get() is not self._listener:
-            self._slot = None
+        if self._listening and all(slot.get() is not self._listener for slot in _SLOTS):
+            self._listening = False
             self._note_interruption()
         wanted = bool(self._table.subscriptions)
         if self._pauses or not wanted:
@@ -56,7 +56,7 @@ class Source:
         elif self._forget_compiler and not wanted and not self._pauses:
             self._forget_compiler()
             self._forget_compiler = None
-        if wanted and not self._pauses and self._slot is None:
+        if wanted and not self._pauses and not self._listening:
             self._take_a_slot()
 
     def pause(self) -> None:
@@ -70,16 +70,19 @@ class Source:
             self.refresh()
 
     def _take_a_slot(self) -> None:
-        self._slot = next((slot for slot in (_PROFILE, _TRACE) if slot.get() is None), None)
-        if self._slot:
-            self._slot.set(self._listener)
+        self._let_go()
+        if slot := next((slot for slot in _SLOTS if slot.get() is None), None):
+            self._listening = True
+            slot.set(self._listener)
         else:
             self._note_interruption()
 
     def _let_go(self) -> None:
-        slot, self._slot = self._slot, None
-        if slot:
-            slot.set(None)
+        """Of both slots: a tool that saves and restores one may have put us back in it."""
+        self._listening = False
+        for slot in _SLOTS:
+            if slot.get() is self._listener:
+                slot.set(None)
 
     def _note_interruption(self) -> None:
         for subscription in self._table.subscriptions:
@@ -91,15 +94,23 @@ class Source:
         if event == "call":
             table = self._table
             if id(frame.f_code) in table.starters:
-                table.started(frame)
-                if self._slot is _TRACE:
-                    frame.f_trace_lines = False
-                    return self._listener
-            elif table.routes is not None and id(frame.f_code) not in table.routes:
+                return self._started(frame)
+            if table.routes is not None and id(frame.f_code) not in table.routes:
                 self._pass_over(frame)
         elif event == "return" and id(frame) in self._table.enders:
             self._table.ended(frame, frame.f_code.co_code[frame.f_lasti] == _RETURN)
         return None
+
+    @never_compiled
+    def _started(self, frame: FrameType) -> object:
+        if sys.gettrace() is not self._listener:
+            self._table.started(frame)
+            return None
+        if sys.getprofile() is self._listener:
+            sys.setprofile(None)  # or each call would be told twice
+        frame.f_trace_lines = False
+        self._table.started(frame)
+        return self._listener
 
     @outside_compiler
     def _pass_over(self, frame: FrameType) -> None:

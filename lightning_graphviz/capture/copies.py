@@ -1,5 +1,6 @@
 """Untrained modules that mirror trained ones, as a teacher or a target network does."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from functools import cache, cached_property
 from itertools import islice
@@ -10,8 +11,13 @@ from ..values.base import Shape, numel
 Sample = Sequence[float]
 _Signs = tuple[int, tuple[bool, ...]]  # where a stretch of a sample starts, and which of its values are positive
 
-_STRETCH = 16
+_STRETCH = 16  # signs in a row: few unrelated tensors share them, and a moving average keeps one of four stretches
+_MOST_DRIFT = 0.2  # of a moving average from its original, relative to its size; two random ones are 1.4 apart
 _COMPARISONS = 8  # for each parameter of the model, shared out among the untrained modules
+
+
+def _are_alike(a: Sample, b: Sample) -> bool:
+    return len(a) == len(b) and len(set(a)) > 1 and math.dist(a, b) < _MOST_DRIFT * math.hypot(*a)
 
 
 def _signs(values: Sample) -> list[_Signs]:
@@ -58,7 +64,6 @@ def find_copies(
     shapes: Mapping[str, Shape | None],
     trained: Set[str],
     sample: Callable[[str], Sample],
-    are_alike: Callable[[Sample, Sample], bool],
 ) -> set[str]:
     """The parameters of each untrained module whose largest one has the values of a trained one.
 
@@ -80,6 +85,6 @@ def find_copies(
     for names in modules.values():
         largest = max(names, key=lambda name: numel(shapes[name] or ()))
         like = originals.get((shapes[largest], largest.rpartition(".")[2]))
-        if like and any(are_alike(sample(largest), sample(name)) for name in like.candidates(largest, most)):
+        if like and any(_are_alike(sample(largest), sample(name)) for name in like.candidates(largest, most)):
             copies.update(names)
     return copies

@@ -1,0 +1,130 @@
+"""Puts what was seen of one batch together into a Capture, not yet judged."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from ..values.base import Size
+from ..values.graph import Capture, Graph, Model
+from ..values.measurements import Cut, ModuleCall, Observed
+from ..values.opaque import opaque
+from ..values.text import plural
+from .attribution import CallTree
+from .copies import find_copies
+from .events import Training
+from .inventory import Inventory
+from .loss_names import loss_names
+from .loss_recorder import LossRecorder
+from .norms import sample
+from .observers.optimizers import holders_by_tensor, optimizer_names
+from .timeline import Mark, Timeline
+
+Holders = Mapping[int, tuple[int, ...]]  # by a tensor's id, the optimizers that hold it
+
+
+@dataclass
+class Sightings:
+    """What a recorder gathers in the course of a batch."""
+
+    trainable_at_start: set[str]
+    trainable_in_passes: list[set[str]] = field(default_factory=list)
+    losses: list[LossRecorder] = field(default_factory=list)
+    marks: list[Mark] | None = None  # the module calls up to the last backward pass, if none was missed
+    uncaptured_passes: int = 0
+    scaled: bool = False
+
+
+def trainable_names(inventory: Inventory) -> set[str]:
+    return {name for name, parameter in inventory.named().items() if parameter.requires_grad}
+
+
+def assemble(
+    seen: Sightings, training: Training, inventory: Inventory, timeline: Timeline | None, reached: Callable[[str], bool]
+) -> Capture:
+    holders = {} if training.hidden_because else holders_by_tensor(training.optimizers or ())
+    model = _model(seen, training, inventory, holders)
+    names = loss_names([recorder.graph for recorder in seen.losses])
+    graphs = tuple(_graph(recorder, name, model, holders) for recorder, name in zip(seen.losses, names))
+    trainable = [parameter.name for parameter in model.parameters if parameter.trainable]
+    always_trainable = set.intersection(*seen.trainable_in_passes)
+    observed = Observed(
+        cut_short=any(graph.measured is None for graph in graphs),
+        hidden=bool(training.hidden_because),
+        scaled=seen.scaled,
+        ddp="will fail" if training.ddp_needs_all else "",
+        unreached=tuple(name for name in trainable if not reached(name)),
+        switched_off=tuple(name for name in trainable if name not in always_trainable),
+        copies=_copies(model, inventory, reached),
+    )
+    if observed.unreached and timeline and seen.marks is not None:
+        observed = _with_module_calls(observed, CallTree(seen.marks, inventory), timeline)
+    return Capture(graphs, model, limits=_limits(seen, training, timeline), observed=observed)
+
+
+def _graph(recorder: LossRecorder, name: str, model: Model, holders: Holders) -> Graph:
+    measured = recorder.graph.measured
+    if measured:
+        optimized = tuple(index for index, leaf in recorder.unowned_leaves.items() if id(leaf) in holders)
+        measured = replace(measured, optimized_leaves=optimized)
+    return replace(recorder.graph, name=name, model=model, measured=measured)
+
+
+def _largest_gradients(seen: Sightings) -> dict[str, Size]:
+    largest: dict[str, Size] = {}
+    for measured in filter(None, (recorder.graph.measured for recorder in seen.losses)):
+        for gradient in measured.gradients:
+            old, new = largest.get(gradient.parameter, 0.0), gradient.norm
+            largest[gradient.parameter] = (
+                "non-finite" if isinstance(old, str) or isinstance(new, str) else max(old, new)
+            )
+    return largest
+
+
+def _model(seen: Sightings, training: Training, inventory: Inventory, holders: Holders) -> Model:
+    """A parameter is trainable if it was in some backward pass, or if it was only switched off for each."""
+    in_graphs = {node.name for recorder in seen.losses for node in recorder.graph.nodes if node.kind == "parameter"}
+    trainable = in_graphs.union(*seen.trainable_in_passes, seen.trainable_at_start & trainable_names(inventory))
+    model, tensors, gradients = seen.losses[-1].graph.model, inventory.named(), _largest_gradients(seen)
+    parameters = tuple(
+        replace(
+            parameter,
+            trainable=parameter.name in trainable,
+            optimizers=holders.get(id(tensors.get(parameter.name)), ()),
+            gradient=gradients.get(parameter.name),
+        )
+        for parameter in model.parameters
+    )
+    optimizers = (
+        None if training.optimizers is None or training.hidden_because else optimizer_names(training.optimizers)
+    )
+    return replace(model, parameters=parameters, optimizers=optimizers)
+
+
+def _copies(model: Model, inventory: Inventory, reached: Callable[[str], bool]) -> tuple[str, ...]:
+    tensors = inventory.named()
+    trainable = [parameter for parameter in model.parameters if parameter.trainable and parameter.name in tensors]
+    trained = {p.name for p in trainable if reached(p.name) and (p.optimizers or not model.optimizers)}
+    return tuple(sorted(find_copies({p.name: p.shape for p in trainable}, trained, lambda name: sample(tensors[name]))))
+
+
+def _with_module_calls(observed: Observed, tree: CallTree, timeline: Timeline) -> Observed:
+    cuts = timeline.lines.cuts if timeline.lines else ()
+    return replace(
+        observed,
+        module_calls=tuple(ModuleCall(call.path, call.no_grad) for call in tree.calls[1:]),
+        cuts=tuple(dict.fromkeys(Cut(tree.calls[tree.maker_of(cut.op)[0]].path, cut.how, cut.source) for cut in cuts)),
+    )
+
+
+def _limits(seen: Sightings, training: Training, timeline: Timeline | None) -> tuple[str, ...]:
+    limits = [recorder.limit for recorder in seen.losses]
+    if seen.uncaptured_passes:
+        passes = plural(seen.uncaptured_passes, "more backward pass", "more backward passes")
+        limits.append(f"The batch had {passes}, not captured.")
+    if training.hidden_because:
+        limits.append(f"{training.hidden_because}, so findings about gradients, optimizers and ownership are off.")
+    if timeline and seen.marks is None:
+        limits.append("A debugger or profiler kept module calls out of sight, so each op's module is inferred.")
+    limits += (kind.limit for recorder in seen.losses for kind in map(opaque, recorder.graph.nodes) if kind)
+    return tuple(dict.fromkeys(filter(None, limits)))

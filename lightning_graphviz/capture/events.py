@@ -1,0 +1,84 @@
+"""What an adapter tells of a training loop, in words that are no trainer's."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, Protocol
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from ..values.ops import op_name
+from . import private
+from .private import Edge
+from .recording import edge_of, require_gradient
+from .walk import unwrap
+
+__all__ = ["Backward", "Batch", "Loss", "Optimizer", "Scaler", "Scaling", "Training"]
+
+
+@dataclass(frozen=True)
+class Training:
+    """What is trained, and how, at one moment."""
+
+    model: nn.Module
+    optimizers: Sequence[Optimizer] | None = None  # None: unknown
+    one_loss: bool = False  # a batch's further backward passes are reruns by the optimizer
+    hidden_because: str = ""  # why gradients and optimizers can't be seen truly, if so
+    ddp_needs_all: bool = False  # DDP will fail if a parameter gets no gradient
+
+
+@dataclass(frozen=True)
+class Batch:
+    step: int  # optimizer steps before it
+    epoch: int = 0
+
+
+class Scaler(Protocol):
+    def get_scale(self) -> float: ...
+
+    def scale(self, outputs: Tensor) -> Tensor: ...
+
+
+class Scaling(NamedTuple):
+    """An op that the trainer may have put above the user's loss."""
+
+    op: Literal["Mul", "Div"]
+    by: int | None = None  # None for a gradient scaler's product
+
+    @property
+    def factor(self) -> float:
+        return 1.0 if self.by is None else self.by if self.op == "Mul" else 1 / self.by
+
+    def is_at(self, edge: Edge) -> bool:
+        fn = edge[0]
+        if op_name(type(fn).__name__) != self.op or any(source is not None for source, _ in fn.next_functions[1:]):
+            return False
+        return self.by is None or private.may_have_constant(fn, self.by)
+
+
+class Loss(NamedTuple):
+    tensor: Tensor  # as the backward pass got it
+    edge: Edge  # the user's own loss, below the trainer's ops
+    scale: float  # by which the trainer has multiplied it
+
+
+@dataclass(frozen=True)
+class Backward:
+    """A backward pass that is about to begin."""
+
+    tensors: Sequence[Tensor]
+    scalings: Sequence[Scaling] = ()  # outermost first
+    scaler: Scaler | None = None
+    announced: bool = True  # by the trainer. Any other pass may have nothing to do with the model
+
+    def losses(self) -> list[Loss]:
+        """Reading the scale waits for the device."""
+        require_gradient(list(self.tensors))
+        return [self._own_loss(tensor) for tensor in self.tensors]
+
+    def _own_loss(self, tensor: Tensor) -> Loss:
+        edge, scale = edge_of(tensor), self.scaler.get_scale() if self.scaler else 1.0
+        for scaling in self.scalings:
+            if scaling.is_at(edge):
+                edge, scale = unwrap(edge[0].next_functions[0]), scale * scaling.factor
+        return Loss(tensor, edge, scale or 1.0)  # a scaler that skips every step ends at zero

@@ -1,0 +1,81 @@
+"""Records one loss: its graph before the backward pass, and what that pass sent through it."""
+
+from types import FrameType
+
+import torch
+from msgspec.structs import replace
+
+from ..values.graph import LEAF_KINDS, Graph
+from ..values.measurements import Measured
+from . import private
+from .calls import CallWatcher
+from .events import Loss
+from .inventory import Inventory
+from .observers import flow
+from .observers.flow import FlowObserver
+from .observers.gradients import GradientObserver
+from .private import GradFn
+from .timeline import Timeline
+from .walk import Walk
+
+
+class LossRecorder:
+    """It holds the live graph until `close`."""
+
+    def __init__(self, loss: Loss, inventory: Inventory, timeline: Timeline | None, max_nodes: int | None) -> None:
+        walk = Walk(inventory, timeline)
+        walk.add_ops([loss.edge[0]], max_nodes)
+        walk.add_output("", loss.tensor, loss.edge)
+        self.graph: Graph = walk.graph()
+        self.limit = ""  # what could not be measured
+        nodes = self.graph.nodes
+        self.ops: dict[int, GradFn] = {index: fn for fn, index in walk.index.items() if nodes[index].kind == "op"}
+        self.accumulators = {index: fn for fn, index in walk.index.items() if nodes[index].kind in LEAF_KINDS}
+        # Held, so that their ids stay theirs.
+        self.unowned_leaves = {index: fn.variable for index, fn in self.accumulators.items() if not nodes[index].name}
+        self._scale, self._sharded = loss.scale, bool(timeline and timeline.unsharded)
+        self._flow: FlowObserver | None = None
+        self._gradients: GradientObserver | None = None
+        self._calls: CallWatcher | None = None
+
+    def observe(self, inventory: Inventory | None) -> None:
+        """Hook the graph. Without an inventory, parameters' gradients are not measured."""
+        if len(self.graph.nodes) > flow.MOST_NODES:
+            self.limit = f"Past {flow.MOST_NODES:,} nodes, the op that makes a gradient zero or NaN is not sought."
+        else:
+            self._flow = FlowObserver(self.ops)
+        if inventory:
+            named = {name: fn for index, fn in self.accumulators.items() if (name := self.graph.nodes[index].name)}
+            self._gradients = GradientObserver(inventory.named(), named, sharded=self._sharded)
+        # Compiled autograd may be turned on between the trainer's word and the pass itself.
+        self._calls = CallWatcher({torch.autograd.backward.__code__: self._pass_starts})
+        self._pass_starts()
+
+    def _pass_starts(self, frame: FrameType | None = None) -> None:
+        if private.backward_is_compiled():
+            self._unhook()
+            self._flow = None
+            self.limit = "Under compiled autograd, the op that makes a gradient zero or NaN is not sought."
+        elif frame and self._calls:
+            self._calls.stop()
+
+    def backward_ends(self, inventory: Inventory, *, joint: bool) -> None:
+        self.close()
+        measured = Measured(
+            gradients=self._gradients.read(inventory.named(), self._scale) if self._gradients else (),
+            flow=self._flow.read(len(self.graph.nodes), self._scale) if self._flow else (),
+            joint=joint,
+        )
+        self.graph = replace(self.graph, measured=measured)
+        self._flow = self._gradients = None
+
+    def _unhook(self) -> None:
+        if self._calls:
+            self._calls.stop()
+        for observer in (self._flow, self._gradients):
+            if observer:
+                observer.close()
+
+    def close(self) -> None:
+        self.ops, self.accumulators = {}, {}
+        self._unhook()

@@ -1,0 +1,27 @@
+"""`graph-leak`: something keeps the graphs of earlier batches."""
+
+from collections.abc import Iterator
+
+from ..values import paths
+from ..values.graph import Capture
+from ..values.measurements import THE_LOSS, Observed
+from ..values.text import plural
+from .rule import Confirmation, Needs, Rule, Suspicion
+
+
+def _find(_capture: Capture, observed: Observed) -> Iterator[Suspicion]:
+    counts = max((holder.old_ops for holder in observed.holders), key=lambda counts: counts[-1:], default=())
+    if not counts:
+        return
+    names = [holder.name for holder in observed.holders if holder.name != THE_LOSS]
+    who = paths.summary(names) if names else "The loss"
+    if names and len(names) < len(observed.holders):
+        who += " and through it the loss"
+    message = (
+        f"{who} keeps the graphs of earlier batches: {plural(counts[-1], 'op')} so far, and about "
+        f"{counts[-1] // len(counts):,} more with each batch. Call detach() on what is carried from batch to batch."
+    )
+    yield Suspicion(names, message, confirmed_by=Confirmation.PROOF if observed.reran_old_graph else None)
+
+
+RULE = Rule("graph-leak", _find, Needs.TRAINING, Confirmation.THREE_BATCHES)

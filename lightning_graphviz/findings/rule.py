@@ -1,0 +1,58 @@
+"""What a rule is: a function of the record, with its code, what it needs and what confirms it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum, IntEnum
+from typing import NamedTuple
+
+from ..values.graph import Capture
+from ..values.measurements import Observed
+
+
+class Spot(NamedTuple):
+    """A node of one of a capture's graphs."""
+
+    graph: str
+    node: int
+
+
+class Needs(Enum):
+    """What a record must have for a rule to judge it. The value says so to the user."""
+
+    GRAPH = "a graph"
+    SHAPES = "the shapes of ops"
+    MODEL = "the model"
+    TRAINING = "what is measured in training"
+
+    def is_met_by(self, capture: Capture) -> bool:
+        if self is Needs.SHAPES:
+            return any(node.shapes for graph in capture.graphs for node in graph.nodes if node.kind == "op")
+        if self is Needs.MODEL:
+            return bool(capture.model.modules)
+        return self is Needs.GRAPH or capture.observed is not None
+
+
+class Confirmation(IntEnum):
+    """How many batches must bear a suspicion out. Unless it is proved, it also waits until the last is looked at."""
+
+    PROOF = 0
+    NO_DISPROOF = 1
+    THREE_BATCHES = 3  # a zero or a growth can be chance twice
+    FIVE_BATCHES = 5  # where the data chooses, as among experts
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    subjects: Sequence[str]
+    message: str
+    spots: Sequence[Spot] = ()
+    note: bool = False
+    confirmed_by: Confirmation | None = None  # if not as its rule says
+
+
+@dataclass(frozen=True)
+class Rule:
+    code: str
+    find: Callable[[Capture, Observed], Iterable[Suspicion]]
+    needs: Needs
+    confirmed_by: Confirmation

@@ -1,0 +1,26 @@
+"""All the rules, in the order of their findings."""
+
+from . import (
+    broadcast_loss,
+    double_activation,
+    graph_leak,
+    no_gradient,
+    non_finite_gradient,
+    not_optimized,
+    stale_optimizer,
+    unregistered_parameter,
+    zero_gradient,
+)
+
+RULES = (
+    no_gradient.RULE,
+    not_optimized.RULE,
+    unregistered_parameter.RULE,
+    stale_optimizer.RULE,
+    zero_gradient.RULE,
+    non_finite_gradient.RULE,
+    broadcast_loss.RULE,
+    double_activation.RULE,
+    graph_leak.RULE,
+)
+CODES = tuple(rule.code for rule in RULES)

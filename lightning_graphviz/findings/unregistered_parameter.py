@@ -1,0 +1,72 @@
+"""`unregistered-parameter`: the loss trains a parameter that the model does not own."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ..values import paths
+from ..values.base import Shape
+from ..values.graph import LEAF_KINDS, Capture, Graph
+from ..values.inferred_modules import weights
+from ..values.measurements import Observed
+from ..values.text import listing, plural, shape_text
+from .rule import Confirmation, Needs, Rule, Spot, Suspicion
+from .wording import module_of, op_text
+
+
+class _Use(NamedTuple):
+    """The first op to take a leaf that the model does not own."""
+
+    graph: Graph
+    op: int
+    shape: Shape | None
+    plain_tensor: bool  # not an nn.Parameter
+
+
+def _unowned_leaves(graph: Graph) -> set[int]:
+    optimized = set(graph.measured.optimized_leaves if graph.measured else ())
+    return {
+        index
+        for index, node in enumerate(graph.nodes)
+        if node.kind in LEAF_KINDS and not node.name
+        if node.kind == "parameter" or index in optimized
+    }
+
+
+def _first_uses(graph: Graph, leaves: set[int]) -> Iterator[_Use]:
+    if not leaves:
+        return
+    leaf_of, unseen = weights(graph), set(leaves)
+    for index, node in enumerate(graph.nodes):
+        for leaf in (leaf_of[source] for source in node.inputs if source in leaf_of and index not in leaf_of):
+            if leaf in unseen:
+                unseen.remove(leaf)
+                yield _Use(graph, index, graph.nodes[leaf].shape, graph.nodes[leaf].kind == "leaf")
+
+
+def _unregistered_suspicion(uses: list[_Use]) -> Suspicion:
+    plain_tensors = uses[0].plain_tensor
+    subjects = list(dict.fromkeys(path for use in uses for path in module_of(use.graph, use.op)))
+    message = (
+        f"The loss trains {plural(len(uses), 'tensor' if plain_tensors else 'parameter')} of shape "
+        f"{listing(shape_text(use.shape) for use in uses)}, "
+        f"used by {listing(op_text(use.graph, use.op) for use in uses)}, "
+        "that the model does not own and a checkpoint will not hold. "
+        "Make layers in __init__, and keep them in nn.ModuleList or nn.ModuleDict."
+    )
+    spots = list(dict.fromkeys(Spot(use.graph.name, use.op) for use in uses))
+    return Suspicion(subjects, message, spots, note=plain_tensors)
+
+
+def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
+    """One for each module that uses any."""
+    if observed.hidden:
+        return
+    groups: dict[tuple[str, bool], list[_Use]] = {}
+    for graph in capture.graphs:
+        for use in _first_uses(graph, _unowned_leaves(graph)):
+            pattern = paths.pattern(graph.call_of(graph.nodes[use.op]).path)
+            groups.setdefault((pattern, use.plain_tensor), []).append(use)
+    yield from map(_unregistered_suspicion, groups.values())
+
+
+RULE = Rule("unregistered-parameter", _find, Needs.MODEL, Confirmation.PROOF)

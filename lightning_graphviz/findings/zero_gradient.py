@@ -1,0 +1,111 @@
+"""`zero-gradient`: a gradient arrives as zeros, and the op that made it so."""
+
+from collections.abc import Iterator
+from enum import IntEnum
+from typing import NamedTuple
+
+from ..values import paths
+from ..values.base import numel
+from ..values.graph import Capture, Graph
+from ..values.measurements import Observed
+from ..values.ops import MATMULS, op_name
+from ..values.text import listing
+from .flow import Flow, flow_of, received
+from .rule import Confirmation, Needs, Rule, Spot, Suspicion
+from .wording import Modules, op_text
+
+_FLAT = frozenset({"Round", "Sign", "Sgn", "Floor", "Ceil", "Trunc"})
+_CHOICES = frozenset({"Where", "Maximum", "Minimum", "Cat", "Stack"})
+_LAYERS = MATMULS | {"Convolution", "BatchNorm", "LayerNorm"}
+
+
+class _Persistence(IntEnum):
+    """How lasting a zero is, least first."""
+
+    WAITING = 0  # on another input that is zero but learning, as LoRA's B is
+    DATA = 1  # in this batch
+    DEAD_LAYER = 2
+    ALWAYS = 3
+
+
+_ADVICE = {
+    _Persistence.WAITING: "That is usual behind a weight that starts at zero, and ends when that weight has moved.",
+    _Persistence.DATA: "Look for a factor or mask of zero, a clamp or a saturated activation.",
+    _Persistence.DEAD_LAYER: "Every unit there is off: check the bias and the scale of its input, or use LeakyReLU.",
+    _Persistence.ALWAYS: "That op is flat: use a straight-through estimator, x + (f(x) - x).detach().",
+}
+
+
+_CONFIRMATIONS = {_Persistence.ALWAYS: Confirmation.PROOF, _Persistence.DEAD_LAYER: Confirmation.NO_DISPROOF}
+_WIDE = 16  # a ReLU with this many values is not all off by chance
+
+
+class _Cause(NamedTuple):
+    """The op at which a gradient became zero. The least lasting cause sorts first."""
+
+    persistence: _Persistence
+    spot: Spot
+
+
+def _persistence(graph: Graph, index: int, sent: list[float | None]) -> _Persistence:
+    node = graph.nodes[index]
+    name = op_name(node.name)
+    if name in _FLAT:
+        return _Persistence.ALWAYS
+    if name not in _CHOICES and any(size for source, size in zip(node.inputs, sent) if source is not None):
+        return _Persistence.WAITING
+    after_layer = any(s is not None and op_name(graph.nodes[s].name) in _LAYERS for s in node.inputs)
+    wide = numel(node.shape) >= _WIDE and numel((node.shape or ())[1:]) > 1
+    return _Persistence.DEAD_LAYER if name == "Relu" and after_layer and wide else _Persistence.DATA
+
+
+def _causes(graph: Graph, flow: Flow) -> dict[int, _Cause]:
+    """For each node that got only zeros, the op where they began. Of several, the least lasting."""
+    only_zeros = [not any(sizes) for sizes in received(graph, flow)]
+    causes: dict[int, _Cause] = {}
+    for index in sorted(flow, reverse=True):
+        edges = zip(graph.nodes[index].inputs, flow[index])
+        if sources := [source for source, size in edges if source is not None and size == 0 and only_zeros[source]]:
+            cause = causes.get(index) or _Cause(_persistence(graph, index, flow[index]), Spot(graph.name, index))
+            for source in sources:
+                causes[source] = min(cause, causes.get(source, cause))
+    return causes
+
+
+def _causes_by_parameter(capture: Capture, names: set[str]) -> dict[str, _Cause]:
+    causes: dict[str, _Cause] = {}
+    for graph in capture.graphs:
+        for index, cause in _causes(graph, flow_of(graph)).items():
+            if (node := graph.nodes[index]).kind == "parameter" and node.name in names:
+                causes[node.name] = min(cause, causes.get(node.name, cause))
+    return causes
+
+
+def _zero_suspicion(causes: dict[str, _Cause], graphs: dict[str, Graph], modules: Modules) -> Suspicion:
+    """For parameters whose gradients die in the same way."""
+    subjects = modules.holding(causes)
+    persistence = min(causes.values()).persistence
+    spots = sorted({cause.spot for cause in causes.values()})
+    ops = listing((op_text(graphs[spot.graph], spot.node) for spot in spots), 3)
+    message = f"{paths.summary(subjects)} gets only zeros as its gradient, which dies at {ops}. {_ADVICE[persistence]}"
+    routed = persistence == _Persistence.DATA and all(map(modules.container_of, subjects))
+    confirmation = _CONFIRMATIONS.get(persistence)
+    return Suspicion(subjects, message, spots, routed or persistence == _Persistence.WAITING, confirmation)
+
+
+def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
+    zeros = {p.name for p in capture.model.parameters if p.gradient == 0}.intersection(observed.only_zeros)
+    if not zeros or observed.cut_short:
+        return
+    graphs = {graph.name: graph for graph in capture.graphs}
+    groups: dict[tuple[_Persistence, str, str], dict[str, _Cause]] = {}
+    for name, cause in _causes_by_parameter(capture, zeros).items():
+        graph = graphs[cause.spot.graph]
+        op = graph.nodes[cause.spot.node]
+        groups.setdefault((cause.persistence, op.name, paths.pattern(graph.call_of(op).path)), {})[name] = cause
+    modules = Modules(capture.model)
+    for causes in groups.values():
+        yield _zero_suspicion(causes, graphs, modules)
+
+
+RULE = Rule("zero-gradient", _find, Needs.TRAINING, Confirmation.THREE_BATCHES)

@@ -1,0 +1,104 @@
+"""The adapter for Lightning's Trainer, of `lightning.pytorch` or of `pytorch_lightning`."""
+
+import pytorch_lightning as pl
+from torch import Tensor
+
+from ..capture.events import Backward, Batch, Optimizer, Scaler, Scaling, Training
+from ..capture.optimizer_steps import OptimizerSteps
+from ..monitor.monitor import Monitor
+from ..monitor.options import MonitorOptions
+from ..monitor.reporter import Destination
+from ..storage.files import Place
+from ..storage.runs import GRAPHS
+from .backward_calls import BackwardCalls
+from .lightning_loggers import log_folder, sinks_for
+from .strategies import ddp_needs_all, why_hidden
+
+
+def graphs_folder(trainer: pl.Trainer) -> Place:
+    """Not by `trainer.log_dir`, which is a collective operation."""
+    if checkpoints := getattr(trainer.checkpoint_callback, "dirpath", None):
+        return Place(str(checkpoints)) / GRAPHS
+    return (log_folder(trainer.loggers, trainer.global_rank) or Place(trainer.default_root_dir)) / GRAPHS
+
+
+class LightningRun:
+    """One `fit`. Its methods are called inside the monitor's guard, except `end`."""
+
+    def __init__(self, trainer: pl.Trainer, options: MonitorOptions) -> None:
+        self._trainer, self._options = trainer, options
+        self.monitor = monitor = Monitor(options, self._training, trainer.global_rank)
+        # With manual optimization the user may call `backward` and a scaler without Lightning.
+        self._raw = BackwardCalls(monitor, lambda backward, _: monitor.backward_begins(backward), monitor.backward_ends)
+        self._steps: OptimizerSteps | None = None
+
+    @property
+    def _is_automatic(self) -> bool:
+        return self._trainer.lightning_module.automatic_optimization
+
+    def _training(self) -> Training:
+        trainer = self._trainer
+        # With accumulation or manual optimization DDP may not fail, and we learn it from its error.
+        one_pass = self._is_automatic and trainer.accumulate_grad_batches == 1
+        return Training(
+            trainer.lightning_module,
+            trainer.optimizers,
+            one_loss=self._is_automatic,
+            hidden_because=why_hidden(trainer.strategy),
+            ddp_needs_all=one_pass and ddp_needs_all(trainer.strategy.model),
+        )
+
+    def _scaler(self) -> Scaler | None:
+        scaler = getattr(self._trainer.precision_plugin, "scaler", None)
+        return scaler if scaler is not None and scaler.is_enabled() else None
+
+    def begin(self) -> None:
+        trainer, dirpath = self._trainer, self._options.dirpath
+        folder = Place(dirpath) if dirpath else graphs_folder(trainer)
+        writes = bool(dirpath) or not getattr(trainer, "fast_dev_run", False)
+        sinks = sinks_for(trainer.loggers) if writes and trainer.global_rank == 0 else []
+        self.monitor.run_begins(Destination(folder, sinks, writes), trainer.global_step)
+        self._steps = OptimizerSteps(self._optimizer_stepped)
+
+    def batch_begins(self) -> None:
+        self.monitor.batch_begins(Batch(self._trainer.global_step, self._trainer.current_epoch))
+        self._attend()
+
+    def backward_begins(self, loss: Tensor) -> None:
+        division = [Scaling("Div", self._trainer.accumulate_grad_batches)] if self._is_automatic else []
+        if scaler := self._scaler():
+            backward = Backward([loss], [Scaling("Mul"), *division], scaler)
+        else:
+            backward = self._raw.describe([loss], division, announced=True)
+        self._raw.announced = True
+        self.monitor.backward_begins(backward)
+
+    def backward_ends(self) -> None:
+        self._raw.announced = False
+        self.monitor.backward_ends()
+
+    def _optimizer_stepped(self, optimizer: Optimizer) -> None:
+        if not self.monitor.is_done:
+            with self.monitor.guarded():
+                self.monitor.optimizer_stepped(optimizer)
+
+    def batch_ends(self) -> None:
+        self.monitor.batch_ends()
+        self._attend()
+
+    def batch_abandoned(self) -> None:
+        self.monitor.batch_abandoned()
+        self._attend()
+
+    def _attend(self) -> None:
+        self._raw.announced = False
+        if not self._is_automatic and (self.monitor.is_attentive or self._raw.has_seen_any):
+            self._raw.attend()
+        else:
+            self._raw.stop()
+
+    def end(self, error: BaseException | None) -> None:
+        self._raw.stop()
+        if self._steps:
+            self._steps.stop()
+        self.monitor.run_ends(error)

@@ -1,0 +1,89 @@
+"""`watch`: the callback for any loop."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from ..capture.recording import require_module
+from ..monitor.monitor import Monitor
+from ..monitor.options import MonitorOptions, Path, checked_path
+from ..monitor.reporter import Destination
+from ..outputs.loggers import TensorBoardSink
+from ..outputs.tensorboard.eventfile import EventFile
+from ..storage.files import Place
+from ..storage.runs import GRAPHS
+from ..values.errors import GraphError
+from ..values.graph import Capture
+from .optimizer_search import Optimizers
+from .plain_loop import PlainLoop
+from .strategies import global_rank
+
+
+class Watched:
+    """What `watch` gives."""
+
+    def __init__(self, monitor: Monitor) -> None:
+        self._source: Monitor | Capture | None = monitor
+
+    @property
+    def capture(self) -> Capture | None:
+        """The latest, or None. A batch's comes when the next has its backward pass, or when the block ends."""
+        return self._source.capture if isinstance(self._source, Monitor) else self._source
+
+    def close(self) -> None:
+        """Keep only the capture, as the monitor holds the model."""
+        self._source = self.capture
+
+
+def _checked_model(model: object) -> nn.Module:
+    if isinstance(model, Mapping):
+        return nn.ModuleDict({str(name): require_module(part) for name, part in model.items()})
+    return require_module(model)
+
+
+def checked_optimizers(optimizers: object) -> list[Optimizer] | None:
+    if optimizers is None:
+        return None
+    given: list[Any] = (
+        list(optimizers) if isinstance(optimizers, Iterable) and not isinstance(optimizers, str) else [optimizers]
+    )
+    for one in given:
+        if not hasattr(one, "param_groups"):
+            raise GraphError(f"optimizers must be an optimizer or a list of them, not a {type(one).__name__}")
+    return given
+
+
+@contextmanager
+def watch(
+    model: nn.Module | Mapping[str, nn.Module],
+    optimizers: Optimizer | Iterable[Optimizer] | None = None,
+    logdir: Path = "runs",
+    **options: Any,
+) -> Iterator[Watched]:
+    """Does for the loop inside the block what `GraphCallback` does for a Trainer, and takes the same options.
+
+    `model` is a module, or a dict of several by name. Optimizers that are left out are found.
+    Files go to `graphs/` in `logdir`, and TensorBoard's events to `logdir` itself.
+    """
+    checked, module, rank = MonitorOptions(**options), _checked_model(model), global_rank()
+    home = checked_path("logdir", logdir) or "runs"
+    loop = PlainLoop(checked, lambda: module, Optimizers(checked_optimizers(optimizers)), rank)
+    del optimizers  # one that the user drops must take its state with it
+
+    def destination() -> Destination:
+        folder = Place(checked.dirpath) if checked.dirpath else Place(home) / GRAPHS
+        return Destination(folder, [] if rank else [TensorBoardSink(EventFile(Place(home)))])
+
+    watched = Watched(loop.monitor)
+    try:
+        loop.begin(destination)
+        yield watched
+        loop.end()
+    except BaseException as error:
+        loop.end(error)
+        raise
+    finally:
+        watched.close()
