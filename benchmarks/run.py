@@ -18,7 +18,7 @@ import threading
 import time
 import tracemalloc
 import warnings
-from contextlib import contextmanager, redirect_stdout
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest import mock
 from urllib.parse import urlencode
@@ -31,7 +31,7 @@ import torchviz
 from models import MODELS, llama, lstm, mixture
 
 from lightning_graphviz import GraphCallback, cli, diff, load, record, trace
-from lightning_graphviz.capture import step as step_module
+from lightning_graphviz.capture.loss_recorder import LossRecorder
 from lightning_graphviz.picture.complete import complete_dot
 
 PATIENCE = 60  # seconds that `dot` gets for one of torchviz's pictures
@@ -147,13 +147,8 @@ def batch_times(model, callback, steps):
     return [after - before for before, after in zip(clock.marks, clock.marks[1:])]
 
 
-@contextmanager
 def without_probes():
-    with (
-        mock.patch.object(step_module, "MOST_PROBED_NODES", 0),
-        mock.patch.object(step_module, "gradient_norms", lambda _: {}),
-    ):
-        yield
+    return mock.patch.object(LossRecorder, "observe", lambda *_: None)
 
 
 def idle_cost():
@@ -163,7 +158,10 @@ def idle_cost():
     class Meter(pl.Callback):
         def on_train_batch_end(self, trainer, model, *_):
             if trainer.global_step == 20:
-                calls = [(getattr(callback, name), [None] * count) for name, count in zip(HOOKS[1:], (4, 3, 2, 3, 5))]
+                calls = [
+                    (getattr(callback, name), [trainer] + [torch.ones(())] * (count - 1))
+                    for name, count in zip(HOOKS[1:], (4, 3, 2, 3, 5))
+                ]
                 times.extend(best(lambda: [hook(*args) for _ in range(1000) for hook, args in calls]))
 
     pl.Trainer(callbacks=[callback, Meter()], max_steps=20, enable_progress_bar=False, enable_model_summary=False).fit(

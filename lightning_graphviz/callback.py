@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 from torch import Tensor, nn
 
 from .capture.private import never_compiled, outside_compiler
-from .integrations.fabric import FabricRun, fabric_of
+from .integrations.fabric import FabricRun, count_optimizers, fabric_of
 from .integrations.lightning import LightningRun
 from .monitor.monitor import Monitor
 from .monitor.options import MonitorOptions
@@ -99,6 +99,7 @@ class GraphCallback(_Callback):
         )
         self._runs: dict[int, LightningRun] = {}  # by Trainer, as one callback may serve several at once
         self._fabric_run: FabricRun | None = None
+        self._steps_without_setup = 0
         self._monitor: Monitor | None = None  # of the run that began last, while it lasts
         self._capture: Capture | None = None  # of the run that ended last
 
@@ -185,14 +186,17 @@ class GraphCallback(_Callback):
     def on_after_optimizer_step(self, strategy: object, optimizer: object) -> None:
         if self._fabric_run and self._fabric_run.strategy is strategy:
             self._fabric_run.optimizer_stepped()
-        elif fabric := fabric_of(strategy):  # only `setup_module` was called
-            self._begin_with_fabric(fabric, first_step=1)
+            return
+        # Only `setup_module` was called. A batch is over once each optimizer has had its turn.
+        self._steps_without_setup += 1
+        if (fabric := fabric_of(strategy)) and self._steps_without_setup >= count_optimizers(strategy):
+            self._begin_with_fabric(fabric, self._steps_without_setup)
 
     def _begin_with_fabric(self, fabric: "Fabric", first_step: int = 0) -> FabricRun:
         if self._fabric_run:
             self._fabric_run.end()
         run = self._fabric_run = FabricRun(fabric, self._options, first_step)
-        self._monitor = run.monitor
+        self._monitor, self._steps_without_setup = run.monitor, 0
         return run
 
     # The Transformers Trainer's first hooks

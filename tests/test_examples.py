@@ -100,3 +100,13 @@ def test_the_broken_example_is_diagnosed():
     runpy.run_path(str(EXAMPLES / "broken.py"), run_name="__main__")
     found = {(finding.code, finding.subjects) for finding in load("lightning_logs").warnings}
     assert found == {("no-gradient", ("encoder",)), ("not-optimized", ("head",)), ("double-activation", ())}
+
+
+@pytest.mark.parametrize("name", ["plain_loop", "accelerate_loop", "fabric_loop", "transformers_trainer"])
+def test_an_example_of_another_loop_runs_and_is_healthy(name):
+    from accelerate.state import AcceleratorState
+
+    AcceleratorState._reset_state(reset_partial_state=True)
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    assert (load("runs").findings, load("runs").graph().leaves > 3) == ((), True)
+    assert any(b"autograd/report" in events.read_bytes() for events in Path("runs").rglob("events*"))

@@ -246,7 +246,7 @@ def test_watch_refuses_bad_input(arguments, options, message):
 
 
 def test_transformers_is_imported_only_for_its_callback():
-    code = "import sys; sys.modules['transformers'] = None; from lightning_graphviz import TransformersCallback; TransformersCallback()"
+    code = "import sys; sys.modules['transformers'] = None; import lightning_graphviz as g; g.TransformersCallback()"
     assert (
         "needs the package transformers"
         in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

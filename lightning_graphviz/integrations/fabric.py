@@ -4,7 +4,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
@@ -32,6 +32,16 @@ def _package_of(part: object) -> str:
 def fabric_of(strategy: object) -> "Fabric | None":
     fabrics = live_instances(sys.modules[_package_of(strategy)].Fabric)
     return next((fabric for fabric in fabrics if fabric.strategy is strategy), None)
+
+
+def _wrappers(kind: str, strategy: object) -> list[Any]:
+    """The live objects of one of Fabric's wrapper classes that belong to a strategy."""
+    wrappers: list[Any] = live_instances(getattr(sys.modules[f"{_package_of(strategy)}.wrappers"], kind))
+    return [wrapper for wrapper in wrappers if vars(wrapper).get("_strategy") is strategy]
+
+
+def count_optimizers(strategy: object) -> int:
+    return len(_wrappers("_FabricOptimizer", strategy))
 
 
 def _named_by_class(modules: list[nn.Module]) -> nn.Module:
@@ -72,9 +82,9 @@ class FabricRun:
     def _find_model(self) -> nn.Module:
         """`setup_module` tells no callback, so its models are sought."""
         if self._model is None:
-            wrappers = live_instances(sys.modules[f"{_package_of(self.strategy)}.wrappers"]._FabricModule)
-            ours = [wrapper for wrapper in wrappers if vars(wrapper).get("_strategy") is self.strategy]
-            for wrapper in sorted(ours, key=lambda wrapper: type(wrapper.module).__name__):
+            for wrapper in sorted(
+                _wrappers("_FabricModule", self.strategy), key=lambda wrapper: type(wrapper.module).__name__
+            ):
                 self.add(wrapper)
             if not self._modules:
                 raise GraphError("no model was given to fabric.setup, so there is none to watch")

@@ -39,6 +39,3 @@ class PictureOptions:
         """The longer side. Each box past the default budget adds twice the room, as its edges need more too."""
         grown = DEFAULT_PIXELS * self.boxes // DEFAULT_BOXES * 2 - DEFAULT_PIXELS
         return min(_MOST_PIXELS, max(DEFAULT_PIXELS, grown))
-
-
-Options = PictureOptions  # the former name, until its last importers are changed

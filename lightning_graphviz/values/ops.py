@@ -10,8 +10,6 @@ CAST = "ToCopy"
 # With these, the ops that only get a tensor into position for the next.
 LAYOUT = RESHAPES | {CAST, "T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "AsStrided"}
 MATMULS = frozenset({"Addmm", "Mm", "Bmm"})
-COMPILED = "CompiledFunction"
-CHECKPOINT = "CheckpointFunction"
 
 # Attributes that follow from the data's size or from a loop's counter rather than from the code.
 EXTENTS = frozenset(
