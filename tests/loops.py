@@ -7,6 +7,7 @@ import lightning_fabric
 import pytorch_lightning as pl
 import torch
 from helpers import QUIET, Net, data, mlp
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from torch import nn
 from torch.nn import functional as F
 
@@ -54,6 +55,10 @@ class Job:
 
 def adam(model):
     return torch.optim.Adam(model.parameters(), 0.01)
+
+
+def event_tags(folder):
+    return sorted(tag for tag in EventAccumulator(folder).Reload().Tags()["tensors"] if "autograd" in tag)
 
 
 def lightning(job, folder):

@@ -14,8 +14,7 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from helpers import QUIET, Lit, Net, captured, data, files_in, gan, mlp, no_listener, op_names
-from loops import LOOPS, Job, adam
-from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
+from loops import LOOPS, Job, adam, event_tags
 from torch import nn
 from torch.nn import functional as F
 from torch.optim import optimizer as optimizer_module
@@ -35,10 +34,6 @@ JOBS = {
 }
 
 
-def tags(folder):
-    return sorted(tag for tag in EventAccumulator(folder).Reload().Tags()["tensors"] if "autograd" in tag)
-
-
 @pytest.mark.parametrize("job", JOBS)
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_loop_gives_what_lightning_gives_and_trains_the_same(loop, job):
@@ -52,7 +47,7 @@ def test_a_loop_gives_what_lightning_gives_and_trains_the_same(loop, job):
     assert (ours.fingerprint, ours.findings, ours.limits) == (theirs.fingerprint, theirs.findings, theirs.limits)
     assert (ours.graph().nodes, ours.graph().calls[1:]) == (theirs.graph().nodes, theirs.graph().calls[1:])
     assert files_in("ours/graphs/step=0") == files_in("lightning/graphs/step=0")
-    assert tags("ours") == tags("lightning") != []
+    assert event_tags("ours") == event_tags("lightning") != []
     if loop != "transformers":  # it shuffles
         gradients = [[p.gradient or 0 for p in capture.model.parameters] for capture in (ours, theirs)]
         assert gradients[0] == pytest.approx(gradients[1], rel=0.02)

@@ -1,83 +1,64 @@
-"""Trains on two real processes. `test_distributed.py` runs it as: two_ranks.py STRATEGY SCENARIO..."""
+"""Runs a function on two real processes, which talk by gloo over loopback. They are forks, to spare the imports."""
 
-import json
+import multiprocessing
+import os
+import pickle
+import socket
 import sys
-from pathlib import Path
+import traceback
+import warnings
+from dataclasses import dataclass
 
-import pytorch_lightning as pl
-import torch
-from helpers import QUIET, Stack, adam, data, mlp, regress
-from pytorch_lightning.loggers import TensorBoardLogger
-from torch import nn
-
-from lightning_graphviz import GraphCallback
+from lightning_graphviz import GraphWarning
 
 
-class Model(pl.LightningModule):
-    def __init__(self, scenario, sharded=False):
-        super().__init__()
-        torch.manual_seed(0)
-        self.scenario, self.sharded = scenario, sharded
-        self.net = nn.Sequential(nn.Dropout(0.1), Stack(3))
-        if scenario == "unused":
-            self.spare = mlp()
-
-    def configure_model(self):
-        if self.sharded:
-            try:
-                from torch.distributed.fsdp import fully_shard
-            except ImportError:
-                from torch.distributed._composable.fsdp import fully_shard
-
-            for part in (*self.net[1].layers, self.net):
-                fully_shard(part, mesh=self.device_mesh["data_parallel"])
-
-    def training_step(self, batch):
-        loss = regress(self, *batch)
-        if self.scenario == "odd" and self.global_rank == 1:
-            loss = loss.sqrt()
-        return {"name": "text", "count": 3, "plain": batch[0] + 1, "other": loss.exp(), "loss": loss}
-
-    def configure_optimizers(self):
-        return adam(self)
-
-    def on_train_end(self):
-        tensors = (p.to_local() if hasattr(p, "to_local") else p for p in self.parameters())
-        state = [*(tensor.tolist() for tensor in tensors), torch.get_rng_state().tolist()]
-        Path(f"{self.scenario}-{self.global_rank}.json").write_text(json.dumps(state))
-
-    def on_fit_end(self):
-        self.trainer.strategy.barrier()
+@dataclass
+class Outcome:
+    value: object
+    error: str  # the traceback, if the function raised
+    warned: list[str]  # our warnings, all given before that
 
 
-class Witness(pl.Callback):
-    def on_exception(self, trainer, module, error):
-        Path(f"error-{trainer.global_rank}.txt").write_text(str(error))
-        if "strict" in str(error):
-            trainer.strategy.barrier()  # passes only if every rank has stopped
+def meeting_point():
+    """The variables by which ranks find each other."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    interface = "lo" if sys.platform == "linux" else "lo0"
+    return {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "GLOO_SOCKET_IFNAME": interface}
 
 
-CALLBACKS = {
-    "without": list,
-    "odd": lambda: [GraphCallback(all_ranks=True)],
-    "strict": lambda: [GraphCallback(baseline="pinned.json", strict=True)],
-}
+def _be_rank(rank, work, variables, pipe):
+    os.environ.update(variables, RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    value, error = None, ""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        try:
+            value = work(rank)
+        except Exception:
+            error = traceback.format_exc()
+            print(error, file=sys.stderr)  # in case the other rank now waits for ever
+    warned = [str(warning.message) for warning in caught if warning.category is GraphWarning]
+    pipe.send_bytes(pickle.dumps(Outcome(value, error, warned)))
+    pipe.poll(None)  # to leave before the other rank is done would break its connection
 
-if __name__ == "__main__":
-    torch.set_num_threads(1)
-    name, *scenarios = sys.argv[1:]
-    for scenario in scenarios:
-        sharded = name == "fsdp2"
-        strategy = (
-            pl.strategies.ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1) if sharded else name
-        )
-        trainer = pl.Trainer(
-            strategy=strategy,
-            devices=2,
-            max_steps=4,
-            callbacks=[*CALLBACKS.get(scenario, lambda: [GraphCallback()])(), Witness()],
-            logger=TensorBoardLogger("logs", name=scenario),
-            enable_checkpointing=scenario != "odd" and not sharded,
-            **QUIET,
-        )
-        trainer.fit(Model(scenario, sharded), data())
+
+def on_two_ranks(work, *, fails=False):
+    """The outcome of `work(rank)` on each rank. As under torchrun, the process group is left to `work`."""
+    fork, variables = multiprocessing.get_context("fork"), meeting_point()
+    pipes, ranks = [], []
+    try:
+        for rank in (0, 1):
+            ours, theirs = fork.Pipe()
+            process = fork.Process(target=_be_rank, args=(rank, work, variables, theirs))
+            process.start()
+            theirs.close()
+            pipes.append(ours)
+            ranks.append(process)
+        assert all(pipe.poll(120) for pipe in pipes), "a rank hangs"
+        outcomes = [pickle.loads(pipe.recv_bytes()) for pipe in pipes]
+    finally:
+        for process in ranks:
+            process.kill()
+            process.join()
+    assert [bool(outcome.error) for outcome in outcomes] == [fails, fails], [outcome.error for outcome in outcomes]
+    return outcomes
