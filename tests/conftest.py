@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -16,6 +17,12 @@ settings.register_profile("long", settings.get_profile("seeded"), max_examples=1
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    """The libraries are millions of objects, which each garbage collection, also in a fork, would go through."""
+    gc.collect()
+    gc.freeze()
 
 
 def program(*names):

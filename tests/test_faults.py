@@ -3,6 +3,7 @@
 import errno
 import gc
 import io
+import multiprocessing
 import os
 import signal
 import subprocess
@@ -156,19 +157,15 @@ def test_a_failed_save_keeps_the_old_file(monkeypatch):
     assert Path("graph.svg").read_text() == "old"
 
 
-SCRIPT = """
-import pathlib, signal, sys, time
-from helpers import *
+def train_for_ever(during):
+    def step(m, x, y):
+        loss = regress(m, x, y)
+        if during == "capture":
+            loss.register_hook(lambda _: Path("pids").touch() or time.sleep(1))
+        return loss
 
-def step(m, x, y):
-    loss = regress(m, x, y)
-    if sys.argv[1] == "capture":
-        loss.register_hook(lambda _: pathlib.Path("pids").touch() or time.sleep(1))
-    return loss
-
-signal.signal(signal.SIGINT, signal.default_int_handler)
-fit(Lit(step), GraphCallback(timeout=3), max_steps=-1, max_epochs=-1, enable_checkpointing=False)
-"""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    fit(Lit(step), GraphCallback(timeout=3), max_steps=-1, max_epochs=-1, enable_checkpointing=False)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux ends a child with its parent")
@@ -176,14 +173,14 @@ fit(Lit(step), GraphCallback(timeout=3), max_steps=-1, max_epochs=-1, enable_che
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM", "SIGKILL"])
 def test_a_signal_leaves_no_broken_file_and_no_orphan(name, during, monkeypatch):
     install_dot("echo $$ >> PIDS; exec /bin/sleep 600" if during == "layout" else None, monkeypatch)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent))
-    with subprocess.Popen([sys.executable, "-c", SCRIPT, during], stderr=subprocess.DEVNULL) as process:
-        try:
-            wait_for(Path("pids").exists)
-            process.send_signal(getattr(signal, name))
-            process.wait(60)
-        finally:
-            process.kill()
+    process = multiprocessing.get_context("fork").Process(target=train_for_ever, args=[during])
+    process.start()
+    try:
+        wait_for(Path("pids").exists)
+        os.kill(process.pid, getattr(signal, name))
+        wait_for(lambda: not process.is_alive())
+    finally:
+        process.kill()
     wait_for(no_orphans)
     folder = Path("lightning_logs/version_0/graphs/step=0")
     if name != "SIGKILL":

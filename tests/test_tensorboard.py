@@ -91,12 +91,22 @@ def board(request, logs):
         yield url
 
 
-@pytest.fixture
-def tab(browser, board):
+@pytest.fixture(scope="module")
+def board_page(browser, board):
+    """TensorBoard's own page takes seconds to load, so tests share it."""
     with opened(browser, f"{board}#{PLUGIN_NAME}") as page:
-        frame = page.frame_locator("iframe")
-        choose(frame, "base_0")
-        yield page, frame
+        expect(page.frame_locator("iframe").locator(".node").first).to_be_visible()
+        yield page
+
+
+@pytest.fixture
+def tab(board_page):
+    """Our tab, loaded anew."""
+    inner = board_page.locator("iframe").element_handle().content_frame()
+    inner.goto(inner.url.partition("#")[0])
+    frame = board_page.frame_locator("iframe")
+    choose(frame, "base_0")
+    return board_page, frame
 
 
 def choose(frame, run):
