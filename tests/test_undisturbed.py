@@ -117,14 +117,15 @@ def with_compiled_autograd():
     return Lit(backward, manual=True)
 
 
-def with_compiled_autograd_in_a_hook():
-    def backward(loss):
-        enable = getattr(compiled_autograd, "_enable", None) or compiled_autograd.enable
-        with enable(torch.compile(backend="eager")):
-            loss.backward()
+def compiled_backward(loss):
+    enable = getattr(compiled_autograd, "_enable", None) or compiled_autograd.enable
+    with enable(torch.compile(backend="eager")):
+        torch.autograd.backward(loss)
 
+
+def with_compiled_autograd_in_a_hook():
     model = Lit()
-    model.backward = backward
+    model.backward = compiled_backward
     return model
 
 
@@ -155,6 +156,7 @@ COMPILED = {
     "graph break": with_a_break,
     "compiled autograd": with_compiled_autograd,
     "compiled autograd in a hook": with_compiled_autograd_in_a_hook,
+    "compiled autograd in a raw backward": lambda: manual(compiled_backward),
     "compiled optimizer": with_compiled_optimizer,
     "export": lambda: Lit(exporting),
 }

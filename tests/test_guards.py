@@ -1,0 +1,176 @@
+"""Guards of harmlessness that an ordinary run never needs. Each test fails if its guard is taken out."""
+
+import gc
+import sys
+import threading
+import weakref
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import Lit, captured, fit, in_child, limit_file_size, mlp, no_listener, regress
+from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
+from tensorboard.compat.proto.event_pb2 import Event
+from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
+
+from lightning_graphviz import GraphCallback, GraphError, check, watch
+from lightning_graphviz.capture.calls import CallWatcher
+from lightning_graphviz.monitor import worker
+from lightning_graphviz.outputs.tensorboard.eventfile import EventFile
+from lightning_graphviz.storage.files import Place
+
+X = torch.ones(2, 4)
+
+
+def step(model, optimizer):
+    optimizer.zero_grad()
+    model(X).square().mean().backward()
+    optimizer.step()
+
+
+def test_a_gradient_without_a_norm_costs_only_its_figure(monkeypatch):
+    real = torch.linalg.vector_norm
+    monkeypatch.setattr(torch.linalg, "vector_norm", lambda x, *a, **k: real(x, *a, **k) if x.ndim == 1 else 1 / 0)
+    capture = captured(Lit())
+    assert [parameter.gradient is None for parameter in capture.model.parameters] == [True, False, True, False]
+    assert capture.findings == ()
+
+
+def test_a_parameter_without_plain_numbers_costs_only_its_figures():
+    model = mlp()
+    model[0].bias = nn.Parameter(TwoTensor(torch.ones(8), torch.ones(8)))
+    with watch(model, strict=True) as run:
+        optimizer = torch.optim.SGD(model[2].parameters(), 0.1)  # so that we look whether the others move
+        for _ in range(20):
+            step(model, optimizer)
+    assert run.capture.graph().leaves == 4
+
+
+def test_a_capture_asks_nothing_of_a_parameters_subclass():
+    asked = []
+
+    class Spy(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            asked.append(function.__name__)
+            return super().__torch_function__(function, types, args, kwargs)
+
+    def train(callback):
+        model = Lit(optimizers=lambda m: torch.optim.SGD(m.parameters(), 0.1))
+        model.net[0].bias = nn.Parameter(torch.ones(8).as_subclass(Spy))
+        asked.clear()
+        return fit(model, callback, enable_checkpointing=False).warned, [*asked]
+
+    assert train(GraphCallback()) == train(False)
+
+
+@pytest.mark.parametrize("ending", ["normally", "by an exception"])
+def test_a_graph_that_the_user_keeps_has_no_hook_of_ours(ending, monkeypatch):
+    losses, measured = [], []
+
+    def backward(loss):
+        losses.append(loss)
+        if ending == "by an exception":
+            raise ZeroDivisionError
+        loss.backward(retain_graph=True)
+
+    model = Lit(optimizers=lambda m: torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1))
+    regress(model, X, X[:, :1]).backward()  # accumulators get hooks only where `.grad` is taken
+    model.backward = backward
+    with suppress(ZeroDivisionError):
+        fit(model, max_steps=1)
+    monkeypatch.setattr(torch.linalg, "vector_norm", lambda *arguments, **_: measured.append(arguments))
+    losses[0].backward()
+    assert measured == []
+
+
+def test_after_a_failure_of_ours_nothing_more_is_tried(monkeypatch):
+    tries = []
+    monkeypatch.setattr("lightning_graphviz.capture.walk.Walk.add_ops", lambda *_: tries.append(1) or 1 / 0)
+    assert len(fit(Lit(), GraphCallback(every_n_steps=1)).warned) == len(tries) == 1
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="sys.monitoring needs no slot")
+def test_a_listener_that_a_tool_has_put_in_both_slots_leaves_both():
+    def work():
+        sys.settrace(None)
+        watcher = CallWatcher({})
+        sys.setprofile(sys.gettrace())
+        watcher.stop()
+        return no_listener()
+
+    assert in_child(work)
+
+
+@pytest.mark.parametrize("whose", ["named", "found", "another model's"])
+def test_an_optimizer_that_the_user_drops_is_freed(whose):
+    model, other = mlp(), mlp()
+    trained = other if whose == "another model's" else model
+    optimizer = torch.optim.Adam(trained.parameters())
+    with watch(model, optimizer if whose == "named" else None, every_n_steps=100):
+        for _ in range(20):
+            step(trained, optimizer)
+        dropped = weakref.ref(optimizer)
+        optimizer = torch.optim.Adam(model.parameters())
+        gc.collect()
+        assert dropped() is None
+        step(model, optimizer)
+
+
+def test_half_an_event_is_taken_back():
+    def write():
+        events = EventFile(Place("events"))
+        events.write(Event(step=1))
+        limit_file_size(1000)
+        with pytest.raises(OSError, match="no room"):
+            events.write(Event(step=2, graph_def=bytes(2000)))
+        events.write(Event(step=3))
+
+    in_child(write)
+    (path,) = Path("events").iterdir()
+    assert [Event.FromString(raw).step for raw in RawEventFileLoader(str(path)).Load()] == [0, 1, 3]
+
+
+def test_under_a_limit_on_file_size_the_users_event_file_is_left_to_the_user():
+    def write():
+        limit_file_size(10**9)
+        EventFile(Place("events"), "users").write(Event(step=1))
+
+    Path("users").touch()
+    in_child(write)
+    assert (Path("users").read_bytes(), len(list(Path("events").iterdir()))) == (b"", 1)
+
+
+def test_records_do_not_pile_up_behind_a_disk_that_hangs():
+    stuck, started, release = worker.Worker(patience=0.1), threading.Event(), threading.Event()
+    stuck.add_record(lambda: (started.set(), release.wait()))
+    try:
+        assert started.wait(60)
+        for _ in range(worker.MOST_RECORDS):
+            stuck.add_record(list)
+        with pytest.raises(GraphError, match="faster than they can be written"):
+            stuck.add_record(list)
+    finally:
+        release.set()
+
+
+def test_failures_do_not_pile_up():
+    failing = worker.Worker(patience=60)
+    for _ in range(100):
+        failing.add_record(lambda: 1 / 0)
+    failing.flush()
+    assert 0 < len(failing.failures) < 20
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_check_puts_gradients_back(fails):
+    model = mlp()
+    model[0].weight.grad = own = torch.ones(8, 4)
+    with suppress(ZeroDivisionError):
+        check(model, lambda: model(X).sum() * (1 / (not fails)))
+    assert model[0].weight.grad is own
+    assert own.eq(1).all()
+    assert [parameter.grad for parameter in model.parameters()][1:] == [None] * 3
+    assert no_listener()
