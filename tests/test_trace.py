@@ -211,7 +211,7 @@ def test_a_graph_is_frozen_and_keeps_nothing_alive():
 def test_dot_is_byte_identical_in_another_process_with_another_seed():
     script = "import torch, helpers as h; torch.manual_seed(7); torch.ones(1, requires_grad=True).sin(); "
     script += "h.recorded(h.Stack(3), torch.randn(2, 4)).save('other.dot')"
-    env = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "PYTHONHASHSEED": "7"}
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "7"}
     subprocess.run([sys.executable, "-c", script], check=True, env=env)
     recorded(Stack(3), torch.randn(2, 4)).save("here.dot")
     assert Path("here.dot").read_bytes() == Path("other.dot").read_bytes()
