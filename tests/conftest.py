@@ -9,6 +9,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "graphs"
+SLOWEST_FIRST = ["tensorboard", "distributed", "faults", "undisturbed", "findings", "loops", "harmless", "release_1"]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -17,6 +18,16 @@ settings.register_profile("long", settings.get_profile("seeded"), max_examples=1
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "seeded"))
 torch.set_num_threads(1)
 os.environ["OMP_NUM_THREADS"] = "1"
+
+
+def pytest_configure(config):
+    config.option.loadscopereorder = False  # xdist would put the files with the most tests first
+
+
+def pytest_collection_modifyitems(items):
+    """The slow files go first, so that the workers end together."""
+    places = {f"test_{name}": place for place, name in enumerate(SLOWEST_FIRST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
 def pytest_collection_finish():
