@@ -56,6 +56,7 @@ class GraphCallback(_Callback):
         complete: Draw every node, as torchviz does.
         color: Colour boxes by "kind", "gradient" or "memory".
         all_ranks: Have every rank write its own capture.
+        follow: Glance at every step, to explain the first NaN and to notice faults and losses that come later.
         source_lines: Note the file and line of each op. This can change the captured step's results.
         max_nodes: Give up on a graph with more ops than this.
         timeout: Seconds that Graphviz may take for one picture.
@@ -76,6 +77,7 @@ class GraphCallback(_Callback):
         complete: bool = False,
         color: str = "kind",
         all_ranks: bool = False,
+        follow: bool = True,
         source_lines: bool = False,
         max_nodes: int = 500_000,
         timeout: float = 20,
@@ -93,6 +95,7 @@ class GraphCallback(_Callback):
             complete=complete,
             color=color,
             all_ranks=all_ranks,
+            follow=follow,
             source_lines=source_lines,
             max_nodes=max_nodes,
             timeout=timeout,
@@ -136,8 +139,10 @@ class GraphCallback(_Callback):
             self._monitor = run.monitor
             self._tell(trainer, LightningRun.begin)
 
-    def on_train_batch_start(self, trainer: Any = None, *_: Any, **__: Any) -> None:
-        self._tell(trainer, LightningRun.batch_begins)
+    def on_train_batch_start(
+        self, trainer: Any = None, pl_module: Any = None, batch: Any = None, *_: Any, **__: Any
+    ) -> None:
+        self._tell(trainer, lambda run: run.batch_begins(batch))
 
     @outside_compiler
     def on_before_backward(self, trainer: Any = None, pl_module: Any = None, loss: Tensor | None = None) -> None:

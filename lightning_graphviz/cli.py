@@ -10,9 +10,12 @@ import sys
 from collections.abc import Sequence
 from typing import TextIO
 
+import msgspec
+
 from .findings import judge_saved
-from .outputs.report import graph_line, summary_json, training_table
-from .storage.load import load
+from .outputs.history_table import history_table
+from .outputs.report import DatedFinding, graph_line, run_findings, summary_json, training_table
+from .storage.load import WholeRun, load, load_run
 from .values.errors import GraphError, explain
 from .values.graph import Capture
 from .values.text import listing, plural, printable
@@ -35,38 +38,54 @@ def _print(text: str = "", style: str = "", stream: TextIO | None = None) -> Non
     print(f"\033[{_STYLES.get(style, '33')}m{text}\033[0m" if coloured else text, file=stream)
 
 
-def _print_findings(capture: Capture) -> None:
-    for finding in capture.findings:
-        _print(f"{finding.severity} {finding}", finding.severity)
-    if not capture.warnings:
+def _print_table(table: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*table)]
+    for row in table:
+        _print("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" if row is table[0] else "")
+    _print()
+
+
+def _print_findings(capture: Capture, findings: Sequence[DatedFinding]) -> None:
+    for finding, step, _ in findings:
+        when = f"step {step}: " if capture.observed or step else ""
+        _print(f"{when}{finding.severity} {finding}", finding.severity)
+    if not any(one.finding.severity == "warning" for one in findings):
         _print("No warnings.")
     for limit in capture.limits:
         _print(limit, "note")
 
 
+def _judged(path: str) -> tuple[WholeRun, list[DatedFinding]]:
+    run = load_run(path)
+    captures = list(map(judge_saved, run.captures))
+    return run._replace(capture=captures[0]), run_findings(captures)
+
+
 def _show(args: argparse.Namespace) -> int:
-    capture = judge_saved(load(args.path))
+    run, findings = _judged(args.path)
+    capture = run.capture
     if args.json:
-        print(json.dumps(summary_json(capture), indent=2))
+        whole_run = {"captures": [one.step for one in run.captures], "history": msgspec.to_builtins(run.history)}
+        print(json.dumps(summary_json(capture, findings) | whole_run, indent=2))
         return 0
     _print(f"step {capture.step}, fingerprint {capture.fingerprint}", "bold")
     for graph in capture.graphs:
         _print(f"  {graph_line(graph)}")
+    if len(run.captures) > 1:
+        _print(f"  captured again at step {listing((str(one.step) for one in run.captures[1:]), 12)}")
     _print()
     if rows := training_table(capture):
-        table = [("modules", "size", "reached by", "updated by"), *rows]
-        widths = [max(map(len, column)) for column in zip(*table)]
-        for row in table:
-            _print("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" if row is table[0] else "")
-        _print()
-    _print_findings(capture)
+        _print_table([("modules", "size", "reached by", "updated by"), *rows])
+    if table := history_table(run.history):
+        _print_table(table)
+    _print_findings(capture, findings)
     return 0
 
 
 def _check(args: argparse.Namespace) -> int:
-    capture = judge_saved(load(args.path))
-    _print_findings(capture)
-    return 1 if capture.warnings else 0
+    run, findings = _judged(args.path)
+    _print_findings(run.capture, findings)
+    return 1 if any(one.finding.severity == "warning" for one in findings) else 0
 
 
 def _render(args: argparse.Namespace) -> int:

@@ -32,7 +32,7 @@ class Sightings:
     losses: list[LossRecorder] = field(default_factory=list)
     marks: list[Mark] | None = None  # the module calls up to the last backward pass, if none was missed
     uncaptured_passes: int = 0
-    scaled: bool = False
+    scale: float | None = None  # of the gradient scaler
 
 
 def trainable_names(inventory: Inventory) -> set[str]:
@@ -49,9 +49,9 @@ def assemble(
     trainable = [parameter.name for parameter in model.parameters if parameter.trainable]
     always_trainable = set.intersection(*seen.trainable_in_passes)
     observed = Observed(
-        cut_short=any(graph.measured is None for graph in graphs),
+        cut_short=not all(recorder.has_ended for recorder in seen.losses),
         hidden=bool(training.hidden_because),
-        scaled=seen.scaled,
+        scale=seen.scale,
         ddp="will fail" if training.ddp_needs_all else "",
         unreached=tuple(name for name in trainable if not reached(name)),
         switched_off=tuple(name for name in trainable if name not in always_trainable),
@@ -82,7 +82,7 @@ def _largest_gradients(seen: Sightings) -> dict[str, Size]:
 
 
 def _model(seen: Sightings, training: Training, inventory: Inventory, holders: Holders) -> Model:
-    """A parameter is trainable if it was in some backward pass, or if it was only switched off for each."""
+    """A parameter that a hook freezes as the batch begins is frozen. One that is toggled off for a while is not."""
     in_graphs = {node.name for recorder in seen.losses for node in recorder.graph.nodes if node.kind == "parameter"}
     trainable = in_graphs.union(*seen.trainable_in_passes, seen.trainable_at_start & trainable_names(inventory))
     model, tensors, gradients = seen.losses[-1].graph.model, inventory.named(), _largest_gradients(seen)

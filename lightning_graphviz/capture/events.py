@@ -1,11 +1,11 @@
 """What an adapter tells of a training loop, in words that are no trainer's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
-from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch import Tensor, distributed, nn
+from torch.optim import LBFGS, Optimizer
 
 from ..values.ops import op_name
 from . import private
@@ -13,7 +13,7 @@ from .private import Edge
 from .recording import edge_of, require_gradient
 from .walk import unwrap
 
-__all__ = ["Backward", "Batch", "Loss", "Optimizer", "Scaler", "Scaling", "Training"]
+__all__ = ["Backward", "Batch", "Loss", "Optimizer", "Scaler", "Scaling", "Training", "is_distributed"]
 
 
 @dataclass(frozen=True)
@@ -26,11 +26,16 @@ class Training:
     hidden_because: str = ""  # why gradients and optimizers can't be seen truly, if so
     ddp_needs_all: bool = False  # DDP will fail if a parameter gets no gradient
 
+    @property
+    def reruns_closure(self) -> bool:
+        return any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers or ())
+
 
 @dataclass(frozen=True)
 class Batch:
     step: int  # optimizer steps before it
     epoch: int = 0
+    data: Callable[[], object] = lambda: None  # what the loop passed to the step, where that is known
 
 
 class Scaler(Protocol):
@@ -49,11 +54,13 @@ class Scaling(NamedTuple):
     def factor(self) -> float:
         return 1.0 if self.by is None else self.by if self.op == "Mul" else 1 / self.by
 
-    def is_at(self, edge: Edge) -> bool:
+    def may_be_at(self, edge: Edge) -> bool:
+        """By the op alone, which reads no tensor."""
         fn = edge[0]
-        if op_name(type(fn).__name__) != self.op or any(source is not None for source, _ in fn.next_functions[1:]):
-            return False
-        return self.by is None or private.may_have_constant(fn, self.by)
+        return op_name(type(fn).__name__) == self.op and all(source is None for source, _ in fn.next_functions[1:])
+
+    def is_at(self, edge: Edge) -> bool:
+        return self.may_be_at(edge) and (self.by is None or private.may_have_constant(edge[0], self.by))
 
 
 class Loss(NamedTuple):
@@ -82,3 +89,19 @@ class Backward:
             if scaling.is_at(edge):
                 edge, scale = unwrap(edge[0].next_functions[0]), scale * scaling.factor
         return Loss(tensor, edge, scale or 1.0)  # a scaler that skips every step ends at zero
+
+    def likely_loss(self) -> Loss:
+        """The first loss, without the scaler's part of the scale, and without reading any tensor."""
+        edge, scale = edge_of(self.tensors[0]), 1.0
+        for scaling in self.scalings:
+            if scaling.may_be_at(edge):
+                edge, scale = unwrap(edge[0].next_functions[0]), scale * scaling.factor
+        return Loss(self.tensors[0], edge, scale)
+
+    @property
+    def is_on_cpu(self) -> bool:
+        return all(tensor.is_cpu for tensor in self.tensors)
+
+
+def is_distributed() -> bool:
+    return distributed.is_available() and distributed.is_initialized() and distributed.get_world_size() > 1

@@ -40,7 +40,7 @@ class SourceLines(TorchFunctionMode):
         super().__init__()
         self.of_op: dict[int, str] = {}
         self.cuts: list[CutOp] = []
-        self._counter: Callable[[], int] = private.op_counter() or int
+        self._counter = private.op_counter()
         # Not by `grad_fn`: torch overflows the stack as it frees a long chain of nodes that Python has seen.
         self._op_of: Any = WeakIdKeyDictionary()
 

@@ -1,13 +1,17 @@
 """Records one loss: its graph before the backward pass, and what that pass sent through it."""
 
+from collections.abc import Callable
 from types import FrameType
 
 import torch
 from msgspec.structs import replace
 
 from ..values.graph import LEAF_KINDS, Graph
-from ..values.measurements import Measured
+from ..values.measurements import BadLoss, Measured
+from ..values.near_loss import near_loss
+from ..values.ops import op_name
 from . import private
+from .bad_loss import is_finite, survey_bad_loss
 from .calls import CallWatcher
 from .events import Loss
 from .inventory import Inventory
@@ -37,6 +41,9 @@ class LossRecorder:
         self._flow: FlowObserver | None = None
         self._gradients: GradientObserver | None = None
         self._calls: CallWatcher | None = None
+        self._zero_factors: tuple[int, ...] = ()
+        self.bad_loss: BadLoss | None = None
+        self.has_ended = False
 
     def observe(self, inventory: Inventory | None) -> None:
         """Hook the graph. Without an inventory, parameters' gradients are not measured."""
@@ -50,6 +57,15 @@ class LossRecorder:
         # Compiled autograd may be turned on between the trainer's word and the pass itself.
         self._calls = CallWatcher({torch.autograd.backward.__code__: self._pass_starts})
         self._pass_starts()
+
+    def look_at_values(self, loss: Loss, inventory: Inventory, batch: Callable[[], object]) -> None:
+        """Before the pass, while the graph has its saved tensors."""
+        products = (index for index in near_loss(self.graph) if op_name(self.graph.nodes[index].name) == "Mul")
+        self._zero_factors = tuple(i for i in products if i in self.ops and private.constant_of(self.ops[i]) == 0)
+        if not is_finite(loss.tensor):
+            leaves = {index: fn.variable for index, fn in self.accumulators.items()}
+            self.bad_loss = survey_bad_loss(self.graph, self.ops, leaves, inventory, batch())
+            self.graph = replace(self.graph, measured=Measured(bad_loss=self.bad_loss))
 
     def _pass_starts(self, frame: FrameType | None = None) -> None:
         if private.backward_is_compiled():
@@ -65,9 +81,12 @@ class LossRecorder:
             gradients=self._gradients.read(inventory.named(), self._scale) if self._gradients else (),
             flow=self._flow.read(len(self.graph.nodes), self._scale) if self._flow else (),
             joint=joint,
+            zero_factors=self._zero_factors,
+            bad_loss=self.bad_loss,
         )
         self.graph = replace(self.graph, measured=measured)
         self._flow = self._gradients = None
+        self.has_ended = True
 
     def _unhook(self) -> None:
         if self._calls:

@@ -10,7 +10,7 @@ from torch import Tensor
 _SAMPLE_SIZE = 64  # enough that two random initialisations never look alike
 
 
-def _values(tensor: Tensor) -> Tensor:
+def local_values(tensor: Tensor) -> Tensor:
     """The real numbers that this process holds. `to_local` needs no other rank."""
     tensor = tensor.detach()
     if hasattr(tensor, "to_local"):
@@ -22,12 +22,12 @@ def _values(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
-def norm_of(tensor: Tensor | None, order: int) -> Tensor | None:
+def norm_of(tensor: Tensor | None, order: float) -> Tensor | None:
     """Stays on its device, so that the backward pass never waits for it."""
     if tensor is None:
         return None
     try:
-        values = _values(tensor)
+        values = local_values(tensor)
         wider = torch.float32 if values.dtype in (torch.float16, torch.bfloat16) else None
         norm: Tensor = torch.linalg.vector_norm(values, order, dtype=wider)
     except Exception:  # in a hook it would abort the user's backward pass
@@ -85,7 +85,7 @@ def read_norms(norms: Mapping[str, Norms]) -> dict[str, float]:
 def sample(parameter: Tensor) -> list[float]:
     """Some of a parameter's values: enough to see that it changed, or that another is its copy."""
     try:
-        values = _values(parameter).reshape(-1)
+        values = local_values(parameter).reshape(-1)
         return list(values[:: max(1, len(values) // _SAMPLE_SIZE)][:_SAMPLE_SIZE].float().tolist())
     except Exception:  # lazy, without storage, or a subclass that has no plain numbers
         return []

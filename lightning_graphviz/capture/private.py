@@ -1,9 +1,9 @@
 """Every private torch API that we use, each behind a function with a fallback (docs/support.md)."""
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -222,3 +222,41 @@ def may_have_constant(fn: GradFn, number: float) -> bool:
     if not isinstance(other, Tensor):
         return other is PACKED
     return other.ndim == 0 and other.device.type == "cpu" and other.item() == number
+
+
+def constant_of(fn: GradFn) -> float | None:
+    """A product's or quotient's other side, if that is a plain number that can be seen."""
+    other = next(iter(peek_saved(fn, "_raw_saved_other")), None)
+    if type(other) is not Tensor or other.ndim or other.requires_grad or not other.is_cpu or other.is_complex():
+        return None
+    return float(other)
+
+
+def plain_exponent(fn: GradFn) -> float | None:
+    """That of a power whose exponent is a number, not a tensor."""
+    exponent = None if hasattr(type(fn), "_raw_saved_exponent") else getattr(fn, "_saved_exponent", None)
+    if not isinstance(exponent, (int, float)):
+        return None
+    return exponent - 2**64 if exponent >= 2**63 else exponent  # torch hands negative numbers back unsigned
+
+
+def saves_without_hooks(fn: GradFn) -> bool:
+    """Can the op's saved tensors be unpacked without running the user's code? False where that can't be seen."""
+    fields = _tensor_fields(type(fn))
+    return all(getattr(getattr(fn, field), "unpack_hook", PACKED) is None for field in fields)
+
+
+@cache
+def _tensor_fields(kind: type) -> list[str]:
+    return [field for _, field in saved_fields(kind)[1]]
+
+
+def stamp_of(tensor: Tensor) -> tuple[int, int]:
+    """It changes when the tensor is replaced or written to, except through `.data`."""
+    return id(tensor), tensor._version
+
+
+def l2_norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+    """Of plain dense tensors, in a few kernels. Without this, one at a time."""
+    several = getattr(torch, "_foreach_norm", None)
+    return several(tensors) if several and tensors else [torch.linalg.vector_norm(tensor) for tensor in tensors]

@@ -3,11 +3,9 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from torch.optim import LBFGS
-
-from ..values.graph import Capture, Graph
+from ..values.graph import Capture, Graph, has_nan
 from .assembly import Sightings, assemble, trainable_names
-from .events import Backward, Loss, Optimizer, Training
+from .events import Backward, Batch, Loss, Optimizer, Training
 from .inventory import Inventory
 from .loss_recorder import LossRecorder
 from .observers import Observer
@@ -32,7 +30,10 @@ def _touches_model(graph: Graph) -> bool:
 class BatchRecorder:
     """Takes a batch's events, until `finish` or `close`. It owns the timeline."""
 
-    def __init__(self, training: Callable[[], Training], timeline: Timeline | None, max_nodes: int | None) -> None:
+    def __init__(
+        self, training: Callable[[], Training], batch: Batch, timeline: Timeline | None, max_nodes: int | None
+    ) -> None:
+        self._batch = batch
         self._training, self._timeline, self._max_nodes = training, timeline, max_nodes
         self._inventory = Inventory(training().model)
         self._seen = Sightings(trainable_at_start=trainable_names(self._inventory))
@@ -40,6 +41,15 @@ class BatchRecorder:
         self._steps: list[Optimizer] = []
         self._leaks = LeakObserver(self._inventory, max_nodes)
         self._movement: MovementObserver | None = None
+
+    @property
+    def is_in_pass(self) -> bool:
+        return bool(self._running)
+
+    @property
+    def has_nan(self) -> bool:
+        """One that no scaler will skip."""
+        return has_nan([recorder.graph for recorder in self._seen.losses], scaled=self._seen.scale is not None)
 
     def backward_begins(self, backward: Backward) -> None:
         training, seen = self._training(), self._seen
@@ -56,7 +66,7 @@ class BatchRecorder:
         if self._running:
             seen.trainable_in_passes.append(trainable_names(self._inventory))
             seen.marks = self._timeline.marks() if self._timeline else None
-            seen.scaled |= backward.scaler is not None
+            seen.scale = backward.scaler.get_scale() if backward.scaler else seen.scale
 
     def _add_loss(self, loss: Loss, backward: Backward, training: Training) -> None:
         recorder = LossRecorder(loss, self._inventory, self._timeline, self._max_nodes)
@@ -65,11 +75,12 @@ class BatchRecorder:
         self._seen.losses.append(recorder)
         self._running.append(recorder)
         self._leaks.mark(recorder.accumulators.values())
+        recorder.look_at_values(loss, self._inventory, self._batch.data)
         recorder.observe(None if training.hidden_because else self._inventory)
 
     def _is_rerun(self, graph: Graph, training: Training) -> bool:
-        reruns = any(isinstance(optimizer, LBFGS) for optimizer in training.optimizers or ())
-        return reruns and any(earlier.graph.fingerprint == graph.fingerprint for earlier in self._seen.losses)
+        earlier = (recorder.graph for recorder in self._seen.losses)
+        return training.reruns_closure and any(other.fingerprint == graph.fingerprint for other in earlier)
 
     def backward_ends(self) -> None:
         if not self._running:

@@ -35,7 +35,7 @@ class Timeline:
         self.unsharded: dict[int, Inventory] = {}  # by module: FSDP2 computes with other tensors than it lists
         self.lines = SourceLines() if source_lines else None
         self._marks: list[Mark] = []
-        self._next_op: Callable[[], int] = private.op_counter() or int
+        self._next_op = private.op_counter()
         self._depth = 0
         self._outermost = 0  # where the marks of the running outermost call begin
         self._undo = ExitStack()

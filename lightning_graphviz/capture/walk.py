@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import count
+from itertools import count, islice
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -76,14 +76,33 @@ def _search(roots: Iterable[GradFn], limit: int) -> dict[GradFn, Sequence[Edge]]
     return edges
 
 
-def keep_freeing_flat(edges: Edges) -> None:
+def nearest(root: GradFn, most: int, old_below: int) -> list[GradFn]:
+    """The first nodes, leaves too, of a breadth-first walk. `values.near_loss` walks a Graph in the same order.
+
+    If they reach ops numbered below `old_below`, walk after walk may go on to cover a long chain.
+    """
+    edges: dict[GradFn, Sequence[Edge]] = {}
+    found, seen = [root], {root, None}
+    for fn in islice(found, most):
+        edges[fn] = fn.next_functions
+        for edge in edges[fn]:
+            source = unwrap(edge)[0] if type(edge[0]).__name__ in _WRAPPERS else edge[0]
+            if source not in seen:
+                seen.add(source)
+                found.append(source)
+    if min(private.op_numbers(edges).values(), default=0) < old_below:
+        keep_freeing_flat(edges, safe_depth=0)
+    return found[:most]
+
+
+def keep_freeing_flat(edges: Edges, safe_depth: int = _SAFE_DEPTH) -> None:
     """Keep torch from overflowing the stack when it frees a deep graph that we have looked at.
 
     Recent torch frees a node that Python has seen by recursion, and crashes on a chain of some 40,000.
     Python frees nested containers without recursion, so each op gets to hold its inputs through one.
     Nothing lives longer for it: the op holds them anyway.
     """
-    if len(edges) > _SAFE_DEPTH:
+    if len(edges) > safe_depth:
         for fn, incoming in edges.items():
             fn.metadata["lightning_graphviz"] = incoming
 

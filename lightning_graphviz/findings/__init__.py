@@ -15,7 +15,7 @@ __all__ = ["CODES", "Verdict", "judge", "judge_saved"]
 
 class Verdict(NamedTuple):
     findings: tuple[Finding, ...]
-    doubtful: bool = False  # more batches would help
+    doubts: tuple[Finding, ...] = ()  # the warnings that more batches could confirm
     unjudged: tuple[Rule, ...] = ()  # for want of what they need
 
 
@@ -47,22 +47,25 @@ def judge(capture: Capture) -> Verdict:
     ignore = Ignore(observed.ignore)
     unjudged = tuple(rule for rule in RULES if not rule.needs.is_met_by(capture))
     capture = _without_ignored(capture, ignore)
-    findings, doubtful = [], False
-    for rule in (rule for rule in RULES if rule not in unjudged):
+    findings, doubts = [], []
+    for rule in (rule for rule in RULES if rule not in unjudged and (rule.explains_nan or not observed.alarm)):
         for suspicion in rule.find(capture, observed):
-            places = tuple((spot.graph, spot.node) for spot in suspicion.spots)
-            finding = Finding(rule.code, "warning", tuple(suspicion.subjects), suspicion.message, places)
+            finding = _finding(rule, suspicion)
             if ignore.drops(finding):
                 continue
-            if suspicion.note:
-                finding = replace(finding, severity="note")
-            elif not _is_confirmed(suspicion, rule, observed):
+            if not suspicion.note and not _is_confirmed(suspicion, rule, observed):
+                doubts.append(finding)
                 finding = replace(
                     finding, severity="note", message=f"Not confirmed by enough batches: {finding.message}"
                 )
-                doubtful = True
             findings.append(finding)
-    return Verdict(_merged(findings), doubtful, unjudged)
+    return Verdict(_merged(findings), tuple(doubts), unjudged)
+
+
+def _finding(rule: Rule, suspicion: Suspicion) -> Finding:
+    places = tuple((spot.graph, spot.node) for spot in suspicion.spots)
+    subjects, message = tuple(suspicion.subjects), suspicion.message
+    return Finding(rule.code, "note" if suspicion.note else "warning", subjects, message, places, suspicion.step)
 
 
 def judge_saved(capture: Capture) -> Capture:

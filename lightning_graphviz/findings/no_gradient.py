@@ -11,9 +11,9 @@ from ..values.text import listing
 from .cuts import CutOff, CuttingLines, cut_off
 from .rule import Confirmation, Needs, Rule, Suspicion
 from .stacks import stacks
-from .wording import Modules
+from .wording import Modules, silent_since
 
-_DDP_ADVICE = "strategy='ddp_find_unused_parameters_true'"
+_DDP_ADVICE = "find_unused_parameters=True (in Lightning, strategy='ddp_find_unused_parameters_true')"
 
 
 class _Cause(NamedTuple):
@@ -79,7 +79,7 @@ def _by_excuse(
         elif capture.model.optimizers and not parameter.optimizers:
             excuse = "It is in no optimizer either; requires_grad_(False) would say so."
         elif parameter.optimizers and active.isdisjoint(parameter.optimizers):
-            excuse = "Its optimizer has not stepped yet."
+            excuse = "Its optimizer does not step in these batches."
         else:
             excuse = "It is switched off during a backward pass." if parameter.name in switched_off else ""
         groups.setdefault(excuse, []).append(parameter.name)
@@ -96,12 +96,18 @@ def _switched_off_under_ddp(names: list[str], modules: Modules) -> Suspicion:
 
 
 def _unexcused(group: list[str], cause: _Cause, observed: Observed) -> Suspicion:
-    message = f"{paths.summary(group)} gets no gradient: it {cause.how}, or freeze it with requires_grad_(False)."
+    since = silent_since(group, observed)
+    when, how = (
+        ("", cause.how)
+        if since is None
+        else (f" from step {since} on", cause.how.replace("never ran", "no longer runs"))
+    )
+    message = f"{paths.summary(group)} gets no gradient{when}: it {how}, or freeze it with requires_grad_(False)."
     if observed.ddp:
         return Suspicion(
             group, f"{message} DDP fails on this: fix it, or use {_DDP_ADVICE}.", confirmed_by=Confirmation.PROOF
         )
-    return Suspicion(group, message, note=cause.note, confirmed_by=cause.confirmed_by)
+    return Suspicion(group, message, note=cause.note, confirmed_by=cause.confirmed_by, step=since)
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:

@@ -2,15 +2,26 @@
 
 import math
 from collections.abc import Iterator
+from functools import reduce
+from operator import or_
 
 from ..values import paths
 from ..values.graph import Capture, Graph
-from ..values.measurements import Observed
+from ..values.measurements import Measured, Observed
 from ..values.opaque import opaque
 from ..values.ops import CAST, op_name
+from ..values.poles import slope_has_pole
 from .flow import Flow, flow_of, received
 from .rule import Confirmation, Needs, Rule, Spot, Suspicion
-from .wording import Modules, module_of, op_text
+from .wording import FEW_OPS, Modules, lead_up, module_of, one_of
+
+# A scaler halves its scale at each skip. It is stuck if it has skipped many and the scale is too small to overflow
+# any sound gradient, or if it has skipped more than any first scale calls for.
+MANY_SKIPS, MOST_SKIPS = 8, 64
+_SMALL_SCALE = 1 / 8
+_SAMPLED_PARAMETERS = 64  # enough to tell how far a NaN has spread, in one machine word for each node
+
+_POLE_ADVICE = "Keep sqrt, log, pow, acos and divisions away from their poles, also in a branch that is masked."
 
 
 def _first_non_finite(graph: Graph, flow: Flow) -> int | None:
@@ -36,25 +47,80 @@ def _may_be_half(graph: Graph, op: int) -> bool:
     return not node.dtypes or op_name(node.name) == CAST or opaque(node) is not None
 
 
+def _suspects_by_spread(graph: Graph, measured: Measured) -> list[int]:
+    """For a pass that was not probed: the ops with a pole that all the spoilt parameters feed, and no sound one."""
+    is_spoilt = {gradient.parameter: gradient.norm == "non-finite" for gradient in measured.gradients}
+    leaves = [index for index, node in enumerate(graph.nodes) if node.kind == "parameter" and is_spoilt.get(node.name)]
+    bits = {leaf: 1 << bit for bit, leaf in enumerate(leaves[:: -(-len(leaves) // _SAMPLED_PARAMETERS) or 1])}
+    all_spoilt, gentle = sum(bits.values()), set(measured.gentle)
+    spoilt: list[int] = []  # for each node, those that feed it
+    sound: list[bool] = []  # does any other?
+    suspects = []
+    for index, node in enumerate(graph.nodes):
+        sources = [source for source in node.inputs if source is not None]
+        spoilt.append(reduce(or_, (spoilt[source] for source in sources), bits.get(index, 0)))
+        sound.append(
+            any(sound[source] for source in sources) or (node.kind == "parameter" and is_spoilt.get(node.name) is False)
+        )
+        spread = reduce(or_, (spoilt[source] for source in sources if not sound[source]), 0)
+        if bits and spread == all_spoilt and index not in gentle and slope_has_pole(node):
+            suspects.append(index)
+    return [index for index in suspects if index in measured.steep] or suspects
+
+
+def _makers(graph: Graph, observed: Observed) -> list[int]:
+    if graph.measured is None or graph.measured.other_graph:
+        return []
+    if graph.measured.flow:
+        first = _first_non_finite(graph, flow_of(graph))
+        return [] if first is None else [first]
+    if observed.scale is not None or (graph.measured.only_overflow and observed.growth):
+        return []  # an overflow needs no pole
+    suspects = _suspects_by_spread(graph, graph.measured)
+    return suspects if len(suspects) <= FEW_OPS else []
+
+
+def _is_stuck(observed: Observed) -> bool:
+    is_small = observed.scale is not None and observed.scale <= (1 if observed.final else _SMALL_SCALE)
+    return observed.skipped_steps >= (MANY_SKIPS if is_small else MOST_SKIPS)
+
+
+def _advice(graph: Graph, ops: list[int], observed: Observed) -> str:
+    is_probed = graph.measured is not None and bool(graph.measured.flow)
+    if observed.distributed and not (ops and is_probed):
+        return "It may have come from another rank, which would then warn too."
+    if ops and any(slope_has_pole(graph.nodes[op]) for op in ops):
+        return _POLE_ADVICE
+    if ops or observed.growth:
+        return "The numbers have grown too large: lower the learning rate, or clip the gradient."
+    return "No op could be singled out. Look for a hook that changes gradients, or for numbers that grow too large."
+
+
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
-    spoilt = [p.name for p in capture.model.parameters if p.gradient == "non-finite"]
-    if not spoilt:
+    spoilt = [parameter.name for parameter in capture.model.parameters if parameter.gradient == "non-finite"]
+    if not spoilt or observed.after_nan or any(graph.measured and graph.measured.bad_loss for graph in capture.graphs):
         return
+    graph, ops = next(((g, ops) for g in capture.graphs if (ops := _makers(g, observed))), (capture.graphs[0], []))
     modules = Modules(capture.model).holding(spoilt)
-    makers = ((graph, _first_non_finite(graph, flow_of(graph))) for graph in capture.graphs)
-    graph, op = next(((graph, op) for graph, op in makers if op is not None), (None, 0))
-    message = f"The gradient of {paths.summary(modules)} has NaN or infinity"
-    overflow = observed.scaled
-    if graph:
-        message += f", first made by {op_text(graph, op)}"
-        modules = list(dict.fromkeys(module_of(graph, op) + modules))
-        overflow &= _may_be_half(graph, op)
-    if overflow:
-        message += ". That is usual in a gradient scaler's first steps, which it skips."
+    is_vague = graph.measured is not None and graph.measured.only_overflow and not ops
+    what = "is infinite, or too large for its norm to be a number" if is_vague else "has NaN or infinity"
+    text = f"the gradient of {paths.summary(modules)} {what}" + (f", first made by {one_of(graph, ops)}" if ops else "")
+    subjects = list(dict.fromkeys([*(path for op in ops for path in module_of(graph, op)), *modules]))
+    spots = [Spot(graph.name, op) for op in ops]
+    if _is_stuck(observed):
+        message = f"No step is taken: the gradient scaler has skipped {observed.skipped_steps} in a row, as {text}."
+        yield Suspicion(subjects, f"{message} {_advice(graph, ops, observed)}", spots)
+    elif observed.scale is not None and all(_may_be_half(graph, op) for op in ops):
+        yield Suspicion(
+            subjects,
+            f"At step {capture.step} {text}. That is usual under a gradient scaler, which skips the step.",
+            spots,
+            note=True,
+        )
     else:
-        message += ". Check the batch for NaN, and keep sqrt, log, pow, acos and divisions away from their poles."
-    spots = [Spot(graph.name, op)] if graph else []
-    yield Suspicion(modules, message, spots, note=overflow)
+        yield Suspicion(
+            subjects, f"At step {capture.step} {text}.{lead_up(observed)} {_advice(graph, ops, observed)}", spots
+        )
 
 
-RULE = Rule("non-finite-gradient", _find, Needs.TRAINING, Confirmation.PROOF)
+RULE = Rule("non-finite-gradient", _find, Needs.TRAINING, Confirmation.PROOF, explains_nan=True)

@@ -33,7 +33,7 @@ class Needs(Enum):
 
 
 class Confirmation(IntEnum):
-    """How many batches must bear a suspicion out. Unless it is proved, it also waits until the last is looked at."""
+    """A suspicion that is not proved waits until no more batches will be looked at. These must then have been."""
 
     PROOF = 0
     NO_DISPROOF = 1
@@ -48,6 +48,7 @@ class Suspicion:
     spots: Sequence[Spot] = ()
     note: bool = False
     confirmed_by: Confirmation | None = None  # if not as its rule says
+    step: int | None = None  # if it began at another than its capture's
 
 
 @dataclass(frozen=True)
@@ -56,3 +57,4 @@ class Rule:
     find: Callable[[Capture, Observed], Iterable[Suspicion]]
     needs: Needs
     confirmed_by: Confirmation
+    explains_nan: bool = False  # only these judge a capture that was taken because of a NaN

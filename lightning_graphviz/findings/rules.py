@@ -5,14 +5,18 @@ from . import (
     double_activation,
     graph_leak,
     no_gradient,
+    no_update,
     non_finite_gradient,
+    non_finite_loss,
     not_optimized,
+    stale_gradient,
     stale_optimizer,
     unregistered_parameter,
     zero_gradient,
 )
 
 RULES = (
+    non_finite_loss.RULE,
     no_gradient.RULE,
     not_optimized.RULE,
     unregistered_parameter.RULE,
@@ -22,5 +26,7 @@ RULES = (
     broadcast_loss.RULE,
     double_activation.RULE,
     graph_leak.RULE,
+    stale_gradient.RULE,
+    no_update.RULE,
 )
 CODES = tuple(rule.code for rule in RULES)

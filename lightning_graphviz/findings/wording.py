@@ -6,7 +6,11 @@ from functools import cached_property
 
 from ..values import paths
 from ..values.graph import Graph, Model, Parameter
+from ..values.measurements import Observed
 from ..values.ops import op_name
+from ..values.text import plural
+
+FEW_OPS = 4  # a longer list of suspects helps no one
 
 
 class Modules:
@@ -26,10 +30,17 @@ class Modules:
 
     def holding(self, names: Iterable[str]) -> list[str]:
         """The largest modules whose trainable parameters are all among these; else the parameters."""
-        chosen = [self._parameters[position] for position in sorted({self._positions[name] for name in names})]
+        chosen = [
+            self._parameters[position]
+            for position in sorted({self._positions[name] for name in names if name in self._positions})
+        ]
         counts = _count_trainable(chosen)
         whole = ([s for s in paths.lineage(p.name) if counts[s] == self._trainable[s]] or [p.name] for p in chosen)
         return list(dict.fromkeys(steps[-1] for steps in whole))
+
+    def trainable(self, names: Iterable[str]) -> list[str]:
+        """Less those that are frozen, ignored or gone."""
+        return [name for name in names if name in self._positions and self._parameters[self._positions[name]].trainable]
 
     def container_of(self, module: str) -> str | None:
         """The list or dict that has the module as a member, if any: members may be chosen by the data."""
@@ -50,6 +61,26 @@ def op_text(graph: Graph, index: int) -> str:
     return op_name(node.name) + (f" in {path}" if path else "") + (f" ({node.source})" if node.source else "")
 
 
+def one_of(graph: Graph, ops: Iterable[int]) -> str:
+    """`Sqrt`, or `Sqrt or Log in head`."""
+    *others, last = dict.fromkeys(op_text(graph, op) for op in ops)
+    return f"one of {', '.join(others)} or {last}" if others else last
+
+
 def module_of(graph: Graph, index: int) -> list[str]:
     path = graph.call_of(graph.nodes[index]).path
     return [path] if path else []
+
+
+def lead_up(observed: Observed) -> str:
+    """A sentence on what came before a NaN, if anything did."""
+    if (growth := observed.growth) is None:
+        return ""
+    factor = f"{growth.factor:,.0f}" if growth.factor < 1e9 else f"{growth.factor:.0e}"
+    return f" The gradient of {growth.module} grew {factor} times in the last {plural(growth.steps, 'step')}."
+
+
+def silent_since(subjects: Iterable[str], observed: Observed) -> int | None:
+    """The step from which all that is silent in these modules has been, if they were trained before."""
+    inside = set(subjects)
+    return max((s.since for s in observed.silences if not inside.isdisjoint(paths.lineage(s.parameter))), default=None)

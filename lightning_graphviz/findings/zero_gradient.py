@@ -6,22 +6,24 @@ from typing import NamedTuple
 
 from ..values import paths
 from ..values.base import numel
-from ..values.graph import Capture, Graph
+from ..values.graph import Capture, Graph, has_nan
 from ..values.measurements import Observed
-from ..values.ops import MATMULS, op_name
+from ..values.ops import LAYOUT, MATMULS, op_name
 from ..values.text import listing
 from .flow import Flow, flow_of, received
 from .rule import Confirmation, Needs, Rule, Spot, Suspicion
-from .wording import Modules, op_text
+from .wording import Modules, op_text, silent_since
 
 _FLAT = frozenset({"Round", "Sign", "Sgn", "Floor", "Ceil", "Trunc"})
 _CHOICES = frozenset({"Where", "Maximum", "Minimum", "Cat", "Stack"})
+_SUMMING = LAYOUT | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat"}
 _LAYERS = MATMULS | {"Convolution", "BatchNorm", "LayerNorm"}
 
 
 class _Persistence(IntEnum):
     """How lasting a zero is, least first."""
 
+    SCHEDULED = -1  # by a weight of zero on a term of the loss
     WAITING = 0  # on another input that is zero but learning, as LoRA's B is
     DATA = 1  # in this batch
     DEAD_LAYER = 2
@@ -29,6 +31,7 @@ class _Persistence(IntEnum):
 
 
 _ADVICE = {
+    _Persistence.SCHEDULED: "Its term of the loss has a weight of zero, as in a warm-up.",
     _Persistence.WAITING: "That is usual behind a weight that starts at zero, and ends when that weight has moved.",
     _Persistence.DATA: "Look for a factor or mask of zero, a clamp or a saturated activation.",
     _Persistence.DEAD_LAYER: "Every unit there is off: check the bias and the scale of its input, or use LeakyReLU.",
@@ -47,11 +50,23 @@ class _Cause(NamedTuple):
     spot: Spot
 
 
-def _persistence(graph: Graph, index: int, sent: list[float | None]) -> _Persistence:
+def _weights_of_terms(graph: Graph) -> set[int]:
+    """The products with one number, from which only sums and means lead on to the loss."""
+    nodes, zeros = graph.nodes, set(graph.measured.zero_factors if graph.measured else ())
+    summed = {source for source in nodes[-1].inputs if source is not None}
+    for index in reversed(range(len(nodes))):
+        if index in summed and op_name(nodes[index].name) in _SUMMING:
+            summed.update(source for source in nodes[index].inputs if source is not None)
+    return {index for index in summed if index in zeros or (nodes[index].shape == () and None in nodes[index].inputs)}
+
+
+def _persistence(graph: Graph, index: int, sent: list[float | None], weights_of_terms: set[int]) -> _Persistence:
     node = graph.nodes[index]
     name = op_name(node.name)
     if name in _FLAT:
         return _Persistence.ALWAYS
+    if name == "Mul" and index in weights_of_terms:
+        return _Persistence.SCHEDULED
     if name not in _CHOICES and any(size for source, size in zip(node.inputs, sent) if source is not None):
         return _Persistence.WAITING
     after_layer = any(s is not None and op_name(graph.nodes[s].name) in _LAYERS for s in node.inputs)
@@ -62,11 +77,14 @@ def _persistence(graph: Graph, index: int, sent: list[float | None]) -> _Persist
 def _causes(graph: Graph, flow: Flow) -> dict[int, _Cause]:
     """For each node that got only zeros, the op where they began. Of several, the least lasting."""
     only_zeros = [not any(sizes) for sizes in received(graph, flow)]
+    weights = _weights_of_terms(graph)
     causes: dict[int, _Cause] = {}
     for index in sorted(flow, reverse=True):
         edges = zip(graph.nodes[index].inputs, flow[index])
         if sources := [source for source, size in edges if source is not None and size == 0 and only_zeros[source]]:
-            cause = causes.get(index) or _Cause(_persistence(graph, index, flow[index]), Spot(graph.name, index))
+            cause = causes.get(index) or _Cause(
+                _persistence(graph, index, flow[index], weights), Spot(graph.name, index)
+            )
             for source in sources:
                 causes[source] = min(cause, causes.get(source, cause))
     return causes
@@ -81,21 +99,27 @@ def _causes_by_parameter(capture: Capture, names: set[str]) -> dict[str, _Cause]
     return causes
 
 
-def _zero_suspicion(causes: dict[str, _Cause], graphs: dict[str, Graph], modules: Modules) -> Suspicion:
+def _zero_suspicion(
+    causes: dict[str, _Cause], graphs: dict[str, Graph], modules: Modules, observed: Observed
+) -> Suspicion:
     """For parameters whose gradients die in the same way."""
     subjects = modules.holding(causes)
     persistence = min(causes.values()).persistence
     spots = sorted({cause.spot for cause in causes.values()})
     ops = listing((op_text(graphs[spot.graph], spot.node) for spot in spots), 3)
-    message = f"{paths.summary(subjects)} gets only zeros as its gradient, which dies at {ops}. {_ADVICE[persistence]}"
+    since = silent_since(subjects, observed)
+    when = "" if since is None else f" from step {since} on"
+    message = (
+        f"{paths.summary(subjects)} gets only zeros as its gradient{when}, which dies at {ops}. {_ADVICE[persistence]}"
+    )
     routed = persistence == _Persistence.DATA and all(map(modules.container_of, subjects))
-    confirmation = _CONFIRMATIONS.get(persistence)
-    return Suspicion(subjects, message, spots, routed or persistence == _Persistence.WAITING, confirmation)
+    is_note = routed or persistence <= _Persistence.WAITING
+    return Suspicion(subjects, message, spots, is_note, _CONFIRMATIONS.get(persistence), since)
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     zeros = {p.name for p in capture.model.parameters if p.gradient == 0}.intersection(observed.only_zeros)
-    if not zeros or observed.cut_short:
+    if not zeros or observed.cut_short or observed.after_nan or has_nan(capture.graphs, scaled=False):
         return
     graphs = {graph.name: graph for graph in capture.graphs}
     groups: dict[tuple[_Persistence, str, str], dict[str, _Cause]] = {}
@@ -105,7 +129,7 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
         groups.setdefault((cause.persistence, op.name, paths.pattern(graph.call_of(op).path)), {})[name] = cause
     modules = Modules(capture.model)
     for causes in groups.values():
-        yield _zero_suspicion(causes, graphs, modules)
+        yield _zero_suspicion(causes, graphs, modules, observed)
 
 
 RULE = Rule("zero-gradient", _find, Needs.TRAINING, Confirmation.THREE_BATCHES)

@@ -38,7 +38,7 @@ class BackwardCalls:
         self.has_seen_any = False
         self._monitor, self._begins, self._ends, self._scaler_stepped = monitor, begins, ends, scaler_stepped
         self._watcher: CallWatcher | None = None
-        self._next_op: Callable[[], int] = private.op_counter() or int
+        self._next_op = private.op_counter()
         self._scaler: Scaler | None = None  # the last that scaled a loss
         self._scaled_ops = range(0)  # the numbers of the ops that it made then
 

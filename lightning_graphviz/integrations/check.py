@@ -34,7 +34,7 @@ def check(
     require_count("batches", batches)
     if not callable(step):
         raise GraphError(f"step must be a function that returns the loss, not a {type(step).__name__}")
-    options = MonitorOptions(ignore=ignore, source_lines=source_lines, max_nodes=None)
+    options = MonitorOptions(ignore=ignore, source_lines=source_lines, max_nodes=None, follow=False)
     monitor = Monitor(options, lambda: training, quiet=True)
     before = [(parameter, parameter.grad) for parameter in model.parameters()]
     try:

@@ -14,6 +14,8 @@ from .backward_calls import BackwardCalls
 from .lightning_loggers import log_folder, sinks_for
 from .strategies import ddp_needs_all, why_hidden
 
+_ADVICE = "Return the loss from training_step, or call self.manual_backward(loss); torch.autograd.grad is not a backward pass."
+
 
 def graphs_folder(trainer: pl.Trainer) -> Place:
     """Not by `trainer.log_dir`, which is a collective operation."""
@@ -27,7 +29,7 @@ class LightningRun:
 
     def __init__(self, trainer: pl.Trainer, options: MonitorOptions) -> None:
         self._trainer, self._options = trainer, options
-        self.monitor = monitor = Monitor(options, self._training, trainer.global_rank)
+        self.monitor = monitor = Monitor(options, self._training, trainer.global_rank, advice=_ADVICE)
         # With manual optimization the user may call `backward` and a scaler without Lightning.
         self._raw = BackwardCalls(monitor, lambda backward, _: monitor.backward_begins(backward), monitor.backward_ends)
         self._steps: OptimizerSteps | None = None
@@ -60,8 +62,8 @@ class LightningRun:
         self.monitor.run_begins(Destination(folder, sinks, writes), trainer.global_step)
         self._steps = OptimizerSteps(self._optimizer_stepped)
 
-    def batch_begins(self) -> None:
-        self.monitor.batch_begins(Batch(self._trainer.global_step, self._trainer.current_epoch))
+    def batch_begins(self, data: object) -> None:
+        self.monitor.batch_begins(Batch(self._trainer.global_step, self._trainer.current_epoch, lambda: data))
         self._attend()
 
     def backward_begins(self, loss: Tensor) -> None:

@@ -10,13 +10,22 @@ class Objection(GraphError):
 
 class Failures:
     def __init__(self, *, strict: bool, speaks: bool) -> None:
-        self.strict = strict
-        self._may_warn = speaks
+        self._strict, self._speaks = strict, speaks
+        self._has_warned = False
 
-    def report(self, error: Exception) -> None:
-        if self.strict:
+    @property
+    def stop_the_run(self) -> bool:
+        return self._strict
+
+    def never_raise(self) -> None:
+        """Once the user's own error is on its way, ours must not take its place."""
+        self._strict = False
+
+    def report(self, error: Exception, *, stops_us: bool = False) -> None:
+        """A failure after which we look at nothing more is told even if a lesser one came first."""
+        if self._strict:
             raise error
         console.log.debug("GraphCallback failed", exc_info=error)
-        if self._may_warn:
-            self._may_warn = False
+        if self._speaks and (stops_us or not self._has_warned):
+            self._has_warned = True
             console.warn(f"{explain(error).rstrip('.')}. Training is not affected.")

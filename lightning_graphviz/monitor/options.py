@@ -35,6 +35,7 @@ class MonitorOptions:
         complete: bool = False,
         color: str = "kind",
         all_ranks: bool = False,
+        follow: bool = True,
         source_lines: bool = False,
         max_nodes: int | None = 500_000,
         timeout: float = 20,
@@ -43,6 +44,7 @@ class MonitorOptions:
         require_count("every_n_epochs", every_n_epochs)
         require_count("max_nodes", max_nodes)
         require_flag("strict", strict)
+        require_flag("follow", follow)
         require_flag("all_ranks", all_ranks)
         require_flag("source_lines", source_lines)
         if type(timeout) not in (int, float) or not 0 < timeout < math.inf:
@@ -50,6 +52,6 @@ class MonitorOptions:
         self.dirpath, self.baseline = checked_path("dirpath", dirpath), checked_path("baseline", baseline)
         self.every_n_steps, self.every_n_epochs = every_n_steps, every_n_epochs
         self.strict, self.ignore = strict, checked_entries(ignore)
-        self.all_ranks, self.source_lines = all_ranks, source_lines
+        self.all_ranks, self.follow, self.source_lines = all_ranks, follow, source_lines
         self.max_nodes, self.timeout = max_nodes, timeout
         self.picture = PictureOptions(module, depth, max_boxes, complete, color)

@@ -1,5 +1,6 @@
 """Puts captures into their folder and their loggers: the record and DOT first, then the pictures."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -17,9 +18,12 @@ from ..picture.engine import Engine
 from ..picture.options import PictureOptions
 from ..storage import record, runs
 from ..storage.files import Place
+from ..storage.history import encode as encode_history
+from ..storage.history import history_file
 from ..values import paths
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding, Graph
+from ..values.history import History
 from .worker import Worker
 
 _IMAGE_FORMATS = (Format.SVG, Format.PNG)
@@ -43,7 +47,7 @@ class Entry:
     diff: Diff | None = None
     against: str = ""  # what the diff compares it with
     folder: Place | None = None
-    sent: bool = False
+    written: bool = False  # its folder has all that is written only once
     warnings_drawn: tuple[Finding, ...] | None = field(default=None, repr=False)
 
 
@@ -57,10 +61,24 @@ class Publisher:
         self._picture_options = options.picture
         self._engine = Engine(options.timeout)
         self._version = 0  # the N of `step=S-vN`, where an earlier run has the plain name
+        self._captures_of_step: Counter[int] = Counter()
         self.worker = Worker(patience=_SECONDS_TO_WRITE + _LAYOUTS_PER_PICTURE * options.timeout)
 
-    def publish(self, entry: Entry, capture: Capture) -> None:
-        self.worker.add_record(lambda: self._write_record(entry, capture))
+    def publish(self, entry: Entry, capture: Capture, *, redraw: bool = False) -> None:
+        """`redraw` is for pictures whose warnings are the same and whose figures are not."""
+        self.worker.add_record(lambda: self._write_record(entry, capture, redraw))
+
+    def publish_history(self, history: History, *, to_sinks: bool) -> None:
+        self.worker.add_record(lambda: self._write_history(history, to_sinks))
+
+    def _write_history(self, history: History, to_sinks: bool) -> None:
+        data = encode_history(history)
+        with self._noting_failure():
+            if self._captures_of_step:  # or else the folder may be another run's
+                history_file(self._folder, self._version).write(data)
+        for sink in self._sinks if to_sinks else ():
+            with self._noting_failure():
+                sink.send_history(data)
 
     @contextmanager
     def _noting_failure(self) -> Iterator[None]:
@@ -70,9 +88,9 @@ class Publisher:
         except Exception as error:
             self.worker.failures.append(error)
 
-    def _write_record(self, entry: Entry, capture: Capture) -> None:
+    def _write_record(self, entry: Entry, capture: Capture, redraw: bool) -> None:
         artifacts: list[Artifact] = [Record(record.encode(capture))]
-        if not entry.sent:  # these stay as they are when the findings change
+        if not entry.written:  # these stay as they are when the findings change
             with self._noting_failure():
                 artifacts += [Dot(graph, complete_dot(graph).encode()) for graph in capture.graphs]
             if entry.diff is not None:
@@ -81,7 +99,7 @@ class Publisher:
         with self._noting_failure():
             artifacts.append(Markdown("report", report_markdown(capture).encode()))
         self._send(entry, capture, artifacts)
-        if entry.warnings_drawn != capture.warnings:
+        if redraw or entry.warnings_drawn != capture.warnings:
             entry.warnings_drawn = capture.warnings
             self.worker.add_picture(entry, lambda: self._write_pictures(entry, capture))
 
@@ -118,16 +136,17 @@ class Publisher:
         folder = ""
         with self._noting_failure():
             folder = str(self._write_files(entry, capture.step, artifacts))
-            if not entry.sent:
+            if not entry.written:
                 self._say(f"the graph of step {capture.step} is in {folder}")
-        entry.sent = True
+            entry.written = True
         for sink in self._sinks:
             with self._noting_failure():
                 sink.send(capture, artifacts, folder)
 
     def _write_files(self, entry: Entry, step: int, artifacts: Sequence[Artifact]) -> Place:
         if entry.folder is None:
-            entry.folder, self._version = runs.claim(self._folder, step, self._version)
+            entry.folder, self._version = runs.claim(self._folder, step, self._version, self._captures_of_step[step])
+            self._captures_of_step[step] += 1
         for file in files_among(artifacts):
             (entry.folder / file.file_name).write(file.data)
         return entry.folder

@@ -1,8 +1,12 @@
 """What becomes of a judged capture: it is compared, published and told to the user, as far as it is news."""
 
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from msgspec.structs import replace
 
 from ..compare import diff
 from ..outputs.loggers import Sink
@@ -12,11 +16,16 @@ from ..storage.runs import rank_folder
 from ..storage.versions import previous_capture
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding
-from ..values.text import printable
+from ..values.history import History, Return
 from . import console
 from .inquiry import Inquiry
 from .options import MonitorOptions
 from .publisher import Entry, Publisher
+from .told import Told
+
+MOST_STRUCTURES = 32  # of a run: enough to unfreeze a deep model layer by layer
+MOST_CAPTURES = 40  # the rest is kept for captures that bring a new warning
+_MOST_RETURNS = 1_000  # the latest are kept; each takes 30 bytes of the history
 
 
 class Destination(NamedTuple):
@@ -29,6 +38,7 @@ class Destination(NamedTuple):
 class _Published:
     entry: Entry
     capture: Capture
+    is_outdated: bool = False  # other than by its findings
 
 
 class Reporter:
@@ -36,11 +46,15 @@ class Reporter:
         self._options, self._rank, self._speaks = options, rank, speaks
         self._baseline = options.baseline
         self._publisher: Publisher | None = None
-        self._published: dict[Inquiry, _Published] = {}  # those whose findings may still change
-        self._told: set[tuple[str, tuple[str, ...]]] = set()
+        self._published: WeakKeyDictionary[Inquiry, _Published] = WeakKeyDictionary()
+        self._latest: _Published | None = None
+        self._count = 0
+        self._structures: dict[str, int] = {}  # the step at which each fingerprint was written
+        self._current = ""  # the fingerprint that was captured last
+        self._returns: deque[Return] = deque(maxlen=_MOST_RETURNS)
+        self._told = Told(speaks=speaks)
         self._failures: list[Exception] = []
         self._objections: list[str] = []
-        self._latest: _Published | None = None
 
     @property
     def latest(self) -> Capture | None:
@@ -54,38 +68,72 @@ class Reporter:
                 self._say("there is no earlier run to compare with")
         if self._speaks and destination.writes:
             folder = rank_folder(destination.folder, self._rank)
-            self._publisher = Publisher(folder, list(destination.sinks), self._options, console.say)
+            self._publisher = Publisher(folder, destination.sinks, self._options, console.say)
 
-    def is_news(self, capture: Capture) -> bool:
-        """Has it another structure than the last, or a warning that the user has not had?"""
-        same = self.latest is not None and self.latest.fingerprint == capture.fingerprint
-        return not same or any((finding.code, finding.subjects) not in self._told for finding in capture.warnings)
+    def has_published(self, inquiry: Inquiry) -> bool:
+        return inquiry in self._published
 
-    def add(self, inquiry: Inquiry, *, compare: bool) -> None:
-        entry = self._compare(inquiry.capture) if compare else Entry()
-        self._latest = self._published[inquiry] = _Published(entry, inquiry.capture)
-        self._publish(inquiry)
+    def has_told(self, finding: Finding) -> bool:
+        return finding in self._told
 
-    def update(self, inquiry: Inquiry) -> None:
+    def offer(self, inquiry: Inquiry) -> None:
+        """After each judging. A structure is written once, unless it brings a new warning."""
+        capture = inquiry.capture
+        if published := self._published.get(inquiry):
+            self._update(published, inquiry)
+        elif self._is_new_structure(capture) or (
+            self._count < MOST_CAPTURES and not all(map(self.has_told, capture.warnings))
+        ):
+            self._latest = self._published[inquiry] = _Published(self._compare(capture), capture)
+            self._count += 1
+            self._publish(self._latest, capture)
+        else:
+            self._objections += self._told.tell(capture)
+
+    def hand_over(self, old: Inquiry, new: Inquiry, *, redraw: bool) -> None:
+        published = self._published[new] = self._published.pop(old)
+        published.is_outdated = redraw
+
+    def _is_new_structure(self, capture: Capture) -> bool:
+        """It also notes a return to an old one."""
+        observed, fingerprint = capture.observed, capture.fingerprint
+        if (observed and (observed.alarm or observed.batches > 1)) or fingerprint == self._current:
+            return False
+        self._current = fingerprint
+        if fingerprint in self._structures:
+            self._returns.append(Return(capture.step, self._structures[fingerprint]))
+            return False
+        if len(self._structures) == MOST_STRUCTURES:
+            return False
+        self._structures[fingerprint] = capture.step
+        if len(self._structures) == MOST_STRUCTURES:
+            self._say(
+                f"this run has had {MOST_STRUCTURES} different graphs; only one with a new warning is still written"
+            )
+        return True
+
+    def _update(self, published: _Published, inquiry: Inquiry) -> None:
         """While it is open only its warnings are worth another writing, as its notes come and go."""
-        old, new = self._published[inquiry].capture, inquiry.capture
-        if old.warnings != new.warnings or (inquiry.closed and old.findings != new.findings):
-            self._publish(inquiry)
-        elif inquiry.closed:
-            del self._published[inquiry]
+        old, new = published.capture, inquiry.capture
+        if published.is_outdated or old.warnings != new.warnings or (inquiry.closed and old.findings != new.findings):
+            self._told.withdraw(old, new)
+            self._publish(published, new)
 
-    def _publish(self, inquiry: Inquiry) -> None:
-        published = self._published.pop(inquiry) if inquiry.closed else self._published[inquiry]
-        published.capture = capture = inquiry.capture
+    def _publish(self, published: _Published, capture: Capture) -> None:
         if self._publisher:
-            self._publisher.publish(published.entry, capture)
-        for finding in capture.warnings:
-            self._tell(finding, capture)
+            self._publisher.publish(published.entry, capture, redraw=published.is_outdated)
+        published.capture, published.is_outdated = capture, False
+        self._objections += self._told.tell(capture)
+
+    def publish_history(self, history: History, *, to_sinks: bool) -> None:
+        if self._publisher and self._latest and (history.spans or self._returns):
+            self._publisher.publish_history(replace(history, returns=tuple(self._returns)), to_sinks=to_sinks)
 
     def _compare(self, capture: Capture) -> Entry:
-        before = self.latest
+        before, observed = self.latest, capture.observed
         against = f"step {before.step}" if before else self._baseline
-        if not against:
+        is_partial = observed is not None and (observed.alarm or observed.cut_short)
+        if not against or is_partial or (before and before.fingerprint == capture.fingerprint):
             return Entry()
         try:
             changes = diff(before or load_at(against, capture.step), capture)
@@ -101,15 +149,6 @@ class Reporter:
     def _say(self, text: str) -> None:
         if self._speaks:
             console.say(text)
-
-    def _tell(self, finding: Finding, capture: Capture) -> None:
-        if (finding.code, finding.subjects) in self._told:
-            return
-        self._told.add((finding.code, finding.subjects))
-        self._objections.append(text := printable(str(finding)))
-        # The rank that DDP fails on may be the only one that knows why.
-        if self._speaks or (capture.observed and capture.observed.ddp == "failed"):
-            console.warn(text)
 
     def flush(self) -> None:
         """Wait for the files."""

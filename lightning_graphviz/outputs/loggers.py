@@ -26,6 +26,10 @@ class Sink(Protocol):
         `folder` is where the files were written, or empty if they could not be.
         """
 
+    def send_history(self, encoded: bytes) -> None:
+        """Called ever more seldom, and at the run's end. Only TensorBoard takes it."""
+        return
+
 
 def _try_all(writes: Iterable[Callable[[], None]]) -> None:
     """Raise the first failure only after every write was tried: a small one may fit where a large one did not."""
@@ -47,6 +51,9 @@ class TensorBoardSink(Sink):
 
     def send(self, capture: Capture, artifacts: Sequence[Artifact], folder: str) -> None:
         _try_all(write for artifact in artifacts for write in self._writes(capture, artifact, folder))
+
+    def send_history(self, encoded: bytes) -> None:
+        self._events.add_history(encoded)
 
     def _writes(self, capture: Capture, artifact: Artifact, folder: str) -> Iterator[Callable[[], None]]:
         """One write for each event that shows the artifact."""

@@ -1,5 +1,6 @@
 """A capture in words: `report.md`, and the summary that the command line and the page give."""
 
+from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
@@ -90,7 +91,31 @@ def finding_json(finding: Finding) -> dict[str, object]:
     }
 
 
-def summary_json(capture: Capture) -> dict[str, object]:
+class DatedFinding(NamedTuple):
+    finding: Finding
+    step: int
+    source: str  # file:line, or empty
+
+
+def run_findings(captures: Iterable[Capture]) -> list[DatedFinding]:
+    """Each once, where it first was a warning or else a note. Warnings come first."""
+    dated = [_dated(finding, capture) for capture in captures for finding in capture.findings]
+    first: dict[tuple[str, tuple[str, ...]], list[DatedFinding]] = {}
+    for one in sorted(dated, key=lambda one: one.finding.severity == "note"):
+        alike = first.setdefault((one.finding.code, one.finding.subjects), [])
+        if not alike or (alike[0].step, alike[0].finding.severity) == (one.step, one.finding.severity):
+            alike.append(one)
+    return [one for alike in first.values() for one in alike]
+
+
+def _dated(finding: Finding, capture: Capture) -> DatedFinding:
+    sources = (capture.graph(name).nodes[node].source for name, node in finding.places)
+    return DatedFinding(
+        finding, capture.step if finding.step is None else finding.step, next(filter(None, sources), "")
+    )
+
+
+def summary_json(capture: Capture, findings: Iterable[DatedFinding]) -> dict[str, object]:
     return {
         "fingerprint": capture.fingerprint,
         "step": capture.step,
@@ -98,7 +123,7 @@ def summary_json(capture: Capture) -> dict[str, object]:
         "graphs": [
             {"name": g.name, "ops": g.ops, "leaves": g.leaves, "fingerprint": g.fingerprint} for g in capture.graphs
         ],
-        "findings": list(map(finding_json, capture.findings)),
+        "findings": [{**finding_json(one.finding), "step": one.step, "source": one.source} for one in findings],
         "limits": list(capture.limits),
     }
 

@@ -8,6 +8,7 @@ from ..values import paths
 from ..values.errors import GraphError
 from ..values.graph import Graph, Model, Node
 from ..values.inferred_modules import weights
+from ..values.measurements import Measured
 from .marks import Marks
 
 
@@ -62,6 +63,6 @@ def focus(graph: Graph, marks: Marks, module: str) -> tuple[Graph, Marks]:
     # What lies above the module becomes the root.
     calls = tuple(call if inside[call.parent] else replace(call, parent=0) for call in graph.calls)
     # These two go by node index, and the nodes are numbered anew.
-    measured = graph.measured and replace(graph.measured, flow=(), optimized_leaves=())
+    measured = graph.measured and Measured(graph.measured.gradients)
     part = replace(graph, nodes=tuple(nodes), calls=calls, model=_model_within(graph.model, module), measured=measured)
     return part, Marks({moved[i]: mark for i, mark in marks.nodes.items() if i in kept}, marks.paths)

@@ -3,9 +3,13 @@
 import codecs
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
 
 from ..values.errors import GraphError
 from ..values.graph import Capture
+from ..values.history import History
 from ..values.text import listing
 from . import dotfile, record
 from .files import Place
@@ -26,12 +30,32 @@ def load(path: str | os.PathLike[str]) -> Capture:
 
 
 def load_at(path: str | os.PathLike[str], step: int) -> Capture:
-    name = os.fspath(path)
+    with _naming_the_cause(os.fspath(path)):
+        return _load(Place(os.fspath(path)), step)
+
+
+@contextmanager
+def _naming_the_cause(name: str) -> Iterator[None]:
     try:
-        return _load(Place(name), step)
+        yield
     except (OSError, ValueError, ImportError) as error:  # fsspec gives the last two for a URL that it can't open
         reason = error.strerror if isinstance(error, OSError) and error.strerror else error
         raise GraphError(f"cannot load {name}: {reason}") from None
+
+
+class WholeRun(NamedTuple):
+    capture: Capture  # the one that `load` gives
+    captures: list[Capture]  # for a run's folder all of them, and otherwise that one
+    history: History
+
+
+def load_run(path: str | os.PathLike[str]) -> WholeRun:
+    capture, place = load(path), Place(os.fspath(path))
+    if not place.is_folder() or (place / record.FILE_NAME).is_file():
+        return WholeRun(capture, [capture], History())
+    run = one_run(place)
+    with _naming_the_cause(os.fspath(path)):
+        return WholeRun(capture, [capture, *map(read_file, run.captures[1:])], run.history())
 
 
 def _load(place: Place, step: int) -> Capture:

@@ -1,16 +1,18 @@
-"""The run folder: `graphs/[rank=R/]step=S[-vN]/capture.json`."""
+"""The run folder: `graphs/[rank=R/]step=S[.K][-vN]/capture.json`, where K counts further captures of one step."""
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import count
 
+from ..values.history import History
 from .files import Place
+from .history import history_file, read_history
 from .record import FILE_NAME
 
 GRAPHS = "graphs"
 
-_STEP = re.compile(r"step=(?P<step>[0-9]+)(?:-v(?P<version>[0-9]+))?")
+_STEP = re.compile(r"step=(?P<step>[0-9]+)(?P<again>\.[0-9]+)?(?:-v(?P<version>[0-9]+))?")
 _RANK = re.compile(r"rank=(?P<rank>[0-9]+)")
 _MOST_DEPTH = 8  # below the folder given; it also ends a loop of links
 
@@ -19,13 +21,10 @@ def rank_folder(folder: Place, rank: int) -> Place:
     return folder / f"rank={rank}" if rank else folder
 
 
-def _step_folder(folder: Place, step: int, version: int) -> Place:
-    return folder / (f"step={step}-v{version}" if version else f"step={step}")
-
-
-def claim(folder: Place, step: int, version: int) -> tuple[Place, int]:
+def claim(folder: Place, step: int, version: int, again: int = 0) -> tuple[Place, int]:
     """A step's folder that is no other run's, with the first suffix from `version` on that is free."""
-    return next((place, v) for v in count(version) if (place := _step_folder(folder, step, v)).claim())
+    name = f"step={step}.{again}" if again else f"step={step}"
+    return next((place, v) for v in count(version) if (place := folder / (f"{name}-v{v}" if v else name)).claim())
 
 
 @dataclass
@@ -35,11 +34,21 @@ class SavedRun:
     folder: Place
     version: int
     rank: int
-    steps: dict[int, Place] = field(default_factory=dict)  # to each capture.json
+    steps: dict[int, Place] = field(default_factory=dict)  # to the capture.json of each one's first capture
+    captures: list[Place] = field(default_factory=list)  # all of them, in order
 
     def at(self, step: int) -> Place:
         """The capture that held at a step."""
-        return self.steps[max((s for s in self.steps if s <= step), default=min(self.steps))]
+        latest = max((s for s in self.steps if s <= step), default=min(self.steps))
+        if latest < step and len(self.steps) > 1:
+            returns = [
+                back for back in self.history().returns if latest < back.step <= step and back.capture in self.steps
+            ]
+            latest = returns[-1].capture if returns else latest
+        return self.steps[latest]
+
+    def history(self) -> History:
+        return read_history(history_file(rank_folder(self.folder, self.rank), self.version))
 
     def name(self, root: Place) -> str:
         """As short as tells it from the others below `root`, such as `version_3` or `version_3 rank 1`."""
@@ -82,8 +91,9 @@ def _read_folder_name(folder: Place) -> tuple[int, SavedRun]:
 
 def find_runs(root: Place) -> list[SavedRun]:
     runs: dict[tuple[str, int, int], SavedRun] = {}
-    for folder in _capture_folders(root):
+    for folder in sorted(_capture_folders(root), key=lambda folder: natural(folder.name.partition("-v")[0])):
         step, found = _read_folder_name(folder)
         run = runs.setdefault((found.folder.path, found.version, found.rank), found)
-        run.steps[step] = folder / FILE_NAME
+        run.steps.setdefault(step, folder / FILE_NAME)
+        run.captures.append(folder / FILE_NAME)
     return sorted(runs.values(), key=lambda run: (natural(run.folder.path), run.version, run.rank))

@@ -7,6 +7,7 @@ The methods that draw, save or fingerprint import their workers late, as those i
 from __future__ import annotations
 
 import os
+from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal
 
@@ -78,6 +79,7 @@ class Finding(Value, frozen=True):
     subjects: tuple[str, ...]  # module or parameter paths
     message: str
     places: tuple[tuple[str, Count], ...] = ()  # graph name and node
+    step: Count | None = None  # at which the fault began, if that is not its capture's
 
     def __str__(self) -> str:
         return f"[{self.code}] {self.message}"
@@ -144,8 +146,8 @@ class Graph(Value, frozen=True, dict=True):
             raise GraphError(f"graph {self.name!r} has no nodes or no root call")
         if any(call.parent >= index for index, call in enumerate(self.calls) if index):
             raise GraphError(f"a call of graph {self.name!r} comes before its parent")
-        if self.measured and len(self.measured.flow) not in (0, len(self.nodes)):
-            raise GraphError(f"the gradient sizes of graph {self.name!r} are not those of its nodes")
+        if self.measured and not self.measured.fits(len(self.nodes)):
+            raise GraphError(f"the measurements of graph {self.name!r} are not those of its nodes")
         for index, node in enumerate(self.nodes):
             if not self._is_sound(node, index):
                 raise GraphError(f"node {index} of graph {self.name!r} refers to something that is not there")
@@ -239,3 +241,12 @@ class Capture(Value, frozen=True, dict=True):
         from ..outputs.notebook import capture_html
 
         return capture_html(self)
+
+
+def has_nan(graphs: Iterable[Graph], *, scaled: bool) -> bool:
+    """Was a loss not finite; or, without a gradient scaler, a gradient?"""
+    return any(
+        measured.bad_loss or (not scaled and any(gradient.norm == "non-finite" for gradient in measured.gradients))
+        for measured in (graph.measured for graph in graphs)
+        if measured
+    )

@@ -12,6 +12,18 @@ class Gradient(Value, frozen=True, gc=False):
     norm: Size  # L2
 
 
+class BadLoss(Value, frozen=True):
+    """What was at hand when a loss was NaN or infinite. Ops go by their nodes."""
+
+    weights: tuple[str, ...] = ()  # the parameters that were not finite
+    batch: tuple[str, ...] = ()  # the entries of the batch that were not
+    peaks: tuple[Size | None, ...] = ()  # for each node, its largest absolute value if it was saved; or empty
+    makers: tuple[Count, ...] = ()  # ops whose saved tensors show that they met a pole or overflowed
+    cleared: tuple[Count, ...] = ()  # ops whose saved tensors show that they did not
+    bad_data: tuple[Count, ...] = ()  # ops that took a tensor without a gradient that was not finite
+    good_data: tuple[Count, ...] = ()  # ops whose saved tensors without a gradient were all finite
+
+
 class Measured(Value, frozen=True):
     """Of one loss's backward pass, without the trainer's scale."""
 
@@ -19,6 +31,18 @@ class Measured(Value, frozen=True):
     flow: tuple[tuple[Size | None, ...], ...] = ()  # for each node, the L1 norm that it sent to each input; or empty
     optimized_leaves: tuple[Count, ...] = ()  # nodes that an optimizer holds and the model does not
     joint: bool = False  # one pass served several losses, so the figures are those of their sum
+    zero_factors: tuple[Count, ...] = ()  # ops near the loss that multiply by a constant zero
+    bad_loss: BadLoss | None = None
+    steep: tuple[Count, ...] = ()  # ops near the loss whose own slope was not finite; for a pass that was not probed
+    gentle: tuple[Count, ...] = ()  # those whose slope was finite
+    other_graph: bool = False  # the gradients are of a pass whose graph was not quite this one
+    only_overflow: bool = False  # no norm was NaN, so the gradients may have been finite and past 1e19
+
+    def fits(self, nodes: int) -> bool:
+        """Could they be of a graph with so many nodes?"""
+        bad = self.bad_loss or BadLoss()
+        indices = (*self.optimized_leaves, *self.zero_factors, *self.steep, *self.gentle, *bad.makers, *bad.bad_data)
+        return {len(self.flow), len(bad.peaks)} <= {0, nodes} and max(indices, default=-1) < nodes
 
 
 class ModuleCall(Value, frozen=True, gc=False):
@@ -50,6 +74,40 @@ class Holder(Value, frozen=True):
     old_ops: tuple[Count, ...]  # batch by batch
 
 
+class Silence(Value, frozen=True, gc=False):
+    """A parameter that was trained, and has got no gradient, or only zeros, since a step."""
+
+    parameter: str
+    since: Count
+
+
+class Growth(Value, frozen=True):
+    """Of a module's gradient, in the steps before a NaN."""
+
+    module: str
+    factor: float
+    steps: Count
+
+
+class Leftover(Value, frozen=True):
+    """An optimizer has stepped, more than once, on a gradient that was left from before a step."""
+
+    optimizer: str
+    parameters: tuple[str, ...]
+    step: Count  # the first time
+    after: str = ""  # the other optimizer whose step the gradient outlived; empty if it was this one's own
+
+
+class Standstill(Value, frozen=True):
+    """Parameters that got a gradient in each of some steps of their optimizer, and never moved."""
+
+    optimizer: str
+    parameters: tuple[str, ...]
+    step: Count  # the first
+    cause: Literal["cleared", "rounded", "zero rate", "unknown"]
+    dtype: str = ""
+
+
 class Observed(Value, frozen=True):
     """What was seen in the captured batch and in those after it. Parameters go by name."""
 
@@ -57,7 +115,7 @@ class Observed(Value, frozen=True):
     final: bool = False  # no more batches will be looked at
     cut_short: bool = False  # an exception ended the captured batch
     hidden: bool = False  # the strategy keeps gradients and optimizers out of sight
-    scaled: bool = False  # there is a gradient scaler
+    scale: float | None = None  # of the gradient scaler, if there is one
     ddp: Literal["", "will fail", "failed"] = ""  # on a parameter that gets no gradient
     reran_old_graph: bool = False  # a backward pass failed on an earlier batch's graph
     ignore: tuple[str, ...] = ()  # the user's option
@@ -73,3 +131,12 @@ class Observed(Value, frozen=True):
     stepped: tuple[Count, ...] = ()  # optimizers
     foreign: tuple[ForeignParameters, ...] = ()
     holders: tuple[Holder, ...] = ()
+
+    alarm: bool = False  # it was taken only because of a NaN
+    after_nan: bool = False  # an earlier capture has explained one
+    distributed: bool = False  # gradients may be shared with other ranks
+    growth: Growth | None = None
+    skipped_steps: Count = 0  # by the scaler, in a row, up to this one
+    silences: tuple[Silence, ...] = ()
+    leftovers: tuple[Leftover, ...] = ()  # these two are of the whole run, and kept in its first capture
+    standstills: tuple[Standstill, ...] = ()

@@ -42,7 +42,7 @@ class LeakObserver(Observer):
 
     def __init__(self, inventory: Inventory, max_nodes: int | None) -> None:
         self._inventory, self._max_nodes = inventory, max_nodes
-        self._next_op: Callable[[], int] = private.op_counter() or int
+        self._next_op = private.op_counter()
         self._marker: Callable[[], _Marker | None] = lambda: None
         self._batches = 0  # that have ended
         self._first_new_op = self._op_at_last_backward = self._next_op()

@@ -42,7 +42,7 @@ class FileSource:
         root = self._root
         if not root.is_folder():
             return [_stored(root.name, root, partial(load, self._path))]
-        places = [(found.name(root), place) for found in find_runs(root) for place in found.steps.values()]
+        places = [(found.name(root), place) for found in find_runs(root) for place in found.captures]
         if not any(place.parent.path == root.path for _, place in places):
             files = (root / path.rpartition("/")[2] for path in sorted(root.fs.ls(root.path, detail=False)))
             places += [(file.name, file) for file in files if file.name.endswith((".dot", ".gv")) and file.is_file()]

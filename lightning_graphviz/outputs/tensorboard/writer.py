@@ -1,5 +1,6 @@
 """A capture's texts, pictures, graph and record as TensorBoard's summaries."""
 
+import gzip
 import re
 import struct
 import time
@@ -12,7 +13,7 @@ from tensorboard.compat.proto.types_pb2 import DT_STRING
 
 from ...values.graph import Capture, Graph
 from ...values.text import markdown
-from . import PLUGIN_NAME, blobs
+from . import HISTORY_PLUGIN_NAME, PLUGIN_NAME, blobs
 from .eventfile import EventFile
 from .graphdef import to_graphdef
 
@@ -66,3 +67,8 @@ class EventWriter:
         """Each revision takes the next step: of two events at one step, a loader may serve the first."""
         self._revisions += 1
         self._strings(blobs.tag_of(capture), self._revisions, blobs.pack(capture, encoded), PLUGIN_NAME)
+
+    def add_history(self, encoded: bytes) -> None:
+        """Under a plugin name of its own, as the first release's tab takes all under ours for captures."""
+        self._revisions += 1
+        self._strings("autograd/history", self._revisions, [gzip.compress(encoded, 3, mtime=0)], HISTORY_PLUGIN_NAME)

@@ -1,0 +1,147 @@
+"""Looks at what the graph has saved, once a loss is NaN or infinite. No hook runs, and none of the user's code."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+
+import torch
+from torch import Tensor
+
+from ..values.base import as_size
+from ..values.graph import Graph
+from ..values.measurements import BadLoss
+from ..values.ops import op_name
+from ..values.text import printable
+from . import private
+from .inventory import Inventory
+from .norms import norm_of, read_all
+from .private import GradFn
+
+_RESULTS = frozenset({"result", "result0", "output"})
+# Masks hold minus infinity on purpose, and the rest are an op's own by-products.
+_NO_DATA = frozenset(
+    {"attn_mask", "attn_bias", "logsumexp", "log_sumexp", "total_weight", "result1", "result2", "result3"}
+)
+_MOST_ENTRIES = 256  # of a batch, which may hold a whole data set
+
+# Ops that save their input and not their result, which is then worked out again.
+_WORKED_OUT = "Log Log2 Log10 Log1P Logit Acos Asin Acosh Atanh Cosh Sinh Erfinv Lgamma Digamma"
+_FUNCTIONS: dict[str, Callable[[Tensor], Tensor]] = {name: getattr(torch, name.lower()) for name in _WORKED_OUT.split()}
+
+
+def _peak(tensor: Tensor) -> Tensor | None:
+    return norm_of(tensor, math.inf) if tensor.is_floating_point() or tensor.is_complex() else None
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """True where that can't be told."""
+    peak = read_all([_peak(tensor)])[0]
+    return peak is None or math.isfinite(peak)
+
+
+def _entries(batch: object) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor, under the expression that gives it."""
+    pending = [("batch", batch)]
+    for name, item in islice(pending, _MOST_ENTRIES):
+        if isinstance(item, Tensor):
+            yield printable(name), item
+        elif isinstance(item, Mapping):
+            pending += [(f"{name}[{key!r}]", item[key]) for key in islice(item, _MOST_ENTRIES)]
+        elif fields := getattr(type(item), "_fields", None) or getattr(type(item), "__dataclass_fields__", None):
+            pending += [(f"{name}.{field}", getattr(item, field, None)) for field in fields]
+        elif isinstance(item, (tuple, list)):
+            pending += [(f"{name}[{index}]", member) for index, member in enumerate(item[:_MOST_ENTRIES])]
+
+
+def _saved_tensors(fn: GradFn) -> dict[str, Tensor]:
+    seen = ((name, private.peek_saved(fn, field)) for name, field in private.saved_fields(type(fn))[1])
+    return {
+        name: found[0] for name, found in seen if len(found) == 1 and type(found[0]) in (Tensor, torch.nn.Parameter)
+    }
+
+
+def _worked_out(fn: GradFn, saved: Mapping[str, Tensor]) -> Tensor | None:
+    """The result of an op that does not save it, where that is cheap."""
+    name, value = op_name(type(fn).__name__), saved.get("self")
+    if value is None:
+        return None
+    if name == "Pow" and (exponent := private.plain_exponent(fn)) is not None:
+        return value.detach() ** exponent
+    if name == "Div" and "other" in saved:
+        return value.detach() / saved["other"].detach()
+    return _FUNCTIONS[name](value.detach()) if name in _FUNCTIONS else None
+
+
+def _met_pole(name: str, saved: Mapping[str, Tensor], result: Tensor | None) -> bool | None:
+    """Did the op itself turn a finite number into another kind? None where its saved tensors do not tell."""
+    if result is not None and "self" in saved and (name in _FUNCTIONS or name in ("Pow", "Div")):
+        finite_inputs = saved["self"].isfinite() & saved.get("other", saved.get("exponent", saved["self"])).isfinite()
+        return bool((finite_inputs & ~result.isfinite()).any())
+    if name == "Div" and "other" in saved:
+        return bool((saved["other"] == 0).any())
+    if name in ("NllLoss", "NllLoss2D") and "total_weight" in saved:
+        return None if saved["total_weight"] == 0 else False
+    if result is None:
+        return None
+    if name in ("Exp", "Exp2", "Expm1", "Reciprocal"):
+        return bool(result.isinf().any())
+    return (
+        None
+        if name in ("Sqrt", "Rsqrt", "Attention") and not is_finite(result)
+        else False
+        if is_finite(result)
+        else None
+    )
+
+
+class _Survey:
+    def __init__(self, ops: Mapping[int, GradFn], parameters: set[int]) -> None:
+        self._index_of = {fn: index for index, fn in ops.items()}
+        self._parameters = parameters
+        self.peaks: dict[int, list[Tensor | None]] = {}
+        self.data_peaks: dict[int, list[Tensor | None]] = {}
+        self.met_pole: dict[int, bool] = {}
+
+    def look_at(self, index: int, fn: GradFn) -> None:
+        saved = _saved_tensors(fn)
+        is_custom = private.is_custom(fn)  # its saved tensors have no names
+        for name, tensor in saved.items():
+            if tensor.grad_fn is not None and tensor.grad_fn in self._index_of:
+                self.peaks.setdefault(self._index_of[tensor.grad_fn], []).append(_peak(tensor))
+            elif not (is_custom or name in _RESULTS or name in _NO_DATA or id(tensor) in self._parameters):
+                self.data_peaks.setdefault(index, []).append(_peak(tensor))
+        result = next((saved[name] for name in _RESULTS if name in saved), None)
+        result = _worked_out(fn, saved) if result is None else result
+        if result is not None:
+            self.peaks.setdefault(index, []).append(_peak(result))
+        if not is_custom and (met := _met_pole(op_name(type(fn).__name__), saved, result)) is not None:
+            self.met_pole[index] = met
+
+
+def _largest(peaks: Mapping[int, list[Tensor | None]]) -> dict[int, float]:
+    """NaN counts as the largest."""
+    numbers = iter(read_all([peak for group in peaks.values() for peak in group]))
+    groups = {index: [number for _ in group if (number := next(numbers)) is not None] for index, group in peaks.items()}
+    return {index: max(n if math.isfinite(n) else math.inf for n in group) for index, group in groups.items() if group}
+
+
+def survey_bad_loss(
+    graph: Graph, ops: Mapping[int, GradFn], leaves: Mapping[int, Tensor], inventory: Inventory, batch: object
+) -> BadLoss:
+    survey = _Survey(ops, set(inventory.parameters))
+    for index, fn in ops.items():
+        try:
+            survey.look_at(index, fn)
+        except RuntimeError:  # a layout or dtype that has no such kernel; the op then stays unknown
+            continue
+    peaks = _largest(survey.peaks | {index: [_peak(leaf)] for index, leaf in leaves.items()})
+    data = _largest(survey.data_peaks)
+    return BadLoss(
+        weights=tuple(name for name, parameter in inventory.named().items() if not is_finite(parameter)),
+        batch=tuple(name for name, tensor in _entries(batch) if not is_finite(tensor)),
+        peaks=tuple(as_size(float(f"{peaks[i]:.4g}")) if i in peaks else None for i in range(len(graph.nodes))),
+        makers=tuple(index for index, met in survey.met_pole.items() if met),
+        cleared=tuple(index for index, met in survey.met_pole.items() if not met),
+        bad_data=tuple(index for index, peak in data.items() if not math.isfinite(peak)),
+        good_data=tuple(index for index, peak in data.items() if math.isfinite(peak)),
+    )

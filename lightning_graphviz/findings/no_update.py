@@ -1,0 +1,30 @@
+"""`no-update`: parameters get a gradient and their optimizer steps, yet they never move."""
+
+from collections.abc import Iterator
+
+from ..values import paths
+from ..values.graph import Capture
+from ..values.measurements import Observed
+from .rule import Confirmation, Needs, Rule, Suspicion
+from .wording import Modules
+
+_CAUSES = {
+    "cleared": "Its gradient is gone by the time of the step. Call zero_grad() after step(), or before backward().",
+    "rounded": "Each update is rounded away in {dtype}. Keep the weights in float32, with mixed precision.",
+    "zero rate": "Its learning rate is zero.",
+    "unknown": "Look for a learning rate that is far too small, or for code that puts the old weights back.",
+}
+
+
+def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
+    modules = Modules(capture.model)
+    for still in observed.standstills:
+        if subjects := modules.holding(modules.trainable(still.parameters)):
+            cause = _CAUSES[still.cause].format(dtype=still.dtype)
+            message = (
+                f"{paths.summary(subjects)} gets a gradient and {still.optimizer} steps, yet it never moves. {cause}"
+            )
+            yield Suspicion(subjects, message, note=still.cause == "zero rate", step=still.step)
+
+
+RULE = Rule("no-update", _find, Needs.TRAINING, Confirmation.PROOF)

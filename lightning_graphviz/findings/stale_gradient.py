@@ -1,0 +1,28 @@
+"""`stale-gradient`: an optimizer steps on a gradient that was left from before a step."""
+
+from collections.abc import Iterator
+
+from ..values import paths
+from ..values.graph import Capture
+from ..values.measurements import Observed
+from .rule import Confirmation, Needs, Rule, Suspicion
+from .wording import Modules
+
+
+def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
+    modules = Modules(capture.model)
+    for leftover in observed.leftovers:
+        if not (subjects := modules.holding(modules.trainable(leftover.parameters))):
+            continue
+        start = f"From step {leftover.step} on, {leftover.optimizer} steps on a gradient of {paths.summary(subjects)}"
+        if leftover.after:
+            message = (
+                f"{start} that is partly left from the loss that {leftover.after} stepped on, so that loss trains it "
+                "too. Call its zero_grad() just before its own backward pass."
+            )
+        else:
+            message = f"{start} that it has stepped on before, so all past gradients add up. Call zero_grad() after each step."
+        yield Suspicion(subjects, message, step=leftover.step)
+
+
+RULE = Rule("stale-gradient", _find, Needs.TRAINING, Confirmation.PROOF)

@@ -1,0 +1,27 @@
+"""Counts the steps in a row that a gradient scaler skips."""
+
+from ..findings.non_finite_gradient import MANY_SKIPS, MOST_SKIPS
+
+
+class Overflows:
+    def __init__(self) -> None:
+        self._steps: list[int] = []  # the latest that overflowed, in a row
+        self._accepted: int | None = None  # a later step that has not, so far
+
+    @property
+    def skipped(self) -> int:
+        return len(self._steps)
+
+    @property
+    def look_suspicious(self) -> bool:
+        return MANY_SKIPS <= self.skipped <= MOST_SKIPS and self._accepted is None
+
+    def note(self, step: int, *, overflowed: bool) -> None:
+        """A step may be told of several times, for each of its passes and by a capture. One overflow skips it."""
+        if self._steps and step <= self._steps[-1]:
+            return
+        if self._accepted is not None and step > self._accepted:
+            self._steps = []
+        self._accepted = None if overflowed else step
+        if overflowed:
+            self._steps = [*self._steps[-MOST_SKIPS:], step]

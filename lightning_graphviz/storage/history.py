@@ -1,0 +1,46 @@
+"""`history.json`: a run's History with a format version (docs/format.md)."""
+
+import msgspec
+
+from ..values.errors import GraphError
+from ..values.history import History
+from .files import Place
+from .record import MOST_BYTES
+
+FORMAT = "lightning-graphviz-history"
+VERSION = 1
+
+
+class _File(msgspec.Struct):
+    format: str
+    version: int
+    history: History
+
+
+def history_file(folder: Place, version: int) -> Place:
+    """Beside the run's steps, with their suffix."""
+    return folder / (f"history-v{version}.json" if version else "history.json")
+
+
+def encode(history: History) -> bytes:
+    return msgspec.json.encode(_File(FORMAT, VERSION, history)) + b"\n"
+
+
+def decode(data: bytes) -> History:
+    try:
+        file = msgspec.json.decode(data, type=_File)
+    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        raise GraphError(f"the history is damaged or cut off ({error})") from None
+    if (file.format, file.version) != (FORMAT, VERSION):
+        raise GraphError(f"the history is not of format {FORMAT}, version {VERSION}; upgrade lightning-graphviz")
+    file.history.lint()
+    return file.history
+
+
+def read_history(place: Place) -> History:
+    """Empty if there is none."""
+    if not place.is_file():
+        return History()
+    if place.size() > MOST_BYTES:
+        raise GraphError("the history is too large")
+    return decode(place.read())
