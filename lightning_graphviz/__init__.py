@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .callback import GraphCallback
-    from .capture.recording import record, trace
+    from .capture.trace import record, trace
     from .compare import Diff, diff
     from .integrations.check import check
     from .integrations.make_dot import make_dot
@@ -30,8 +30,8 @@ _HOMES = {
     "diff": ".compare",
     "load": ".storage.load",
     "make_dot": ".integrations.make_dot",
-    "record": ".capture.recording",
-    "trace": ".capture.recording",
+    "record": ".capture.trace",
+    "trace": ".capture.trace",
     "watch": ".integrations.watch",
 }
 

@@ -121,7 +121,7 @@ class GraphCallback(_Callback):
     @property
     @never_compiled
     def state_key(self) -> str:
-        """We keep no state, but with two bases we look as if we did, and two of us must then differ."""
+        """Each Lightning package takes the other's `state_dict` for an override, and then wants a key per callback."""
         return f"GraphCallback@{id(self):x}"
 
     # Lightning's Trainer. A Fabric loop may call hooks of these names with any arguments.

@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from lightning_graphviz import GraphCallback, GraphError, check, watch
-from lightning_graphviz.capture.calls import CallWatcher
+from lightning_graphviz.capture.interception import CallWatcher
 from lightning_graphviz.monitor import worker
 from lightning_graphviz.outputs.tensorboard.eventfile import EventFile
 from lightning_graphviz.storage.files import Place

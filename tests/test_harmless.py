@@ -203,7 +203,7 @@ def test_nothing_is_left_behind(ending, manual):
     "target",
     [
         "capture.walk.Walk.add_ops",
-        "capture.recorder.assemble",
+        "capture.batch_recorder.assemble",
         "monitor.inquiry.judge",
         "integrations.lightning.graphs_folder",
         "monitor.publisher.complete_dot",

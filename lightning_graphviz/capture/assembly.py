@@ -17,10 +17,10 @@ from .inventory import Inventory
 from .loss_names import loss_names
 from .loss_recorder import LossRecorder
 from .norms import sample
-from .observers.optimizers import holders_by_tensor, optimizer_names
+from .observers.optimizers import optimizer_names, optimizers_by_tensor
 from .timeline import Mark, Timeline
 
-Holders = Mapping[int, tuple[int, ...]]  # by a tensor's id, the optimizers that hold it
+HeldBy = Mapping[int, tuple[int, ...]]  # by a tensor's id, the optimizers that hold it
 
 
 @dataclass
@@ -42,10 +42,10 @@ def trainable_names(inventory: Inventory) -> set[str]:
 def assemble(
     seen: Sightings, training: Training, inventory: Inventory, timeline: Timeline | None, reached: Callable[[str], bool]
 ) -> Capture:
-    holders = {} if training.hidden_because else holders_by_tensor(training.optimizers or ())
-    model = _model(seen, training, inventory, holders)
+    held_by = {} if training.hidden_because else optimizers_by_tensor(training.optimizers or ())
+    model = _model(seen, training, inventory, held_by)
     names = loss_names([recorder.graph for recorder in seen.losses])
-    graphs = tuple(_graph(recorder, name, model, holders) for recorder, name in zip(seen.losses, names))
+    graphs = tuple(_graph(recorder, name, model, held_by) for recorder, name in zip(seen.losses, names))
     trainable = [parameter.name for parameter in model.parameters if parameter.trainable]
     always_trainable = set.intersection(*seen.trainable_in_passes)
     observed = Observed(
@@ -62,10 +62,10 @@ def assemble(
     return Capture(graphs, model, limits=_limits(seen, training, timeline), observed=observed)
 
 
-def _graph(recorder: LossRecorder, name: str, model: Model, holders: Holders) -> Graph:
+def _graph(recorder: LossRecorder, name: str, model: Model, held_by: HeldBy) -> Graph:
     measured = recorder.graph.measured
     if measured:
-        optimized = tuple(index for index, leaf in recorder.unowned_leaves.items() if id(leaf) in holders)
+        optimized = tuple(index for index, leaf in recorder.unowned_leaves.items() if id(leaf) in held_by)
         measured = replace(measured, optimized_leaves=optimized)
     return replace(recorder.graph, name=name, model=model, measured=measured)
 
@@ -81,7 +81,7 @@ def _largest_gradients(seen: Sightings) -> dict[str, Size]:
     return largest
 
 
-def _model(seen: Sightings, training: Training, inventory: Inventory, holders: Holders) -> Model:
+def _model(seen: Sightings, training: Training, inventory: Inventory, held_by: HeldBy) -> Model:
     """A parameter that a hook freezes as the batch begins is frozen. One that is toggled off for a while is not."""
     in_graphs = {node.name for recorder in seen.losses for node in recorder.graph.nodes if node.kind == "parameter"}
     trainable = in_graphs.union(*seen.trainable_in_passes, seen.trainable_at_start & trainable_names(inventory))
@@ -90,7 +90,7 @@ def _model(seen: Sightings, training: Training, inventory: Inventory, holders: H
         replace(
             parameter,
             trainable=parameter.name in trainable,
-            optimizers=holders.get(id(tensors.get(parameter.name)), ()),
+            optimizers=held_by.get(id(tensors.get(parameter.name)), ()),
             gradient=gradients.get(parameter.name),
         )
         for parameter in model.parameters
@@ -118,7 +118,7 @@ def _with_module_calls(observed: Observed, tree: CallTree, timeline: Timeline) -
 
 
 def _limits(seen: Sightings, training: Training, timeline: Timeline | None) -> tuple[str, ...]:
-    limits = [recorder.limit for recorder in seen.losses]
+    limits = [recorder.caveat for recorder in seen.losses]
     if seen.uncaptured_passes:
         passes = plural(seen.uncaptured_passes, "more backward pass", "more backward passes")
         limits.append(f"The batch had {passes}, not captured.")

@@ -1,5 +1,6 @@
 """Finds the module call that made each op, from a timeline's marks."""
 
+import sys
 from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -24,7 +25,7 @@ class CallTree:
 
     def __init__(self, marks: Sequence[Mark], inventory: Inventory) -> None:
         self.calls = [_TreeCall("", 0, False)]
-        self.hidden: dict[int, list[int]] = {}  # a custom Function's number, and the calls inside its forward
+        self.in_function: dict[int, list[int]] = {}  # a custom Function's number, and the calls inside its forward
         self._firsts, self._owners = [0], [0]  # from each of these ops on, the ops are of the call beside it
         running = [0]
         for mark in marks:
@@ -32,7 +33,7 @@ class CallTree:
                 running.pop()
             else:
                 known = inventory.modules.get(mark.module)
-                running.append(self._add(known[0] if known else "", running[-1], mark))
+                running.append(self._add(known.path if known else "", running[-1], mark))
             self._firsts.append(mark.next_op)
             self._owners.append(running[-1])
 
@@ -40,14 +41,14 @@ class CallTree:
         if not path or path == self.calls[parent].path:  # a wrapper and what it wraps are one call
             return parent
         if mark.in_custom_function:
-            self.hidden.setdefault(mark.next_op - 1, []).append(len(self.calls))
+            self.in_function.setdefault(mark.next_op - 1, []).append(len(self.calls))
         self.calls.append(_TreeCall(path, parent, mark.no_grad))
         return len(self.calls) - 1
 
     def maker_of(self, op: int) -> tuple[int, range]:
         """The call that made an op, and the numbers of the ops that it made in the same stretch."""
         after = bisect_right(self._firsts, op)
-        stop = self._firsts[after] if after < len(self._firsts) else 2**62
+        stop = self._firsts[after] if after < len(self._firsts) else sys.maxsize
         counted = self._firsts[-1] > 0  # not without torch's counter
         return self._owners[after - 1] if counted else 0, range(self._firsts[after - 1], stop)
 
@@ -73,15 +74,15 @@ class Attribution:
         tree = self._tree
         call, stretch = tree.maker_of(op)
         hides: tuple[str, ...] = ()
-        if op in tree.hidden and private.is_custom(fn):
-            inside = [inner for inner in tree.hidden[op] if tree.calls[inner].parent == call]
+        if op in tree.in_function and private.is_custom(fn):
+            inside = [inner for inner in tree.in_function[op] if tree.calls[inner].parent == call]
             hides = tuple(dict.fromkeys(tree.calls[inner].path for inner in inside))
             if len(inside) == 1:
                 call = inside[0]
         if call not in self._index_of:
             self._add_with_ancestors(call)
         source = self._lines.of_op.get(op, "") if self._lines else ""
-        return Origin(self._index_of[call], hides, source, range(0) if self._lines or tree.hidden else stretch)
+        return Origin(self._index_of[call], hides, source, range(0) if self._lines or tree.in_function else stretch)
 
     def _add_with_ancestors(self, call: int) -> None:
         missing = []

@@ -54,7 +54,7 @@ def _entries(batch: object) -> Iterator[tuple[str, Tensor]]:
 
 
 def _saved_tensors(fn: GradFn) -> dict[str, Tensor]:
-    seen = ((name, private.peek_saved(fn, field)) for name, field in private.saved_fields(type(fn))[1])
+    seen = ((name, private.peek_saved(fn, field)) for name, field in private.saved_fields(type(fn)).tensors)
     return {
         name: found[0] for name, found in seen if len(found) == 1 and type(found[0]) in (Tensor, torch.nn.Parameter)
     }
@@ -85,13 +85,7 @@ def _met_pole(name: str, saved: Mapping[str, Tensor], result: Tensor | None) -> 
         return None
     if name in ("Exp", "Exp2", "Expm1", "Reciprocal"):
         return bool(result.isinf().any())
-    return (
-        None
-        if name in ("Sqrt", "Rsqrt", "Attention") and not is_finite(result)
-        else False
-        if is_finite(result)
-        else None
-    )
+    return False if is_finite(result) else None
 
 
 class _Survey:

@@ -10,7 +10,7 @@ from torch.optim import LBFGS, Optimizer
 from ..values.ops import op_name
 from . import private
 from .private import Edge
-from .recording import edge_of, require_gradient
+from .trace import edge_of, require_gradient
 from .walk import unwrap
 
 __all__ = ["Backward", "Batch", "Loss", "Optimizer", "Scaler", "Scaling", "Training", "is_distributed"]

@@ -5,7 +5,7 @@ Any TorchFunctionMode can change results, by turning off torch's fast paths. So 
 
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch

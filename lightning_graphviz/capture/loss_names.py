@@ -7,6 +7,7 @@ from ..values import paths
 from ..values.graph import Graph
 
 _RESERVED = frozenset({"diff", "con", "prn", "aux", "nul"})  # our own files, and Windows' devices
+_MOST_WORDS, _MOST_LETTERS = 3, 60  # a name must fit a picture's title and a file's name
 
 
 def loss_names(graphs: Sequence[Graph]) -> list[str]:
@@ -22,7 +23,11 @@ def loss_names(graphs: Sequence[Graph]) -> list[str]:
         only = own.difference(*(other for other in owners if other < own)) or own
         words = sorted(f"{root.rpartition('.')[2]}_{owner}" if owner.isdigit() else owner for owner in only)
         telling = any(other != own for other in owners)
-        stem = re.sub(r"[^\w+-]", "_", "+".join(words[:3]), flags=re.ASCII)[:60] if telling and words else "loss"
+        stem = (
+            re.sub(r"[^\w+-]", "_", "+".join(words[:_MOST_WORDS]), flags=re.ASCII)[:_MOST_LETTERS]
+            if telling and words
+            else "loss"
+        )
         stem += "-loss" if stem.lower() in _RESERVED else ""
         name, copy = stem, 1
         while name.lower() in map(str.lower, names):

@@ -12,8 +12,8 @@ from ..values.near_loss import near_loss
 from ..values.ops import op_name
 from . import private
 from .bad_loss import is_finite, survey_bad_loss
-from .calls import CallWatcher
 from .events import Loss
+from .interception import CallWatcher
 from .inventory import Inventory
 from .observers import flow
 from .observers.flow import FlowObserver
@@ -31,7 +31,7 @@ class LossRecorder:
         walk.add_ops([loss.edge[0]], max_nodes)
         walk.add_output("", loss.tensor, loss.edge)
         self.graph: Graph = walk.graph()
-        self.limit = ""  # what could not be measured
+        self.caveat = ""  # what could not be measured
         nodes = self.graph.nodes
         self.ops: dict[int, GradFn] = {index: fn for fn, index in walk.index.items() if nodes[index].kind == "op"}
         self.accumulators = {index: fn for fn, index in walk.index.items() if nodes[index].kind in LEAF_KINDS}
@@ -48,7 +48,7 @@ class LossRecorder:
     def observe(self, inventory: Inventory | None) -> None:
         """Hook the graph. Without an inventory, parameters' gradients are not measured."""
         if len(self.graph.nodes) > flow.MOST_NODES:
-            self.limit = f"Past {flow.MOST_NODES:,} nodes, the op that makes a gradient zero or NaN is not sought."
+            self.caveat = f"Past {flow.MOST_NODES:,} nodes, the op that makes a gradient zero or NaN is not sought."
         else:
             self._flow = FlowObserver(self.ops)
         if inventory:
@@ -71,7 +71,7 @@ class LossRecorder:
         if private.backward_is_compiled():
             self._unhook()
             self._flow = None
-            self.limit = "Under compiled autograd, the op that makes a gradient zero or NaN is not sought."
+            self.caveat = "Under compiled autograd, the op that makes a gradient zero or NaN is not sought."
         elif frame and self._calls:
             self._calls.stop()
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from ..values.gc_pause import collector_paused
-from .calls import calls_unwatched
+from .interception import calls_unwatched
 from .private import subclasses_off
 
 

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, wraps
+from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -35,9 +35,9 @@ WRAPPER_NAMES = frozenset(
 )
 
 
-def op_counter() -> Callable[[], int] | None:
+def op_counter() -> Callable[[], int]:
     """A function for the number that this thread's next op will get. Without it, modules are inferred."""
-    return getattr(torch._C._autograd, "_get_sequence_nr", None)
+    return getattr(torch._C._autograd, "_get_sequence_nr", lambda: 0)
 
 
 def op_numbers(fns: Iterable[GradFn]) -> dict[GradFn, int]:
@@ -242,13 +242,8 @@ def plain_exponent(fn: GradFn) -> float | None:
 
 def saves_without_hooks(fn: GradFn) -> bool:
     """Can the op's saved tensors be unpacked without running the user's code? False where that can't be seen."""
-    fields = _tensor_fields(type(fn))
+    fields = (field for _, field in saved_fields(type(fn)).tensors)
     return all(getattr(getattr(fn, field), "unpack_hook", PACKED) is None for field in fields)
-
-
-@cache
-def _tensor_fields(kind: type) -> list[str]:
-    return [field for _, field in saved_fields(kind)[1]]
 
 
 def stamp_of(tensor: Tensor) -> tuple[int, int]:

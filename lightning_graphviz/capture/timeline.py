@@ -1,6 +1,5 @@
 """Notes torch's count of ops as each module call starts and ends. `attribution.py` turns that into each op's module."""
 
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from types import FrameType
@@ -11,7 +10,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from . import private
-from .calls import CallWatcher, OnEnd
+from .interception import CallWatcher, OnEnd
 from .inventory import Inventory
 from .lines import SourceLines
 

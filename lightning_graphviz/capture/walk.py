@@ -13,9 +13,9 @@ from ..values.gc_pause import collector_paused
 from ..values.graph import Graph, Kind, Node
 from . import private
 from .attribution import Attribution, Origin
+from .grad_fn_reader import LEAF_CLASS, OutputReader, SavedStorages, classes_of
 from .inventory import Inventory
 from .private import Edge, GradFn
-from .reader import LEAF_CLASS, OutputReader, SavedStorages, classes_of
 from .timeline import Timeline
 
 Edges = Mapping[GradFn, Sequence[Edge]]  # each op's inputs; leaves have no entry
@@ -107,7 +107,7 @@ def keep_freeing_flat(edges: Edges, safe_depth: int = _SAFE_DEPTH) -> None:
             fn.metadata["lightning_graphviz"] = incoming
 
 
-class Place(Struct):
+class PlacedNode(Struct):
     """Where an op or a leaf stands in the graph."""
 
     fn: GradFn
@@ -116,11 +116,11 @@ class Place(Struct):
     slots: tuple[int, ...] = ()
 
 
-def _place(edges: Edges, index: dict[GradFn, int], first: int, attribution: Attribution | None) -> list[Place]:
+def _place(edges: Edges, index: dict[GradFn, int], first: int, attribution: Attribution | None) -> list[PlacedNode]:
     """Ops in the order they ran, each leaf before the first op that takes it. `index` gains them, from `first` on."""
     numbers = private.op_numbers(edges)
     pending = sorted(edges, key=numbers.__getitem__, reverse=True) if numbers else list(edges)[::-1]
-    places: list[Place] = []
+    places: list[PlacedNode] = []
     positions, origin = count(first), Origin()
     while pending:
         fn = pending.pop()
@@ -137,13 +137,13 @@ def _place(edges: Edges, index: dict[GradFn, int], first: int, attribution: Attr
                     pending += [fn, *_op_inputs(fn, edges)[::-1]]
                     break
                 at = index[source] = next(positions)
-                places.append(Place(source, origin))
+                places.append(PlacedNode(source, origin))
             if slot and not slots:
                 slots = _slots(edges[fn])
             inputs.append(at)
         else:
             index[fn] = next(positions)
-            places.append(Place(fn, origin, tuple(inputs), slots))
+            places.append(PlacedNode(fn, origin, tuple(inputs), slots))
     return places
 
 
@@ -176,7 +176,7 @@ class Walk:
             places = _place(edges, self.index, len(self._nodes), self._attribution if self._timeline else None)
             self._add_nodes(places)
 
-    def _add_nodes(self, places: list[Place]) -> None:
+    def _add_nodes(self, places: list[PlacedNode]) -> None:
         """Each field is read for all nodes in one pass, which is a tenth faster than going node by node."""
         fns = [place.fn for place in places]
         classes = classes_of(fns)

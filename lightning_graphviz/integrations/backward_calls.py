@@ -8,9 +8,9 @@ from torch import Tensor
 from torch.amp.grad_scaler import GradScaler
 
 from ..capture import private
-from ..capture.calls import CallWatcher, OnEnd
-from ..capture.calls.frames import stack_of
 from ..capture.events import Backward, Optimizer, Scaler, Scaling
+from ..capture.interception import CallWatcher, OnEnd
+from ..capture.interception.frames import stack_of
 from ..capture.inventory import find_tensors
 from ..monitor.monitor import Monitor
 from .scalings import scalings_by_callers

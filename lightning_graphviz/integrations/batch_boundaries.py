@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
-from ..capture.calls.frames import stack_of
 from ..capture.events import Backward, Optimizer
-from ..capture.observers.optimizers import holders_by_tensor
+from ..capture.interception.frames import stack_of
+from ..capture.observers.optimizers import optimizers_by_tensor
 from ..capture.walk import discover, is_leaf
 from .optimizer_search import STEP_CODE
 
@@ -20,7 +20,7 @@ class _Pass(NamedTuple):
 
 
 def _reached_optimizers(backward: Backward, optimizers: Sequence[Optimizer]) -> frozenset[int]:
-    holders = holders_by_tensor(optimizers)
+    holders = optimizers_by_tensor(optimizers)
     edges = discover(tensor.grad_fn for tensor in backward.tensors)
     leaves = {fn for incoming in edges.values() for fn, _ in incoming if is_leaf(fn)}
     return frozenset(index for leaf in leaves for index in holders.get(id(leaf.variable), ()))

@@ -7,7 +7,7 @@ from torch.optim import Optimizer
 
 from ..capture.events import Backward, Batch, Training
 from ..capture.own_work import own_work
-from ..capture.recording import require_module, require_tensors
+from ..capture.trace import require_module, require_tensors
 from ..monitor.monitor import Monitor
 from ..monitor.options import MonitorOptions
 from ..values.errors import GraphError, require_count

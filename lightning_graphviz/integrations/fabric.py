@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from ..capture.calls.frames import stack_of, when_freed
+from ..capture.interception.frames import stack_of, when_freed
 from ..monitor import console
 from ..monitor.options import MonitorOptions
 from ..monitor.reporter import Destination

@@ -14,7 +14,7 @@ from .backward_calls import BackwardCalls
 from .lightning_loggers import log_folder, sinks_for
 from .strategies import ddp_needs_all, why_hidden
 
-_ADVICE = "Return the loss from training_step, or call self.manual_backward(loss); torch.autograd.grad is not a backward pass."
+_ADVICE = "Return the loss from training_step, or call self.manual_backward(loss); autograd.grad is no backward pass."
 
 
 def graphs_folder(trainer: pl.Trainer) -> Place:

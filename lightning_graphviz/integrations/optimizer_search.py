@@ -9,7 +9,7 @@ from typing import TypeVar
 from torch import nn
 from torch.optim import Optimizer
 
-from ..capture.calls.frames import stack_of
+from ..capture.interception.frames import stack_of
 from ..capture.observers.optimizers import parameters_of
 
 Kind = TypeVar("Kind")

@@ -2,8 +2,8 @@
 
 from types import FrameType
 
-from ..capture.calls.frames import stack_of
 from ..capture.events import Scaling
+from ..capture.interception.frames import stack_of
 
 
 def _of_transformers(training_step: FrameType) -> list[Scaling]:

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from torch import nn
 
-from ..capture.calls.frames import stack_of, when_freed
 from ..capture.events import Batch, Optimizer, Training
+from ..capture.interception.frames import stack_of, when_freed
 from ..capture.optimizer_steps import OptimizerSteps
 from ..monitor.monitor import Monitor
 from ..monitor.options import MonitorOptions

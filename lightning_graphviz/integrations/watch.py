@@ -7,7 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
-from ..capture.recording import require_module
+from ..capture.trace import require_module
 from ..monitor.monitor import Monitor
 from ..monitor.options import MonitorOptions, Path, checked_path
 from ..monitor.reporter import Destination

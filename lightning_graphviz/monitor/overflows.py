@@ -1,6 +1,6 @@
 """Counts the steps in a row that a gradient scaler skips."""
 
-from ..findings.non_finite_gradient import MANY_SKIPS, MOST_SKIPS
+from ..findings.rules.non_finite_gradient import MANY_SKIPS, MOST_SKIPS
 
 
 class Overflows:

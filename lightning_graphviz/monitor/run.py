@@ -5,11 +5,11 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from ..capture.batch_recorder import BatchRecorder
 from ..capture.events import Backward, Batch, Optimizer, Training, is_distributed
 from ..capture.observers import Observer
-from ..capture.recorder import BatchRecorder
 from ..capture.timeline import Timeline
-from ..findings.non_finite_gradient import MOST_SKIPS
+from ..findings.rules.non_finite_gradient import MOST_SKIPS
 from ..values.graph import Capture, has_nan
 from ..values.history import History
 from ..values.measurements import Observed

@@ -25,7 +25,7 @@ class BadLoss(Value, frozen=True):
 
 
 class Measured(Value, frozen=True):
-    """Of one loss's backward pass, without the trainer's scale."""
+    """What was measured in one loss's backward pass, without the trainer's scale."""
 
     gradients: tuple[Gradient, ...] = ()  # this loss's own, whatever was in `.grad` before
     flow: tuple[tuple[Size | None, ...], ...] = ()  # for each node, the L1 norm that it sent to each input; or empty

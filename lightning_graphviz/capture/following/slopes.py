@@ -19,7 +19,7 @@ _CHECKED = ELEMENTWISE | {"Atan2", "Hypot"}
 def _has_pole(fn: GradFn, name: str) -> bool:
     if name == "Pow" and (exponent := private.plain_exponent(fn)) is not None:
         return exponent < 0 or exponent != int(exponent)
-    return not private.is_custom(fn) and private.saves_without_hooks(fn)
+    return not private.is_custom(fn)
 
 
 def _slope(fn: GradFn) -> Tensor | None:
@@ -38,7 +38,7 @@ def _slope(fn: GradFn) -> Tensor | None:
 
 def slopes_near_loss(near: Sequence[GradFn], names: Sequence[str], muted: Set[str]) -> dict[int, Tensor]:
     """By position among `near`, a number that is finite if the op's slope is."""
-    slopes = {}
+    slopes: dict[int, Tensor] = {}
     risky = {name for name in set(names) - muted if op_name(name) in _CHECKED}
     with torch.no_grad():
         for position, name in enumerate(names) if risky else ():

@@ -20,7 +20,7 @@ def optimizer_names(optimizers: Sequence[Optimizer]) -> tuple[str, ...]:
     return tuple(names if len(names) == 1 else (f"{name} ({index})" for index, name in enumerate(names)))
 
 
-def holders_by_tensor(optimizers: Sequence[Optimizer]) -> dict[int, tuple[int, ...]]:
+def optimizers_by_tensor(optimizers: Sequence[Optimizer]) -> dict[int, tuple[int, ...]]:
     """For the id of each tensor that optimizers hold, which do."""
     holders: dict[int, tuple[int, ...]] = {}
     for index, optimizer in enumerate(optimizers):

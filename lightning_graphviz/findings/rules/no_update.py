@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from ..values import paths
-from ..values.graph import Capture
-from ..values.measurements import Observed
-from .rule import Confirmation, Needs, Rule, Suspicion
-from .wording import Modules
+from ...values import paths
+from ...values.graph import Capture
+from ...values.measurements import Observed
+from ..rule import Confirmation, Needs, Rule, Suspicion
+from ..wording import Modules
 
 _CAUSES = {
     "cleared": "Its gradient is gone by the time of the step. Call zero_grad() after step(), or before backward().",

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
-from ..values import paths
-from ..values.graph import Capture
-from ..values.measurements import Observed
-from ..values.text import plural
-from .rule import Confirmation, Needs, Rule, Suspicion
-from .unoptimized import unoptimized
-from .wording import Modules
+from ...values import paths
+from ...values.graph import Capture
+from ...values.measurements import Observed
+from ...values.text import plural
+from ..rule import Confirmation, Needs, Rule, Suspicion
+from ..unoptimized import unoptimized
+from ..wording import Modules
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from ..values import paths
-from ..values.graph import Capture
-from ..values.measurements import Observed
-from .rule import Confirmation, Needs, Rule, Suspicion
-from .wording import Modules
+from ...values import paths
+from ...values.graph import Capture
+from ...values.measurements import Observed
+from ..rule import Confirmation, Needs, Rule, Suspicion
+from ..wording import Modules
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
@@ -21,7 +21,8 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
                 "too. Call its zero_grad() just before its own backward pass."
             )
         else:
-            message = f"{start} that it has stepped on before, so all past gradients add up. Call zero_grad() after each step."
+            message = f"{start} that it has stepped on before, so all past gradients add up. "
+            message += "Call zero_grad() after each step."
         yield Suspicion(subjects, message, step=leftover.step)
 
 

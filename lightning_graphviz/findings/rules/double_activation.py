@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from ..values.graph import Capture
-from ..values.measurements import Observed
-from ..values.ops import LAYOUT
-from .lookup import Lookback, name_at, ops_named
-from .rule import Confirmation, Needs, Rule, Spot, Suspicion
-from .wording import module_of, op_text
+from ...values.graph import Capture
+from ...values.measurements import Observed
+from ...values.ops import LAYOUT
+from ..lookup import Lookback, name_at, ops_named
+from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
+from ..wording import module_of, op_text
 
 _DOUBLES = {"LogSoftmax": "Softmax", "BinaryCrossEntropyWithLogits": "Sigmoid"}
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from ..values import paths
-from ..values.graph import Capture
-from ..values.measurements import THE_LOSS, Observed
-from ..values.text import plural
-from .rule import Confirmation, Needs, Rule, Suspicion
+from ...values import paths
+from ...values.graph import Capture
+from ...values.measurements import THE_LOSS, Observed
+from ...values.text import plural
+from ..rule import Confirmation, Needs, Rule, Suspicion
 
 
 def _find(_capture: Capture, observed: Observed) -> Iterator[Suspicion]:

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..values.base import Shape
-from ..values.graph import Capture, Graph
-from ..values.measurements import Observed
-from ..values.ops import CAST, LAYOUT
-from ..values.text import shape_text
-from .lookup import Lookback, name_at, ops_named
-from .rule import Confirmation, Needs, Rule, Spot, Suspicion
-from .wording import module_of, op_text
+from ...values.base import Shape
+from ...values.graph import Capture, Graph
+from ...values.measurements import Observed
+from ...values.ops import CAST, LAYOUT
+from ...values.text import shape_text
+from ..lookup import Lookback, name_at, ops_named
+from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
+from ..wording import module_of, op_text
 
 _ELEMENTWISE_LOSSES = frozenset({"MseLoss", "SmoothL1Loss", "HuberLoss", "L1Loss"})
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..values import paths
-from ..values.base import Shape
-from ..values.graph import LEAF_KINDS, Capture, Graph
-from ..values.inferred_modules import weights
-from ..values.measurements import Observed
-from ..values.text import listing, plural, shape_text
-from .rule import Confirmation, Needs, Rule, Spot, Suspicion
-from .wording import module_of, op_text
+from ...values import paths
+from ...values.base import Shape
+from ...values.graph import LEAF_KINDS, Capture, Graph
+from ...values.inferred_modules import weights
+from ...values.measurements import Observed
+from ...values.text import listing, plural, shape_text
+from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
+from ..wording import module_of, op_text
 
 
 class _Use(NamedTuple):

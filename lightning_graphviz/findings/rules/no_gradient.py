@@ -3,15 +3,15 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..values import paths
-from ..values.graph import Capture, Parameter
-from ..values.measurements import Observed
-from ..values.opaque import Opaque, opaque
-from ..values.text import listing
-from .cuts import CutOff, CuttingLines, cut_off
-from .rule import Confirmation, Needs, Rule, Suspicion
-from .stacks import stacks
-from .wording import Modules, silent_since
+from ...values import paths
+from ...values.graph import Capture, Parameter
+from ...values.measurements import Observed
+from ...values.opaque import Opaque, opaque
+from ...values.text import listing
+from ..cuts import CutOff, CuttingLines, cut_off
+from ..rule import Confirmation, Needs, Rule, Suspicion
+from ..stacks import stacks
+from ..wording import Modules, silent_since
 
 _DDP_ADVICE = "find_unused_parameters=True (in Lightning, strategy='ddp_find_unused_parameters_true')"
 

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ..values import paths
-from ..values.graph import Capture, Graph, Node
-from ..values.measurements import BadLoss, Observed
-from ..values.ops import CAST, MATMULS, op_name
-from ..values.poles import is_users_code, value_has_pole
-from ..values.text import listing
-from .rule import Confirmation, Needs, Rule, Spot, Suspicion
-from .wording import FEW_OPS, Modules, lead_up, module_of, one_of
+from ...values import paths
+from ...values.graph import Capture, Graph, Node
+from ...values.measurements import BadLoss, Observed
+from ...values.ops import CAST, MATMULS, op_name
+from ...values.poles import is_users_code, value_has_pole
+from ...values.text import listing
+from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
+from ..wording import FEW_OPS, Modules, lead_up, module_of, one_of
 
 _GROWING = MATMULS | {
     CAST,

@@ -5,15 +5,15 @@ from collections.abc import Iterator
 from functools import reduce
 from operator import or_
 
-from ..values import paths
-from ..values.graph import Capture, Graph
-from ..values.measurements import Measured, Observed
-from ..values.opaque import opaque
-from ..values.ops import CAST, op_name
-from ..values.poles import slope_has_pole
-from .flow import Flow, flow_of, received
-from .rule import Confirmation, Needs, Rule, Spot, Suspicion
-from .wording import FEW_OPS, Modules, lead_up, module_of, one_of
+from ...values import paths
+from ...values.graph import Capture, Graph
+from ...values.measurements import Measured, Observed
+from ...values.opaque import opaque
+from ...values.ops import CAST, op_name
+from ...values.poles import slope_has_pole
+from ..flow import Flow, flow_of, received
+from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
+from ..wording import FEW_OPS, Modules, lead_up, module_of, one_of
 
 # A scaler halves its scale at each skip. It is stuck if it has skipped many and the scale is too small to overflow
 # any sound gradient, or if it has skipped more than any first scale calls for.

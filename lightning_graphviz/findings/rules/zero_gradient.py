@@ -4,15 +4,15 @@ from collections.abc import Iterator
 from enum import IntEnum
 from typing import NamedTuple
 
-from ..values import paths
-from ..values.base import numel
-from ..values.graph import Capture, Graph, has_nan
-from ..values.measurements import Observed
-from ..values.ops import LAYOUT, MATMULS, op_name
-from ..values.text import listing
-from .flow import Flow, flow_of, received
-from .rule import Confirmation, Needs, Rule, Spot, Suspicion
-from .wording import Modules, op_text, silent_since
+from ...values import paths
+from ...values.base import numel
+from ...values.graph import Capture, Graph, has_nan
+from ...values.measurements import Observed
+from ...values.ops import LAYOUT, MATMULS, op_name
+from ...values.text import listing
+from ..flow import Flow, flow_of, received
+from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
+from ..wording import Modules, op_text, silent_since
 
 _FLAT = frozenset({"Round", "Sign", "Sgn", "Floor", "Ceil", "Trunc"})
 _CHOICES = frozenset({"Where", "Maximum", "Minimum", "Cat", "Stack"})

@@ -10,7 +10,7 @@ from ..values.errors import GraphError
 from ..values.gc_pause import collector_paused
 from ..values.graph import Graph
 from . import private
-from .calls import calls_unwatched
+from .interception import calls_unwatched
 from .inventory import Inventory, find_tensors
 from .private import Edge
 from .timeline import Timeline

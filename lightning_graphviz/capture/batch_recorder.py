@@ -11,7 +11,7 @@ from .loss_recorder import LossRecorder
 from .observers import Observer
 from .observers.leaks import LeakObserver
 from .observers.movement import MovementObserver
-from .observers.optimizers import OptimizerObserver, holders_by_tensor
+from .observers.optimizers import OptimizerObserver, optimizers_by_tensor
 from .observers.reach import ReachObserver
 from .timeline import Timeline
 
@@ -95,7 +95,7 @@ class BatchRecorder:
         self._movement.backward_ends()
 
     def _observe_movement(self, training: Training) -> MovementObserver:
-        held = {} if training.hidden_because else holders_by_tensor(training.optimizers or ())
+        held = {} if training.hidden_because else optimizers_by_tensor(training.optimizers or ())
         return MovementObserver({name: p for name, p in self._inventory.named().items() if held and id(p) not in held})
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:

@@ -15,9 +15,9 @@ from .frames import stack_of
 from .table import OnEnd, OnStart, Subscription, Table
 
 if sys.version_info >= (3, 12):
-    from .monitoring import Source
+    from .sys_monitoring import Source
 else:
-    from .tracing import Source
+    from .sys_settrace import Source
 
 __all__ = ["CallWatcher", "OnEnd", "OnStart", "calls_unwatched"]
 
