@@ -41,6 +41,12 @@ def draw_models():
                 found.save(GALLERY / f"{name}-{color}.png", color=color)
 
 
+def draw_late_nan():
+    callback = GraphCallback(dirpath="late")
+    pl.Trainer(callbacks=[callback], max_epochs=1, enable_progress_bar=False).fit(import_module("late_nan").Embedder())
+    callback.capture.save(GALLERY / "late-nan.png")
+
+
 def draw_sweep():
     """Five runs of a Llama, of which one has another activation in one block and one has a detach."""
     models = [llama(32) for _ in range(5)]
@@ -69,4 +75,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         draw_models()
+        draw_late_nan()
         draw_sweep()

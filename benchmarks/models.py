@@ -124,3 +124,10 @@ MODELS = {
     "lstm-1000": partial(lstm, 1_000),
     "lstm-10000": partial(lstm, 10_000),
 }
+
+
+def wide_gpt2():
+    """Two layers of GPT-2's real width, on 1,024 tokens."""
+    config = transformers.GPT2Config(n_layer=2, vocab_size=256, bos_token_id=0, eos_token_id=0, use_cache=False)
+    tokens = torch.randint(256, (4, 256))
+    return GPT2(transformers.GPT2LMHeadModel(config), input_ids=tokens, labels=tokens)

@@ -1,6 +1,6 @@
 """Times us and our peers side by side, and prints the tables of docs/performance.md.
 
-python benchmarks/run.py [trace] [picture] [callback] [scaling] [compare] [tab]
+python benchmarks/run.py [trace] [picture] [callback] [follow] [scaling] [compare] [tab]
 """
 
 import argparse
@@ -24,11 +24,12 @@ from unittest import mock
 from urllib.parse import urlencode
 from urllib.request import urlopen
 
+import follow
 import pytorch_lightning as pl
 import setuptools  # noqa: F401 (it provides the distutils that torchviz imports)
 import torch
 import torchviz
-from models import MODELS, llama, lstm, mixture
+from models import MODELS, llama, lstm, mixture, wide_gpt2
 
 from lightning_graphviz import GraphCallback, cli, diff, load, record, trace
 from lightning_graphviz.capture.loss_recorder import LossRecorder
@@ -151,30 +152,10 @@ def without_probes():
     return mock.patch.object(LossRecorder, "observe", lambda *_: None)
 
 
-def idle_cost():
-    """What the hooks take in a batch once the callback is done, timed directly: it is far below the noise."""
-    callback, times = GraphCallback(), []
-
-    class Meter(pl.Callback):
-        def on_train_batch_end(self, trainer, model, *_):
-            if trainer.global_step == 20:
-                calls = [
-                    (getattr(callback, name), [trainer] + [torch.ones(())] * (count - 1))
-                    for name, count in zip(HOOKS[1:], (4, 3, 2, 3, 5))
-                ]
-                times.extend(best(lambda: [hook(*args) for _ in range(1000) for hook, args in calls]))
-
-    pl.Trainer(callbacks=[callback, Meter()], max_steps=20, enable_progress_bar=False, enable_model_summary=False).fit(
-        lstm(2)
-    )
-    return times[0] / 1000
-
-
 def bench_callback():
-    idle = idle_cost()
-    header("model", "one step", "the capture", "in steps", "gradient probes", "in steps", "each later step")
+    header("model", "one step", "the capture", "in steps", "gradient probes", "in steps")
     for name, build in MODELS.items():
-        callback_row(name, build(), idle)
+        callback_row(name, build())
 
 
 def time_in_hooks(model, steps=1, **options):
@@ -195,7 +176,7 @@ def time_in_hooks(model, steps=1, **options):
     return sum(spent), first
 
 
-def callback_row(name, model, idle):
+def callback_row(name, model):
     rounds = []
     for _ in range(1 if name == "lstm-10000" else 3):
         with without_probes():
@@ -205,7 +186,18 @@ def callback_row(name, model, idle):
     plain, noted = best(model.training_step, lambda: recorded_loss(model), rounds=len(rounds) + 2)
     capture, probes = hooks + max(0, noted - plain), full - light
     probed = ["not probed", ""] if name == "lstm-10000" else [ms(probes), f"{probes / step:.2f}"]
-    row(name, ms(step), ms(capture), f"{capture / step:.2f}", *probed, f"{idle / step:.3%}")
+    row(name, ms(step), ms(capture), f"{capture / step:.2f}", *probed)
+
+
+def bench_follow():
+    header("model", "one step", "following", "`follow=False`", "`detect_anomaly`")
+    narrow = {name: MODELS[name] for name in ("resnet-50", "gpt2-12", "gpt2-48", "llama-32", "llama-80", "lstm-1000")}
+    for name, build in {"gpt2, 768 wide": wide_gpt2, **narrow}.items():
+        step, following, not_following, anomaly = follow.follow_figures(build)
+        row(name, ms(step), f"{following:.2%}", f"{not_following:.2%}", f"{anomaly:.0%}")
+    header("a plain loop with a tiny model", "")
+    row("added to each step", f"{follow.plain_loop_seconds() * 1000:.2f} ms")
+    row("allocated blocks after 10,000 and 100,000 steps", "{:,} and {:,}".format(*follow.objects_over_a_long_run()))
 
 
 def scaling_figures(steps):

@@ -9,7 +9,17 @@ import torch
 from hypothesis import HealthCheck, settings
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "graphs"
-SLOWEST_FIRST = ["tensorboard", "distributed", "faults", "undisturbed", "findings", "loops", "harmless", "release_1"]
+SLOWEST_FIRST = [
+    "tensorboard",
+    "distributed",
+    "faults",
+    "following",
+    "undisturbed",
+    "findings",
+    "loops",
+    "harmless",
+    "release_1",
+]
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)

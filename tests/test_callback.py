@@ -17,8 +17,8 @@ from torch.utils.checkpoint import checkpoint
 from lightning_graphviz import GraphCallback, GraphError, diff, load, trace
 
 STEP_0 = "lightning_logs/version_0/checkpoints/graphs/step=0"
-TEXTS = ["capture.json", "loss.dot", "report.md"]
-FILES = ["capture.json", "loss.dot", "loss.png", "loss.svg", "report.md"]
+TEXTS = ["capture.json", "history.json", "loss.dot", "report.md"]
+FILES = ["capture.json", "history.json", "loss.dot", "loss.png", "loss.svg", "report.md"]
 
 
 def scaler_plugin(**options):
@@ -255,10 +255,12 @@ def unfreezing(when):
 )
 @pytest.mark.pictures
 def test_it_captures_again_and_writes_only_changes(option, when, step, console):
-    assert fit(unfreezing(when), GraphCallback(**option), max_steps=12, limit_train_batches=3).warned == []
+    assert (
+        fit(unfreezing(when), GraphCallback(follow=False, **option), max_steps=12, limit_train_batches=3).warned == []
+    )
     graphs = Path(STEP_0).parent
     assert files_in(graphs) == ["step=0", f"step={step}"]
-    assert files_in(graphs / f"step={step}") == sorted([*FILES, "diff.md", "diff.png", "diff.svg"])
+    assert files_in(graphs / f"step={step}") == sorted({*FILES, "diff.md", "diff.png", "diff.svg"} - {"history.json"})
     assert sum("net.0: no longer frozen" in line for line in console) == 1
     assert load(next(graphs.parent.glob("*.ckpt"))).step == step
 

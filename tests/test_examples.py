@@ -110,3 +110,10 @@ def test_an_example_of_another_loop_runs_and_is_healthy(name):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert (load("runs").findings, load("runs").graph().leaves > 3) == ((), True)
     assert any(b"autograd/report" in events.read_bytes() for events in Path("runs").rglob("events*"))
+
+
+@pytest.mark.filterwarnings("ignore::lightning_graphviz.GraphWarning")
+def test_the_late_nan_is_told_as_the_readme_tells_it():
+    runpy.run_path(str(EXAMPLES / "late_nan.py"), run_name="__main__")
+    (finding,) = load("lightning_logs/version_0/checkpoints/graphs/step=203").warnings
+    assert str(finding) in " ".join((EXAMPLES.parent / "README.md").read_text("utf-8").split())

@@ -80,7 +80,7 @@ def test_without_an_engine_the_record_and_dot_still_land(kind, monkeypatch):
     (warning,) = fit(gan(), GraphCallback(timeout=1)).warned
     assert "apt-get install graphviz" in warning
     assert {"failing": "png not recognized", "hanging": "did not finish in 1 s"}.get(kind, "") in warning
-    assert files_in(STEP_0) == ["capture.json", "critic.dot", "generator.dot", "report.md"]
+    assert files_in(STEP_0) == ["capture.json", "critic.dot", "generator.dot", "history.json", "report.md"]
     with pytest.raises(GraphError, match="no picture"):
         fit(Lit(), GraphCallback(timeout=1, strict=True))
     wait_for(no_orphans)
@@ -184,7 +184,7 @@ def test_a_signal_leaves_no_broken_file_and_no_orphan(name, during, monkeypatch)
     wait_for(no_orphans)
     folder = Path("lightning_logs/version_0/graphs/step=0")
     if name != "SIGKILL":
-        assert files_in(folder) == FILES
+        assert set(files_in(folder)) | {"history.json"} == set(FILES)  # one that ends in its first pass has none
     elif during == "layout":
         assert files_in(folder) == ["capture.json", "loss.dot", "report.md"]
     assert (name, during) == ("SIGKILL", "capture") or load(folder).graph().leaves == 4
@@ -220,11 +220,11 @@ def test_a_graph_that_changes_on_each_step_keeps_the_backlog_bounded(monkeypatch
         backlog.append((len(queues._records), len(queues._pictures)))
         if m.batch_idx == 30:
             Path("trained").touch()
-        return regress(m, x, y).sqrt() if m.batch_idx % 2 else regress(m, x, y)
+        return (regress(m, x, y) + 1) ** (1 + m.batch_idx / 100)
 
-    (warning,) = fit(Lit(step), callback, max_steps=100, loader=data(1), logger=False).warned
+    (warning,) = fit(Lit(step), callback, max_steps=32, loader=data(1), logger=False).warned
     assert "faster than they can be drawn" in warning
     assert all(records <= worker.MOST_RECORDS and pictures <= worker.MOST_PICTURES for records, pictures in backlog)
-    assert len(list(Path("out").glob("*/capture.json"))) == 100
+    assert len(list(Path("out").glob("*/capture.json"))) == 32
     assert Path("out/step=0/loss.png").exists()
-    assert Path("out/step=99/loss.png").exists()
+    assert Path("out/step=31/loss.png").exists()

@@ -201,12 +201,13 @@ FAULTS = {
     ),
     "retained state": (lambda: carrying(False, retain=True), "graph-leak", ["state"], "state and through it the loss"),
 }
+OVER_STEPS = {"non-finite-loss", "stale-gradient", "no-update"}  # these are planted in the tests of following
 NEED_SHAPES = {"mse_loss", "l1_loss", "by hand", "dead ReLU"}
 CASES = [pytest.param(name, marks=[needs_shapes] * (name in NEED_SHAPES)) for name in FAULTS]
 
 
 def test_each_code_has_two_planted_faults():
-    assert all(sum(fault[1] == code for fault in FAULTS.values()) >= 2 for code in CODES)
+    assert all(sum(fault[1] == code for fault in FAULTS.values()) >= 2 for code in set(CODES) - OVER_STEPS)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -556,6 +557,6 @@ def test_the_command_judges_a_trace_or_a_dot_file_and_says_what_it_could_not(suf
     assert main(["check", f"twice.{suffix}"]) == 1
     said = capsys.readouterr().out
     assert "warning [double-activation] Softmax feeds LogSoftmax" in said
-    assert "Not judged, as this file lacks what is measured in training: no-gradient" in said
+    assert "Not judged, as this file lacks what is measured in training: non-finite-loss, no-gradient" in said
     assert ("lacks the model: unregistered-parameter" in said) == (suffix == "dot")
     assert main(["check", f"once.{suffix}"]) == 0

@@ -18,6 +18,8 @@ from lightning_graphviz import GraphCallback, diff, load
 from lightning_graphviz.storage.files import Place
 from lightning_graphviz.storage.runs import claim
 
+SENT = [name for name in FILES if name != "history.json"]
+
 
 def client(name):
     return __import__(name) if os.environ.get("CI") else pytest.importorskip(name)
@@ -53,7 +55,7 @@ def test_weights_and_biases(wandb):
     finally:
         wandb.finish()
         wandb.teardown()
-    assert files_in(home / "graphs/step=0") == FILES
+    assert files_in(home / "graphs/step=0") == SENT
     assert load(home / "graphs").warnings[0].code == "no-gradient"
     assert list(home.glob("media/images/autograd/loss*.png"))
 
@@ -74,7 +76,7 @@ def test_mlflow(mlflow, tmp_path):
     tags = logger.experiment.get_run(run).data.tags
     assert (tags["graph_fingerprint"], tags["graph_warnings"]) == (load("out").fingerprint, "1")
     folder = logger.experiment.download_artifacts(run, "graphs/step=0")
-    assert files_in(folder) == FILES
+    assert files_in(folder) == SENT
     assert load(folder) == load("out")
 
 

@@ -77,6 +77,7 @@ def watch(
         folder = Place(checked.dirpath) if checked.dirpath else Place(home) / GRAPHS
         return Destination(folder, [] if rank else [TensorBoardSink(EventFile(Place(home)))])
 
+    loop.monitor.expect_training()
     watched = Watched(loop.monitor)
     try:
         loop.begin(destination)

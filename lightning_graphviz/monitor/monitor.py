@@ -39,7 +39,7 @@ class Monitor:
         self._failures = Failures(strict=options.strict, speaks=speaks)
         self._reporter = Reporter(options, rank, speaks=speaks)
         self._run: Run | None = Run(options, training, self._reporter, rank)
-        self._has_trained = False
+        self._expects_training = False
         self.has_ended = False
 
     @property
@@ -74,13 +74,17 @@ class Monitor:
     def run_begins(self, destination: Destination, first_step: int = 0) -> None:
         self._reporter.open(destination, first_step)
 
+    def expect_training(self) -> None:
+        """Warn at the end if nothing was captured, even if nothing was seen of any training."""
+        self._expects_training = True
+
     def batch_expected(self, batch: Batch) -> None:
         """For a loop that can tell of a batch only at its first backward pass: its forward pass may begin now."""
         if self._run:
             self._run.batch_expected(batch)
 
     def batch_begins(self, batch: Batch) -> None:
-        self._has_trained = True
+        self._expects_training = True
         if self._run:
             self._run.batch_begins(batch)
 
@@ -95,7 +99,7 @@ class Monitor:
         self._object()
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
-        self._has_trained = True
+        self._expects_training = True
         if self._run:
             self._run.optimizer_stepped(optimizer)
 
@@ -134,7 +138,7 @@ class Monitor:
         if error or with_batch:
             self._run.batch_ends(error, limit=_CUT_SHORT if error else "")
         self._run.conclude(error)
-        if self._has_trained and self.capture is None and error is None:
+        if self._expects_training and self.capture is None and error is None:
             raise GraphError(_NO_BACKWARD.format(advice=self._advice))
 
     def flush(self) -> None:

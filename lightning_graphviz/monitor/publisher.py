@@ -18,8 +18,8 @@ from ..picture.engine import Engine
 from ..picture.options import PictureOptions
 from ..storage import record, runs
 from ..storage.files import Place
+from ..storage.history import FILE_NAME as HISTORY_FILE
 from ..storage.history import encode as encode_history
-from ..storage.history import history_file
 from ..values import paths
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding, Graph
@@ -62,6 +62,7 @@ class Publisher:
         self._engine = Engine(options.timeout)
         self._version = 0  # the N of `step=S-vN`, where an earlier run has the plain name
         self._captures_of_step: Counter[int] = Counter()
+        self._first_folder: Place | None = None
         self.worker = Worker(patience=_SECONDS_TO_WRITE + _LAYOUTS_PER_PICTURE * options.timeout)
 
     def publish(self, entry: Entry, capture: Capture, *, redraw: bool = False) -> None:
@@ -74,8 +75,8 @@ class Publisher:
     def _write_history(self, history: History, to_sinks: bool) -> None:
         data = encode_history(history)
         with self._noting_failure():
-            if self._captures_of_step:  # or else the folder may be another run's
-                history_file(self._folder, self._version).write(data)
+            if self._first_folder:
+                (self._first_folder / HISTORY_FILE).write(data)
         for sink in self._sinks if to_sinks else ():
             with self._noting_failure():
                 sink.send_history(data)
@@ -147,6 +148,7 @@ class Publisher:
         if entry.folder is None:
             entry.folder, self._version = runs.claim(self._folder, step, self._version, self._captures_of_step[step])
             self._captures_of_step[step] += 1
+            self._first_folder = self._first_folder or entry.folder
         for file in files_among(artifacts):
             (entry.folder / file.file_name).write(file.data)
         return entry.folder

@@ -1,4 +1,4 @@
-"""The thread that writes and draws, so that training does not wait for a disk or for Graphviz unless they fall far behind."""
+"""The thread that writes and draws, so that training waits for neither unless they fall far behind."""
 
 import threading
 from collections import deque

@@ -9,17 +9,13 @@ from .record import MOST_BYTES
 
 FORMAT = "lightning-graphviz-history"
 VERSION = 1
+FILE_NAME = "history.json"  # beside the record of the run's first capture
 
 
 class _File(msgspec.Struct):
     format: str
     version: int
     history: History
-
-
-def history_file(folder: Place, version: int) -> Place:
-    """Beside the run's steps, with their suffix."""
-    return folder / (f"history-v{version}.json" if version else "history.json")
 
 
 def encode(history: History) -> bytes:

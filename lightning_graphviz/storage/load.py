@@ -11,13 +11,13 @@ from ..values.errors import GraphError
 from ..values.graph import Capture
 from ..values.history import History
 from ..values.text import listing
-from . import dotfile, record
+from . import dotfile, history, record
 from .files import Place
 from .runs import GRAPHS, SavedRun, find_runs
 from .torchviz import read_graph
 
 _BYTE_ORDER_MARKS = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
-_BESIDE_A_RECORD = (".svg", ".png", ".pdf", ".md", ".html")
+_BESIDE_A_RECORD = (".svg", ".png", ".pdf", ".md", ".html", history.FILE_NAME)
 _FORMAT_FIELD = re.compile(rf'"format"\s*:\s*"{record.FORMAT}"')
 
 
@@ -55,7 +55,7 @@ def load_run(path: str | os.PathLike[str]) -> WholeRun:
         return WholeRun(capture, [capture], History())
     run = one_run(place)
     with _naming_the_cause(os.fspath(path)):
-        return WholeRun(capture, [capture, *map(read_file, run.captures[1:])], run.history())
+        return WholeRun(capture, [capture, *map(read_file, run.captures[1:])], run.read_history())
 
 
 def _load(place: Place, step: int) -> Capture:

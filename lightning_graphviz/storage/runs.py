@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from ..values.history import History
+from . import history
 from .files import Place
-from .history import history_file, read_history
 from .record import FILE_NAME
 
 GRAPHS = "graphs"
@@ -42,13 +42,15 @@ class SavedRun:
         latest = max((s for s in self.steps if s <= step), default=min(self.steps))
         if latest < step and len(self.steps) > 1:
             returns = [
-                back for back in self.history().returns if latest < back.step <= step and back.capture in self.steps
+                back
+                for back in self.read_history().returns
+                if latest < back.step <= step and back.capture in self.steps
             ]
             latest = returns[-1].capture if returns else latest
         return self.steps[latest]
 
-    def history(self) -> History:
-        return read_history(history_file(rank_folder(self.folder, self.rank), self.version))
+    def read_history(self) -> History:
+        return history.read_history(self.captures[0].parent / history.FILE_NAME)
 
     def name(self, root: Place) -> str:
         """As short as tells it from the others below `root`, such as `version_3` or `version_3 rank 1`."""

@@ -55,7 +55,7 @@ class _Still:
     chances: int = 0  # the steps, up to the last look, with such a gradient and a rate that was no longer rising
     chances_at_rate_zero: int = 0
     unlooked_chances: int = 0
-    cleared: bool = False  # its gradient was gone at the last look
+    cleared: bool = True  # no look has found its gradient still there after the step
 
 
 class StandstillObserver:
@@ -112,7 +112,7 @@ class StandstillObserver:
                 self._have_moved_some.add(self._still.pop(name).optimizer)
             elif still:
                 still.chances, still.unlooked_chances = still.chances + still.unlooked_chances, 0
-                still.cleared = not left.get(name)
+                still.cleared &= not left.get(name)
 
     def _cause(self, still: _Still, steps: int) -> Literal["cleared", "rounded", "zero rate", "unknown"] | None:
         if still.chances < steps:

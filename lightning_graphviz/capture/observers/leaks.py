@@ -53,7 +53,7 @@ class LeakObserver(Observer):
         """Every part of a graph holds some leaf's accumulator."""
         marker = self._marker() or _Marker()
         for accumulator in accumulators:
-            accumulator.metadata["lightning_graphviz"] = marker
+            accumulator.metadata["lightning_graphviz.marker"] = marker
         self._marker = weakref.ref(marker)
 
     def _is_suspect(self, holder: str) -> bool:
