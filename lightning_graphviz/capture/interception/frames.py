@@ -13,9 +13,12 @@ def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-class _Passenger:
-    """Rides in a frame's slot for a trace function, and so is freed with the frame."""
+class _FrameFinalizer:
+    """Frames take no weak references. This is put in a frame's `f_trace`, and so is freed with it."""
 
+    __slots__ = ("_earlier", "_on_freed")
+
+    @never_compiled
     def __init__(self, on_freed: Callable[[], None], earlier: object) -> None:
         self._on_freed, self._earlier = on_freed, earlier
 
@@ -28,10 +31,11 @@ class _Passenger:
         self._on_freed()
 
 
+@never_compiled
 def when_freed(frame: FrameType, callback: Callable[[], None]) -> bool:
     """Call back once a frame is gone: as it ends, or later if a traceback holds it. False if a debugger has it."""
     earlier = frame.f_trace
-    if earlier is not None and not isinstance(earlier, _Passenger):
+    if earlier is not None and not isinstance(earlier, _FrameFinalizer):
         return False
-    frame.f_trace = _Passenger(callback, earlier)
+    frame.f_trace = _FrameFinalizer(callback, earlier)
     return True

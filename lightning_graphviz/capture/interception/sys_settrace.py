@@ -7,9 +7,8 @@ and, in a long watch, during each call that is on no route to a watched function
 import dis
 import sys
 import threading
-from collections.abc import Callable
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Any
 
 from .. import private
 from ..private import never_compiled, outside_compiler
@@ -17,25 +16,34 @@ from .frames import when_freed
 from .table import Table
 
 _RETURN = dis.opmap["RETURN_VALUE"]
+_CALLS = {code for name, code in dis.opmap.items() if "CALL" in name}
 _SUSPENDS = 0x20 | 0x80 | 0x200  # the flags of generators and coroutines, whose frames outlive their turn
 _OWN_PACKAGES = (__package__, private.__package__)  # to pass over the code that takes the slot back would never end
 
 
-class _Slot(NamedTuple):
-    get: Callable[[], object]
-    set: Callable[[Any], None]
-
-
-# The trace slot comes first: torch 2.4's profiler fails if it starts while there is a profile function.
-_SLOTS = _Slot(sys.gettrace, sys.settrace), _Slot(sys.getprofile, sys.setprofile)
+@never_compiled
+def _ends_with_its_call(generator: FrameType) -> bool:
+    """Is it as in `sum(x for x in xs)`? Any other generator may live on while the loop trains."""
+    code, caller = generator.f_code, generator.f_back
+    return (
+        code.co_name == "<genexpr>"
+        and caller is not None
+        and caller.f_code.co_code[caller.f_lasti] in _CALLS
+        and caller.f_lineno <= code.co_firstlineno
+        and code in caller.f_code.co_consts
+    )
 
 
 class Source:
-    """Feeds the table of the thread that made it."""
+    """Feeds the table of the thread that made it.
+
+    Passing over a call and waking after it are hot. So each function of theirs is `never_compiled`, which is free,
+    and none is wrapped in `outside_compiler`.
+    """
 
     def __init__(self, table: Table) -> None:
         self._table, self._thread = table, threading.get_ident()
-        self._listener = self._on_event  # one bound method, to be known by its identity
+        self._listener: Any = self._on_event  # one bound method, to be known by its identity
         self._listening = False
         self._pauses = 0
         self._forget_compiler: private.Undo | None = None
@@ -45,7 +53,7 @@ class Source:
         """Hold a slot if and only if there is something to watch."""
         if threading.get_ident() != self._thread:
             return  # that thread lets go at its next call
-        if self._listening and all(slot.get() is not self._listener for slot in _SLOTS):
+        if self._listening and sys.gettrace() is not self._listener and sys.getprofile() is not self._listener:
             self._listening = False
             self._note_interruption()
         wanted = bool(self._table.subscriptions)
@@ -62,28 +70,38 @@ class Source:
     def pause(self) -> None:
         if threading.get_ident() == self._thread:
             self._pauses += 1
-            self.refresh()
+            if self._listening:
+                self.refresh()
 
     def resume(self) -> None:
         if threading.get_ident() == self._thread:
             self._pauses = max(0, self._pauses - 1)
-            self.refresh()
+            if not self._pauses:
+                self.refresh()
 
+    @never_compiled
     def _take_a_slot(self) -> None:
+        """The trace slot comes first: torch 2.4's profiler fails if it starts while there is a profile function."""
         self._let_go()
-        if slot := next((slot for slot in _SLOTS if slot.get() is None), None):
+        if sys.gettrace() is None:
             self._listening = True
-            slot.set(self._listener)
+            sys.settrace(self._listener)
+        elif sys.getprofile() is None:
+            self._listening = True
+            sys.setprofile(self._listener)
         else:
             self._note_interruption()
 
+    @never_compiled
     def _let_go(self) -> None:
         """Of both slots: a tool that saves and restores one may have put us back in it."""
         self._listening = False
-        for slot in _SLOTS:
-            if slot.get() is self._listener:
-                slot.set(None)
+        if sys.gettrace() is self._listener:
+            sys.settrace(None)
+        if sys.getprofile() is self._listener:
+            sys.setprofile(None)
 
+    @never_compiled
     def _note_interruption(self) -> None:
         for subscription in self._table.subscriptions:
             subscription.interrupted = True
@@ -92,10 +110,11 @@ class Source:
     def _on_event(self, frame: FrameType, event: str, _argument: object) -> object:
         """This is the hot path. In the trace slot, what it returns gets the frame's later events."""
         if event == "call":
-            table = self._table
-            if id(frame.f_code) in table.starters:
+            table, code = self._table, frame.f_code
+            if id(code) in table.starters:
                 return self._started(frame)
-            if table.routes is not None and id(frame.f_code) not in table.routes:
+            is_off_route = table.routes is not None and id(code) not in table.routes
+            if is_off_route and (not code.co_flags & _SUSPENDS or _ends_with_its_call(frame)):
                 self._pass_over(frame)
         elif event == "return" and id(frame) in self._table.enders:
             self._table.ended(frame, frame.f_code.co_code[frame.f_lasti] == _RETURN)
@@ -112,11 +131,16 @@ class Source:
         self._table.started(frame)
         return self._listener
 
-    @outside_compiler
+    @never_compiled
     def _pass_over(self, frame: FrameType) -> None:
         if not self._table.subscriptions:
             self.refresh()
-        elif frame.f_code.co_flags & _SUSPENDS or frame.f_globals.get("__package__") in _OWN_PACKAGES:
-            return
-        elif when_freed(frame, self.refresh):
+        elif frame.f_globals.get("__package__") not in _OWN_PACKAGES and when_freed(frame, self._wake):
             self._let_go()
+
+    @never_compiled
+    def _wake(self) -> None:
+        """A call that was passed over has ended."""
+        is_wanted = self._table.subscriptions and not self._pauses
+        if is_wanted and not self._listening and threading.get_ident() == self._thread:
+            self._take_a_slot()
