@@ -128,7 +128,7 @@ class GraphCallback(_Callback):
 
     @outside_compiler
     def _tell(self, trainer: object, event: Callable[[LightningRun], None]) -> None:
-        if run := self._runs.get(id(trainer)):
+        if (run := self._runs.get(id(trainer))) and not run.monitor.is_idle:
             with run.monitor.guarded():
                 event(run)
 

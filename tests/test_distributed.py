@@ -156,7 +156,10 @@ def test_ddps_error_in_a_toggled_gan_is_explained_by_the_toggling():
     first, second = on_two_ranks(lambda _: train("ddp", "gan", GraphCallback(), model=model), fails=True)
     assert "RuntimeError" in first.error
     (finding,) = load("logs/gan").warnings
-    assert first.warned == second.warned == [str(finding)]  # each rank that DDP fails on says why
+    assert (first.warned, second.warned) == (
+        [str(finding)],
+        [f"On rank 1: {finding}"],
+    )  # each rank that DDP fails on says why
     assert (finding.code, finding.subjects) == ("no-gradient", ("critic",))
     assert "toggle_optimizer" in finding.message
     assert "find_unused_parameters" in finding.message

@@ -100,7 +100,13 @@ def changing(middle, *, keep_zeros=False):
 FAULTS = {
     "never cleared": (lambda: manual(never_cleared), "stale-gradient", ["encoder", "net"], 1, "stepped on before"),
     "partly cleared": (lambda: manual(partly_cleared), "stale-gradient", ["net"], 1, "stepped on before"),
-    "cleared at first": (lambda: manual(cleared_at_first), "stale-gradient", ["encoder", "net"], 10, "From step 10"),
+    "cleared at first": (
+        lambda: manual(cleared_at_first),
+        "stale-gradient",
+        ["encoder", "net"],
+        10,
+        "first did at step 10",
+    ),
     "a GAN's leak": (lambda: adversarial("after"), "stale-gradient", ["net"], 0, "the loss that Adam (0) stepped on"),
     "cleared too soon": (lambda: cleared_too_soon(False), "no-update", ["encoder", "net"], 0, "is gone by the time"),
     "zeroed too soon": (lambda: cleared_too_soon(True), "no-update", ["encoder", "net"], 0, "is gone by the time"),
@@ -221,6 +227,7 @@ HEALTHY = {
     ),
     "a term with a weight of zero": lambda: warming_up(lambda weight, term: weight * term.mean()),
     "the same, inside the mean": lambda: warming_up(lambda weight, term: (weight * term).mean()),
+    "a tensor rate of zero": lambda: with_rate(torch.tensor(0.0)),
     "a rate of zero": lambda: with_rate(0.0),
 }
 
@@ -422,3 +429,9 @@ def test_a_chain_that_grows_over_the_steps_is_freed_without_a_crash():
         return True
 
     assert in_child(run)
+
+
+def test_the_watch_for_a_module_that_never_runs_ends():
+    listening = []
+    train(Lit(lambda m, x, y: listening.append(not no_listener()) or regress(m, x, y), net=mlp(), spare=mlp()), 40)
+    assert (all(listening[:10]), any(listening[20:])) == (True, False)

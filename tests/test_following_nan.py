@@ -74,9 +74,8 @@ BACKWARD = {
 @pytest.mark.parametrize("op", FORWARD)
 def test_a_nan_loss_names_the_forward_op_and_its_module(op, options):
     (warning,) = train(hurting(FORWARD[op]), options=options)
-    assert warning.startswith(
-        f"[non-finite-loss] At step {BAD} the loss is NaN or infinite, first made by {op} in middle"
-    )
+    assert warning.startswith(f"[non-finite-loss] At step {BAD} the loss is NaN or infinite, ")
+    assert f"made by {op} in middle" in warning
     capture = load(f"out/step={BAD}")
     assert judge(capture).findings == capture.findings
 
@@ -87,7 +86,7 @@ def test_a_nan_loss_names_the_forward_op_and_its_module(op, options):
 def test_a_nan_gradient_names_the_backward_op_near_the_loss_or_far_from_it(op, depth, clip):
     (warning,) = train(hurting(BACKWARD[op], net=Stack(depth)), gradient_clip_val=clip)
     assert warning.startswith(f"[non-finite-gradient] At step {BAD} the gradient of encoder has NaN or infinity")
-    named = warning.partition("first made by ")[2].partition(". ")[0]
+    named = warning.partition("made by ")[2].partition(". ")[0]
     assert f"{op} in middle" in named
     assert named.count("in middle") == named.count(" in ") <= (1 if depth == 1 else 3)
     assert files_in("out") == ["step=0", f"step={BAD}"]
@@ -235,3 +234,21 @@ def test_a_scaler_that_skips_every_step_is_a_warning_with_the_op(start):
     (warning,) = train(model, start + 40, plugins=[scaler_plugin()])
     assert "No step is taken: the gradient scaler has skipped" in warning
     assert "first made by Sqrt" in warning
+
+
+def test_a_bad_step_that_leaves_no_trace_does_not_hide_a_later_one():
+    model = hurting(FORWARD["Log"])
+    step = model.step
+    model.step = lambda m, x, y: step(m, x, y) + (torch.inf if m.global_step == 5 else 0)
+    first, second = train(model)
+    assert ("At step 5" in first, "made by" in first, f"At step {BAD}" in second) == (True, False, True)
+
+
+def test_a_nan_from_a_hook_is_blamed_on_no_op_for_certain():
+    def hurt(h, bad):
+        (inner := h.tanh()).register_hook(lambda gradient: gradient * (torch.nan if bad else 1))
+        return inner.exp() / 4
+
+    for depth, words in ((1, "No op could be singled out"), (30, "unless a hook")):
+        (warning,) = train(hurting(hurt, net=Stack(depth)))
+        assert (words in warning, "Div" in warning, "first made" in warning) == (True, False, False)

@@ -135,7 +135,6 @@ def survey_bad_loss(
         batch=tuple(name for name, tensor in _entries(batch) if not is_finite(tensor)),
         peaks=tuple(as_size(float(f"{peaks[i]:.4g}")) if i in peaks else None for i in range(len(graph.nodes))),
         makers=tuple(index for index, met in survey.met_pole.items() if met),
-        cleared=tuple(index for index, met in survey.met_pole.items() if not met),
+        ruled_out=tuple(index for index, met in survey.met_pole.items() if not met),
         bad_data=tuple(index for index, peak in data.items() if not math.isfinite(peak)),
-        good_data=tuple(index for index, peak in data.items() if math.isfinite(peak)),
     )

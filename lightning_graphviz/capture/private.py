@@ -251,7 +251,10 @@ def stamp_of(tensor: Tensor) -> tuple[int, int]:
     return id(tensor), tensor._version
 
 
-def l2_norms(tensors: list[Tensor]) -> Sequence[Tensor]:
+def l2_norms(tensors: list[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
     """Of plain dense tensors, in a few kernels. Without this, one at a time."""
     several = getattr(torch, "_foreach_norm", None)
-    return several(tensors) if several and tensors else [torch.linalg.vector_norm(tensor) for tensor in tensors]
+    if several is None or not tensors:
+        return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
+    norms: Sequence[Tensor] = several(tensors, 2, dtype=dtype)
+    return norms

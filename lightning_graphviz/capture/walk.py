@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import count, islice
+from itertools import count
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..values.errors import GraphError
 from ..values.gc_pause import collector_paused
 from ..values.graph import Graph, Kind, Node
+from ..values.near_loss import is_far_enough
 from . import private
 from .attribution import Attribution, Origin
 from .grad_fn_reader import LEAF_CLASS, OutputReader, SavedStorages, classes_of
@@ -76,23 +77,26 @@ def _search(roots: Iterable[GradFn], limit: int) -> dict[GradFn, Sequence[Edge]]
     return edges
 
 
-def nearest(root: GradFn, most: int, old_below: int) -> list[GradFn]:
-    """The first nodes, leaves too, of a breadth-first walk. `values.near_loss` walks a Graph in the same order.
+def nearest(root: GradFn, old_below: int) -> list[GradFn]:
+    """The live nodes that `values.near_loss` gives of a Graph.
 
     If they reach ops numbered below `old_below`, walk after walk may go on to cover a long chain.
     """
     edges: dict[GradFn, Sequence[Edge]] = {}
-    found, seen = [root], {root, None}
-    for fn in islice(found, most):
-        edges[fn] = fn.next_functions
-        for edge in edges[fn]:
+    queue, seen, leaves = [root], {root, None}, 0
+    for fn in queue:
+        edges[fn] = incoming = fn.next_functions
+        leaves += not incoming
+        if is_far_enough(len(edges), leaves):
+            break
+        for edge in incoming:
             source = unwrap(edge)[0] if type(edge[0]).__name__ in _WRAPPERS else edge[0]
             if source not in seen:
                 seen.add(source)
-                found.append(source)
+                queue.append(source)
     if min(private.op_numbers(edges).values(), default=0) < old_below:
         keep_freeing_flat(edges, safe_depth=0)
-    return found[:most]
+    return list(edges)
 
 
 def keep_freeing_flat(edges: Edges, safe_depth: int = _SAFE_DEPTH) -> None:

@@ -11,6 +11,7 @@ from ..values.ops import op_name
 from ..values.text import plural
 
 FEW_OPS = 4  # a longer list of suspects helps no one
+OVERFLOW_ADVICE = "The numbers have grown too large: lower the learning rate, or clip the gradient."
 
 
 class Modules:

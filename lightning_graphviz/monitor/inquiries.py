@@ -33,7 +33,7 @@ class Inquiries:
     def observers(self) -> list[Observer]:
         return [observer for inquiry in self._all for observer in inquiry.observers]
 
-    def add(self, capture: Capture, observers: list[Observer], *, final: bool, error: BaseException | None) -> Capture:
+    def add(self, capture: Capture, observers: list[Observer], *, final: bool, error: BaseException | None) -> None:
         """Judge a new capture, and publish it if it is news."""
         inquiry = Inquiry(capture, observers)
         if self._overflowed and self._overflowed.capture.fingerprint == capture.fingerprint and not _is_alarm(capture):
@@ -49,7 +49,6 @@ class Inquiries:
         if is_published or (not waiting and not all(map(self._reporter.has_told, inquiry.doubts))):
             self._all.append(inquiry)
         self._drop_finished()
-        return inquiry.capture
 
     def _take_over(self, old: Inquiry, new: Inquiry) -> None:
         """The same graph, measured again, takes the place of one whose gradients overflowed."""

@@ -57,6 +57,11 @@ class Monitor:
         """Is there nothing more to look at?"""
         return self._run is None or self._run.is_done
 
+    @property
+    def is_idle(self) -> bool:
+        """Is it done, with nothing to tell the user either? Then it needs no events but the run's end."""
+        return self.is_done and not self._reporter.has_failures
+
     @contextmanager
     def guarded(self) -> Iterator[None]:
         try:
@@ -91,12 +96,12 @@ class Monitor:
     def backward_begins(self, backward: Backward) -> None:
         if self._run:
             self._run.backward_begins(backward)
-        self._object()
+        self._raise_objections()
 
     def backward_ends(self) -> None:
         if self._run:
             self._run.backward_ends()
-        self._object()
+        self._raise_objections()
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self._expects_training = True
@@ -153,9 +158,9 @@ class Monitor:
     def _report(self) -> None:
         for failure in self._reporter.take_failures():
             self._failures.report(failure)
-        self._object()
+        self._raise_objections()
 
-    def _object(self) -> None:
+    def _raise_objections(self) -> None:
         objections = self._reporter.take_objections()
         if objections and self._failures.stop_the_run:
             raise Objection("strict=True stopped the run:\n" + "\n".join(objections))

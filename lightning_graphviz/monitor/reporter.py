@@ -21,7 +21,7 @@ from . import console
 from .inquiry import Inquiry
 from .options import MonitorOptions
 from .publisher import Entry, Publisher
-from .told import Told
+from .warning_log import WarningLog
 
 MOST_STRUCTURES = 32  # of a run: enough to unfreeze a deep model layer by layer
 MOST_CAPTURES = 40  # the rest is kept for captures that bring a new warning
@@ -52,7 +52,7 @@ class Reporter:
         self._structures: dict[str, int] = {}  # the step at which each fingerprint was written
         self._current = ""  # the fingerprint that was captured last
         self._returns: deque[Return] = deque(maxlen=_MOST_RETURNS)
-        self._told = Told(speaks=speaks)
+        self._warnings = WarningLog(speaks=speaks)
         self._failures: list[Exception] = []
         self._objections: list[str] = []
 
@@ -74,7 +74,7 @@ class Reporter:
         return inquiry in self._published
 
     def has_told(self, finding: Finding) -> bool:
-        return finding in self._told
+        return finding in self._warnings
 
     def offer(self, inquiry: Inquiry) -> None:
         """After each judging. A structure is written once, unless it brings a new warning."""
@@ -88,7 +88,7 @@ class Reporter:
             self._count += 1
             self._publish(self._latest, capture)
         else:
-            self._objections += self._told.tell(capture)
+            self._objections += self._warnings.tell(capture)
 
     def hand_over(self, old: Inquiry, new: Inquiry, *, redraw: bool) -> None:
         published = self._published[new] = self._published.pop(old)
@@ -116,14 +116,14 @@ class Reporter:
         """While it is open only its warnings are worth another writing, as its notes come and go."""
         old, new = published.capture, inquiry.capture
         if published.is_outdated or old.warnings != new.warnings or (inquiry.closed and old.findings != new.findings):
-            self._told.withdraw(old, new)
+            self._warnings.withdraw(old, new)
             self._publish(published, new)
 
     def _publish(self, published: _Published, capture: Capture) -> None:
         if self._publisher:
             self._publisher.publish(published.entry, capture, redraw=published.is_outdated)
         published.capture, published.is_outdated = capture, False
-        self._objections += self._told.tell(capture)
+        self._objections += self._warnings.tell(capture)
 
     def publish_history(self, history: History, *, to_sinks: bool) -> None:
         if self._publisher and self._latest and (history.spans or self._returns):
@@ -154,6 +154,10 @@ class Reporter:
         """Wait for the files."""
         if self._publisher:
             self._publisher.worker.flush()
+
+    @property
+    def has_failures(self) -> bool:
+        return self._publisher is not None and bool(self._publisher.worker.failures)
 
     def take_failures(self) -> list[Exception]:
         """Those that did not stop the work at hand."""

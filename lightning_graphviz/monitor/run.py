@@ -13,6 +13,7 @@ from ..findings.rules.non_finite_gradient import MOST_SKIPS
 from ..values.graph import Capture, has_nan
 from ..values.history import History
 from ..values.measurements import Observed
+from .aftermath import Aftermath
 from .following.follower import Follower
 from .inquiries import Inquiries, has_overflowed
 from .options import MonitorOptions
@@ -24,6 +25,15 @@ _HISTORY_SECONDS = 60  # a run that is killed loses at most this much of its his
 _FIRST_HISTORY_EVENT = 64  # batches. An event file only grows, so the next comes after twice as many
 
 
+def _is_spoilt(capture: Capture) -> bool:
+    return has_nan(capture.graphs, scaled=capture.observed is not None and capture.observed.scale is not None)
+
+
+def _stop(timeline: Timeline | None) -> None:
+    if timeline:
+        timeline.stop()
+
+
 class Run:
     """The monitor's events, unguarded. A batch's methods do nothing outside a batch."""
 
@@ -31,34 +41,34 @@ class Run:
         self, options: MonitorOptions, training: Callable[[], Training], reporter: Reporter, rank: int
     ) -> None:
         self._options, self._training, self._reporter, self._rank = options, training, reporter, rank
-        self._triggers, self._overflows = Triggers(options), Overflows()
-        self._follower = Follower(training, self._overflows) if options.follow else None
+        self._triggers, self._overflows, self._aftermath = Triggers(options), Overflows(), Aftermath()
+        self._follower = Follower(training, self._overflows, self._aftermath) if options.follow else None
         self._inquiries = Inquiries(reporter, self._follower)
         self._batch: Batch | None = None
-        self._timeline: Timeline | None = None  # that no recorder has yet
+        self._timeline: Timeline | None = None  # this batch's, until a recorder takes it
+        self._next_timeline: Timeline | None = None
         self._recorder: BatchRecorder | None = None
         self._reason = Reason.DUE  # of the recorder
-        self._on_cpu = self._after_nan = False
+        self._on_cpu = False
         self._batches = 0
         self._history_time = time.monotonic()
 
     @property
     def is_attentive(self) -> bool:
-        return bool(self._timeline or self._recorder or self._inquiries.any_open)
+        return bool(self._timeline or self._next_timeline or self._recorder or self._inquiries.any_open)
 
     @property
     def is_done(self) -> bool:
         return self._follower is None and self._triggers.are_spent and not self.is_attentive
 
     def batch_expected(self, batch: Batch) -> None:
-        self._drop_timeline()
-        self._start_timeline(batch)
+        _stop(self._next_timeline)
+        self._next_timeline = self._timeline_for(batch)
 
     def batch_begins(self, batch: Batch) -> None:
-        self._drop_recorder()
+        self._drop_batch()
         self._batch = batch
-        if self._timeline is None:
-            self._start_timeline(batch)
+        self._timeline, self._next_timeline = self._next_timeline or self._timeline_for(batch), None
         if self._triggers.is_due(batch):
             self._start_recorder(batch, Reason.DUE)
         if self._follower:
@@ -82,7 +92,7 @@ class Run:
             listener.backward_ends()
         if self._follower and self._batch:
             self._follower.backward_ends(recorded=recorded)
-        if self._options.strict and not self._after_nan:
+        if self._options.strict and not self._aftermath.lasts:
             self._find_nan_before_step()
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
@@ -95,7 +105,8 @@ class Run:
         """`limit` says why the batch ends before its time, if it does."""
         if (batch := self._batch) is None:
             return
-        recorder, self._batch, self._recorder = self._recorder, None, None
+        recorder, self._recorder = self._recorder, None
+        self._drop_batch()
         recorded = recorder.finish() if recorder else None
         capture = recorded and self._described(recorded.capture, batch.step, self._reason, limit)
         if self._follower and capture:
@@ -114,9 +125,9 @@ class Run:
         self._keep_history()
 
     def batch_abandoned(self) -> None:
-        self._drop_recorder()
-        self._drop_timeline()
-        self._batch = None
+        self._drop_batch()
+        _stop(self._next_timeline)
+        self._next_timeline = None
 
     def conclude(self, error: BaseException | None) -> None:
         if self._follower:
@@ -125,23 +136,19 @@ class Run:
         self._inquiries.judge(final=True, error=error)
         self._reporter.publish_history(self._history(), to_sinks=True)
 
-    def _start_timeline(self, batch: Batch) -> None:
-        if self._triggers.is_due(batch) or (self._follower and self._follower.awaits_a_loss):
-            self._timeline = Timeline(source_lines=self._options.source_lines)
-
-    def _drop_timeline(self) -> None:
-        timeline, self._timeline = self._timeline, None
-        if timeline:
-            timeline.stop()
+    def _timeline_for(self, batch: Batch) -> Timeline | None:
+        is_wanted = self._triggers.is_due(batch) or (self._follower is not None and self._follower.awaits_a_loss)
+        return Timeline(source_lines=self._options.source_lines) if is_wanted else None
 
     def _start_recorder(self, batch: Batch, reason: Reason) -> None:
         self._recorder = BatchRecorder(self._training, batch, self._timeline, self._options.max_nodes)
         self._timeline, self._reason = None, reason
 
-    def _drop_recorder(self) -> None:
-        recorder, self._recorder = self._recorder, None
-        if recorder:
-            recorder.close()
+    def _drop_batch(self) -> None:
+        if self._recorder:
+            self._recorder.close()
+        _stop(self._timeline)
+        self._batch = self._recorder = self._timeline = None
 
     def _listeners(self) -> list[Observer | BatchRecorder]:
         observers = self._inquiries.observers() if self._batch else []
@@ -152,15 +159,14 @@ class Run:
         observed = capture.observed or Observed()
         if observed.scale is not None:
             self._overflows.note(step, overflowed=has_overflowed(capture))
-        is_spoilt = has_nan(capture.graphs, scaled=observed.scale is not None)
         observed = replace(
             observed,
             ignore=self._options.ignore,
             cut_short=observed.cut_short or bool(limit),
             alarm=reason is Reason.ALARM,
-            after_nan=self._after_nan,
+            after_nan=self._aftermath.lasts,
             distributed=is_distributed(),
-            growth=self._follower.growth() if self._follower and is_spoilt else None,
+            growth=self._follower.growth() if self._follower and _is_spoilt(capture) else None,
             skipped_steps=self._overflows.skipped if has_overflowed(capture) else 0,
         )
         limits = (*capture.limits, limit) if limit else capture.limits
@@ -170,10 +176,8 @@ class Run:
         self, capture: Capture, observers: list[Observer], *, final: bool, error: BaseException | None = None
     ) -> None:
         self._inquiries.add(capture, observers, final=final, error=error)
-        if has_nan(capture.graphs, scaled=capture.observed is not None and capture.observed.scale is not None):
-            self._after_nan = True
-            if self._follower:
-                self._follower.nan_was_explained()
+        if _is_spoilt(capture):
+            self._aftermath.begin()
 
     def _explain_missed_nan(self) -> None:
         if capture := self._follower and self._follower.take_missed_nan():
@@ -188,7 +192,7 @@ class Run:
 
     def _awaits_scaler(self) -> bool:
         """Is each step to be captured until the scaler accepts one, or has skipped too many?"""
-        if self._after_nan or self._overflows.skipped > MOST_SKIPS:
+        if self._aftermath.lasts or self._overflows.skipped > MOST_SKIPS:
             return False
         return self._inquiries.await_accepted_step or self._overflows.look_suspicious
 

@@ -56,6 +56,20 @@ class Call(Value, frozen=True, gc=False):
     parent: Count = 0
 
 
+class Term(Value, frozen=True):
+    """One of the things that a loss sums: the loss has `weight * value` of it."""
+
+    name: str  # unique in its loss
+    weight: float | None = 1.0  # None: unknown, or not the same in all turns of a loop
+    value: float | Literal["non-finite"] | None = None  # None: unknown
+    nodes: tuple[Count, ...] = ()  # its last op, in each turn of a loop; none if it has no graph
+    trains: tuple[str, ...] = ()  # the fewest paths that cover the parameters that it reaches
+    share: float | None = None  # its part, from 0 to 1, of the gradient's size where it meets other terms
+    met_at: str = ""  # where that is, such as "the output of encoder"
+    source: str = ""  # file:line
+    cut: str | None = None  # if it was computed from the model and trains nothing: by what, such as "detach", or ""
+
+
 class Parameter(Value, frozen=True, gc=False):
     name: str
     shape: Shape | None = None
@@ -80,6 +94,7 @@ class Finding(Value, frozen=True):
     message: str
     places: tuple[tuple[str, Count], ...] = ()  # graph name and node
     step: Count | None = None  # at which the fault began, if that is not its capture's
+    source: str = ""  # file:line
 
     def __str__(self) -> str:
         return f"[{self.code}] {self.message}"
@@ -95,6 +110,7 @@ class Graph(Value, frozen=True, dict=True):
     exact: bool = True  # False for a DOT file: no argument order, dtypes or certain attributes
     model: Model = Model()
     measured: Measured | None = None  # None if no backward pass was seen
+    terms: tuple[Term, ...] = ()  # in the order of the sum; empty if the loss was not split
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {self.ops} ops, {self.leaves} leaves>"
@@ -148,6 +164,8 @@ class Graph(Value, frozen=True, dict=True):
             raise GraphError(f"a call of graph {self.name!r} comes before its parent")
         if self.measured and not self.measured.fits(len(self.nodes)):
             raise GraphError(f"the measurements of graph {self.name!r} are not those of its nodes")
+        if any(node >= len(self.nodes) for term in self.terms for node in term.nodes):
+            raise GraphError(f"a term of graph {self.name!r} refers to a node that is not there")
         for index, node in enumerate(self.nodes):
             if not self._is_sound(node, index):
                 raise GraphError(f"node {index} of graph {self.name!r} refers to something that is not there")

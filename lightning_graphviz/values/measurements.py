@@ -5,6 +5,7 @@ from typing import Literal
 from .base import Count, Shape, Size, Value
 
 THE_LOSS = "the loss"  # as a holder of old graphs
+StandstillCause = Literal["cleared", "rounded", "zero rate", "unknown"]
 
 
 class Gradient(Value, frozen=True, gc=False):
@@ -19,9 +20,8 @@ class BadLoss(Value, frozen=True):
     batch: tuple[str, ...] = ()  # the entries of the batch that were not
     peaks: tuple[Size | None, ...] = ()  # for each node, its largest absolute value if it was saved; or empty
     makers: tuple[Count, ...] = ()  # ops whose saved tensors show that they met a pole or overflowed
-    cleared: tuple[Count, ...] = ()  # ops whose saved tensors show that they did not
+    ruled_out: tuple[Count, ...] = ()  # ops whose saved tensors show that they did not
     bad_data: tuple[Count, ...] = ()  # ops that took a tensor without a gradient that was not finite
-    good_data: tuple[Count, ...] = ()  # ops whose saved tensors without a gradient were all finite
 
 
 class Measured(Value, frozen=True):
@@ -33,15 +33,22 @@ class Measured(Value, frozen=True):
     joint: bool = False  # one pass served several losses, so the figures are those of their sum
     zero_factors: tuple[Count, ...] = ()  # ops near the loss that multiply by a constant zero
     bad_loss: BadLoss | None = None
-    steep: tuple[Count, ...] = ()  # ops near the loss whose own slope was not finite; for a pass that was not probed
-    gentle: tuple[Count, ...] = ()  # those whose slope was finite
+    non_finite_slopes: tuple[Count, ...] = ()  # ops near the loss that were asked, in a pass that was not probed
+    finite_slopes: tuple[Count, ...] = ()
     other_graph: bool = False  # the gradients are of a pass whose graph was not quite this one
     only_overflow: bool = False  # no norm was NaN, so the gradients may have been finite and past 1e19
 
     def fits(self, nodes: int) -> bool:
         """Could they be of a graph with so many nodes?"""
         bad = self.bad_loss or BadLoss()
-        indices = (*self.optimized_leaves, *self.zero_factors, *self.steep, *self.gentle, *bad.makers, *bad.bad_data)
+        indices = (
+            *self.optimized_leaves,
+            *self.zero_factors,
+            *self.non_finite_slopes,
+            *self.finite_slopes,
+            *bad.makers,
+            *bad.bad_data,
+        )
         return {len(self.flow), len(bad.peaks)} <= {0, nodes} and max(indices, default=-1) < nodes
 
 
@@ -104,7 +111,7 @@ class Standstill(Value, frozen=True):
     optimizer: str
     parameters: tuple[str, ...]
     step: Count  # the first
-    cause: Literal["cleared", "rounded", "zero rate", "unknown"]
+    cause: StandstillCause
     dtype: str = ""
 
 

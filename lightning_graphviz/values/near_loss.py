@@ -1,23 +1,31 @@
 """The nodes nearest to a loss: the part of a graph that is cheap enough to look at in every step."""
 
-from itertools import islice
-
 from .graph import LEAF_KINDS, Graph
 
-NEAR = 160  # nodes: most losses' own arithmetic, in a tenth of a millisecond
 Signature = tuple[str, ...]  # their grad_fn classes, breadth first
+
+# Each node costs about two microseconds. The walk is for the loss's own arithmetic, so it ends early once it is
+# among the layers: there, which parameters have a NaN gradient tells closely enough where that was made.
+_FEWEST_NODES, _MOST_NODES, _ENOUGH_LEAVES = 40, 160, 6
+
+
+def is_far_enough(nodes: int, leaves: int) -> bool:
+    return nodes >= (_FEWEST_NODES if leaves >= _ENOUGH_LEAVES else _MOST_NODES)
 
 
 def near_loss(graph: Graph) -> list[int]:
     """In the order in which `capture.walk.nearest` meets them."""
-    found = [source for source in graph.nodes[-1].inputs[:1] if source is not None]
-    seen = set(found)
-    for index in islice(found, NEAR):
+    queue = [source for source in graph.nodes[-1].inputs[:1] if source is not None]
+    seen, leaves = set(queue), 0
+    for count, index in enumerate(queue, 1):
+        leaves += graph.nodes[index].kind in LEAF_KINDS
+        if is_far_enough(count, leaves):
+            return queue[:count]
         for source in graph.nodes[index].inputs:
             if source is not None and source not in seen:
                 seen.add(source)
-                found.append(source)
-    return found[:NEAR]
+                queue.append(source)
+    return queue
 
 
 def signature_of(graph: Graph) -> Signature:
@@ -26,5 +34,5 @@ def signature_of(graph: Graph) -> Signature:
 
 
 def which_loss(signature: Signature) -> Signature:
-    """The last few ops tell one loss from another, whatever path the data takes through the model."""
+    """The last five ops tell one loss from another, whatever path the data takes through the model."""
     return signature[:5]

@@ -25,24 +25,22 @@ def is_users_code(node: Node) -> bool:
     return opaque(node) is not None or (node.kind == "op" and node.name.endswith("Backward"))
 
 
-def _exponent(node: Node) -> float | None:
-    exponent = dict(node.attrs).get("exponent")
-    return exponent if isinstance(exponent, (int, float)) else None
+def power_has_pole(exponent: float) -> bool:
+    return exponent < 0 or exponent != int(exponent)
+
+
+def _has_pole(node: Node, others: frozenset[str]) -> bool:
+    name, exponent = op_name(node.name), dict(node.attrs).get("exponent")
+    if name == "Pow" and isinstance(exponent, (int, float)):
+        return power_has_pole(exponent)
+    return is_users_code(node) or (node.kind == "op" and (name in ELEMENTWISE or name in _MATRIX or name in others))
 
 
 def value_has_pole(node: Node) -> bool:
-    name = op_name(node.name)
-    if name == "Pow" and (exponent := _exponent(node)) is not None:
-        return exponent < 0 or exponent != int(exponent)
-    return is_users_code(node) or (
-        node.kind == "op" and (name in ELEMENTWISE or name in _MATRIX or name in _ONLY_VALUE)
-    )
+    return _has_pole(node, _ONLY_VALUE)
 
 
 def slope_has_pole(node: Node) -> bool:
-    name = op_name(node.name)
-    if name == "Pow" and (exponent := _exponent(node)) is not None:
-        return exponent < 0 or exponent != int(exponent)
-    return is_users_code(node) or (
-        node.kind == "op" and (name in ELEMENTWISE or name in _MATRIX or name in _ONLY_SLOPE)
-    )
+    """Not a division by a constant: a zero there would show in the value first."""
+    by_constant = op_name(node.name) == "Div" and all(source is None for source in node.inputs[1:])
+    return not by_constant and _has_pole(node, _ONLY_SLOPE)

@@ -1,22 +1,22 @@
 """Notices an optimizer stepping on a gradient that was left from before a step, its own or another's."""
 
-from collections import Counter
 from collections.abc import Mapping, Set
 from functools import partial
 
+from msgspec.structs import replace
 from torch import Tensor
 
 from ...values.measurements import Leftover
 from ..private import stamp_of
+from .followed import OptimizerParameters
 from .readings import Readings, l2_norms
-from .subject import Holding
 
-_TIMES = 2  # once may be a first step after some trial pass
 # A gradient that looks untouched may have been zeroed through `.data`, so its norm is read. Where that keeps
 # happening it would double our cost, so after the first few times only some steps are checked.
-_ALWAYS_CHECKED, _CHECK_EVERY = 16, 64
+_ALWAYS_CHECKED, _CHECK_EVERY = 16, 16
 
 Stamps = dict[str, tuple[int, int]]
+_Key = tuple[str, str]  # a Leftover's optimizer, and the one whose step it outlived
 
 
 def stamps_of(gradients: Mapping[str, Tensor]) -> Stamps:
@@ -24,23 +24,35 @@ def stamps_of(gradients: Mapping[str, Tensor]) -> Stamps:
 
 
 class LeftoverObserver:
+    """A GAN's leak goes through it so:
+
+    1. The generator's pass writes to both networks' gradients.
+    2. Its optimizer steps. Both have now `outlived` that step.
+    3. The critic's pass finds the critic's untouched and not zero, so that is `carried`.
+    4. The critic's optimizer steps on it. If no other steps on the same pass, it is a leak.
+    """
+
     def __init__(self, readings: Readings) -> None:
-        self.found: dict[tuple[str, str], Leftover] = {}  # by the optimizer and the step that the gradient outlived
+        self.found: dict[_Key, Leftover] = {}
         self._readings = readings
-        self._stamps: Stamps = {}  # as of the last step, or of the last pass if anything is carried
-        self._last_pass: Set[str] = set()  # what it gave a gradient to
-        self._steppers: set[str] = set()  # the optimizers that have stepped on that
-        self._outlived: dict[str, set[str]] = {}  # by optimizer, the gradients that were there at its latest step
-        self._carried: dict[str, set[str]] = {}  # those of them that a later pass found still there
-        self._leaks: list[Leftover] = []  # unless another optimizer steps on the same pass
-        self._first: dict[tuple[str, str], Leftover] = {}
-        self._times: Counter[tuple[str, str]] = Counter()
+        self._stamps: Stamps = {}  # of the gradients as the last step or pass left them
+        self._last_pass: Set[str] = set()  # the parameters that the last pass wrote to
+        self._steppers: set[str] = set()  # the optimizers that have stepped on the last pass
+        self._outlived: dict[str, set[str]] = {}  # both by the optimizer whose step it was
+        self._carried: dict[str, set[str]] = {}
+        self._leaks: list[Leftover] = []  # of step 4
+        self._first: dict[_Key, Leftover] = {}  # once may be a first step after some trial pass
         self._checks = 0
+        self._appeared: int | None = None
+
+    def begin_to_appear(self, step: int) -> None:
+        """After passes that were not looked at closely. It takes a step to tell whether they are leftovers."""
+        self._appeared, self._stamps, self._outlived = step, {}, {}
 
     def backward_begins(self, gradients: Mapping[str, Tensor], stamps: Stamps) -> None:
-        # Several optimizers that share a loss may well step at different rates.
-        for leak in self._leaks if len(self._steppers) == 1 else ():
-            self._note(leak)
+        if len(self._steppers) == 1:  # several optimizers that share a loss may well step at different rates
+            for leak in self._leaks:
+                self._note(leak)
         untouched = {name for name, stamp in stamps.items() if self._stamps.get(name) == stamp}
         new = {optimizer: left for optimizer, names in self._outlived.items() if (left := names & untouched)}
         self._carried = {optimizer: left for optimizer, names in self._carried.items() if (left := names & untouched)}
@@ -61,9 +73,9 @@ class LeftoverObserver:
         self._stamps = stamps_of(gradients) if self._carried else {}
 
     def optimizer_stepped(
-        self, holding: Holding, held_by_any: Set[str], gradients: Mapping[str, Tensor], step: int
+        self, held: OptimizerParameters, held_by_any: Set[str], gradients: Mapping[str, Tensor], step: int
     ) -> None:
-        name, own = holding.optimizer, holding.parameters & gradients.keys()
+        name, own = held.optimizer, held.parameters & gradients.keys()
         repeated = self._carried.get(name, set()) & own
         if repeated:
             self._note(Leftover(name, tuple(sorted(repeated)), step))
@@ -78,7 +90,9 @@ class LeftoverObserver:
 
     def _note(self, leftover: Leftover) -> None:
         key = leftover.optimizer, leftover.after
-        self._times[key] += 1
-        if self._times[key] == _TIMES:
+        if key in self._first:
             self.found[key] = self._first[key]
-        self._first.setdefault(key, leftover)
+        else:
+            self._checks = 0  # look for its second time at once
+        is_sequel = self._appeared is not None and leftover.step == self._appeared + 1
+        self._first.setdefault(key, replace(leftover, step=leftover.step - is_sequel))

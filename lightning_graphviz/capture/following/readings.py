@@ -1,6 +1,7 @@
 """Gathers figures on the device, and brings them all to the host in one read."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -10,31 +11,33 @@ from ..norms import local_values, norm_of
 
 Then = Callable[[list[float]], None]
 
+_MOST_WAITING = 1024  # more than the passes and optimizers of any one step ask
 _WIDE = (torch.float32, torch.float64)  # the norm of a narrower tensor may overflow its own dtype
 _READABLE = frozenset({"cpu", "cuda", "mps", "xpu"})  # a lazy device would have to compile for each read
 
 
 def can_read(tensor: Tensor) -> bool:
-    if tensor.device.type not in _READABLE or (type(tensor.detach()) is not Tensor and not hasattr(tensor, "to_local")):
+    if tensor.device.type not in _READABLE or (
+        type(tensor) is not Tensor and type(tensor.detach()) is not Tensor and not hasattr(tensor, "to_local")
+    ):
         return False
     return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def l2_norms(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """Of this process's part of each, and of those that can be measured."""
-    plain = {name: t for name, t in tensors.items() if type(t) is Tensor and t.dtype in _WIDE and not t.is_sparse}
-    try:
-        norms = dict(zip(plain, private.l2_norms(list(plain.values()))))
-    except RuntimeError:  # another layout
-        norms = {}
-    for name in tensors.keys() - norms.keys() if len(norms) < len(tensors) else ():
-        if type(norm := norm_of(tensors[name], 2)) is Tensor:
-            norms[name] = norm
-    return norms
+    kinds = {(type(tensor), tensor.dtype) for tensor in tensors.values()}
+    if all(kind is Tensor and dtype.is_floating_point for kind, dtype in kinds):
+        widened = None if all(dtype in _WIDE for _, dtype in kinds) else torch.float32
+        with suppress(RuntimeError, TypeError), torch.no_grad():  # one is sparse, or too wide to go with the others
+            return dict(zip(tensors, private.l2_norms(list(tensors.values()), widened)))
+    return {name: norm for name, tensor in tensors.items() if type(norm := norm_of(tensor, 2)) is Tensor}
 
 
 def total_of(tensor: Tensor) -> Tensor:
     """It is finite if the tensor is."""
+    if type(tensor) is Tensor and not tensor.ndim and tensor.dtype in _WIDE:
+        return tensor.detach()
     values = local_values(tensor)
     return values.sum(dtype=values.dtype if values.dtype in _WIDE else torch.float32)
 
@@ -51,6 +54,10 @@ class Readings:
     def __init__(self) -> None:
         self._vectors: list[Tensor] = []
         self._waiting: list[tuple[int, Then]] = []
+
+    @property
+    def are_piling_up(self) -> bool:
+        return len(self._waiting) > _MOST_WAITING
 
     def ask(self, scalars: Sequence[Tensor], then: Then) -> None:
         """`then` gets their numbers at the next read, in the order of asking."""

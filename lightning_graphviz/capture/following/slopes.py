@@ -1,12 +1,15 @@
 """Foresees a NaN gradient: before the backward pass, asks the ops near the loss that have a pole for their slope."""
 
 from collections.abc import Sequence, Set
+from contextlib import suppress
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 
+from ...values.near_loss import Signature
 from ...values.ops import op_name
-from ...values.poles import ELEMENTWISE
+from ...values.poles import ELEMENTWISE, power_has_pole
 from .. import private
 from ..private import GradFn
 from .readings import total_of
@@ -18,10 +21,13 @@ _CHECKED = ELEMENTWISE | {"Atan2", "Hypot"}
 
 def _has_pole(fn: GradFn, name: str) -> bool:
     if name == "Pow" and (exponent := private.plain_exponent(fn)) is not None:
-        return exponent < 0 or exponent != int(exponent)
+        return power_has_pole(exponent)
+    if name == "Div" and all(source is None for source, _ in fn.next_functions[1:]):
+        return False  # a constant zero would show in the loss
     return not private.is_custom(fn)
 
 
+@torch.no_grad()
 def _slope(fn: GradFn) -> Tensor | None:
     """Calling an op frees nothing and runs no hook."""
     metadata = private.output_metadata(fn)
@@ -36,18 +42,19 @@ def _slope(fn: GradFn) -> Tensor | None:
     return sum(totals[1:], totals[0]) if totals else None
 
 
-def slopes_near_loss(near: Sequence[GradFn], names: Sequence[str], muted: Set[str]) -> dict[int, Tensor]:
+@lru_cache(maxsize=64)
+def _checked_positions(signature: Signature) -> list[int]:
+    return [position for position, name in enumerate(signature) if op_name(name) in _CHECKED]
+
+
+def slopes_near_loss(near: Sequence[GradFn], signature: Signature, muted: Set[int]) -> dict[int, Tensor]:
     """By position among `near`, a number that is finite if the op's slope is."""
     slopes: dict[int, Tensor] = {}
-    risky = {name for name in set(names) - muted if op_name(name) in _CHECKED}
-    with torch.no_grad():
-        for position, name in enumerate(names) if risky else ():
-            if name not in risky or len(slopes) == _MOST_OPS:
-                continue
-            try:
-                slope = _slope(near[position]) if _has_pole(near[position], op_name(name)) else None
-            except (RuntimeError, AttributeError, TypeError):  # the backward pass will meet the same, and say so
-                continue
-            if type(slope) is Tensor:
+    for position in _checked_positions(signature):
+        fn = near[position]
+        # An op that can't be called will fail in the backward pass too, and say why.
+        with suppress(RuntimeError, AttributeError, TypeError):
+            is_asked = position not in muted and len(slopes) < _MOST_OPS and _has_pole(fn, op_name(signature[position]))
+            if is_asked and type(slope := _slope(fn)) is Tensor:
                 slopes[position] = slope
     return slopes

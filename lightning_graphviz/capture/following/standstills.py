@@ -3,21 +3,22 @@
 Nearly all move at their first step, and are then never looked at again.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...values.measurements import Standstill
+from ...values.measurements import Standstill, StandstillCause
 from ..events import Optimizer
 from ..norms import local_values, norm_of
+from .followed import FollowedModel
 from .readings import Readings, l2_norms
-from .subject import Subject
 
-ENOUGH_STEPS = 8  # also how many are each looked at; after that, ever fewer
+_ENOUGH_STEPS = 8  # an optimizer that updates only every few steps has done so by then
+_STEPS_ALL_LOOKED_AT = 16  # and after these, only the powers of two
 _FEWEST_STEPS = 2  # at the end of a short run
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 _NARROW = (torch.bfloat16, torch.float16)
@@ -58,6 +59,12 @@ class _Still:
     cleared: bool = True  # no look has found its gradient still there after the step
 
 
+class _Kind(NamedTuple):
+    optimizer: str
+    cause: StandstillCause
+    dtype: str
+
+
 class StandstillObserver:
     def __init__(self, readings: Readings) -> None:
         self._readings = readings
@@ -65,39 +72,45 @@ class StandstillObserver:
         self._met: set[str] = set()
         self._have_moved_some: set[str] = set()  # optimizers
 
-    def backward_ends(self, subject: Subject, touched: Iterable[str], step: int) -> None:
-        for name in subject.held.intersection(touched) - self._met if not self._met.issuperset(touched) else ():
+    def meet(self, followed: FollowedModel, touched: Iterable[str], step: int) -> None:
+        """After a backward pass, and before the step."""
+        for name in followed.held.intersection(touched) - self._met:
             self._met.add(name)
-            if checksum := _checksum(parameter := subject.parameters[name]):
+            if checksum := _checksum(parameter := followed.parameters[name]):
                 self._still[name] = _Still(checksum, step, parameter.dtype)
 
     def gradients_read(self, norms: Mapping[str, float]) -> None:
         for name, still in self._still.items():
             still.fed |= 0 < norms.get(name, 0) < float("inf")
 
-    def optimizer_stepped(self, subject: Subject, optimizer: Optimizer, gradients: Mapping[str, Tensor]) -> None:
-        holding = subject.holdings[id(optimizer)]
-        if holding.parameters.isdisjoint(self._still):
+    def optimizer_stepped(self, followed: FollowedModel, optimizer: Optimizer) -> None:
+        held = followed.by_optimizer[id(optimizer)]
+        if held.parameters.isdisjoint(self._still):
             return
-        rates = {
-            subject.name_of.get(id(p)): group.get("lr") for group in optimizer.param_groups for p in group["params"]
-        }
-        names = [name for name in self._still if name in holding.parameters]
-        self._readings.ask([], partial(self._count_step, {name: rates.get(name) for name in names}))
+        names = [name for name in self._still if name in held.parameters]
+        for group in optimizer.param_groups:
+            members = [name for p in group["params"] if (name := followed.name_of.get(id(p))) in self._still]
+            self._ask_rate(group.get("lr"), partial(self._count_step, members))
         changes = {}
         for name in names:
             still = self._still[name]
-            still.optimizer, still.age = holding.optimizer, still.age + 1
-            is_due = still.age <= 2 * ENOUGH_STEPS or still.age.bit_count() == 1
-            if is_due and (now := _checksum(subject.parameters[name])):
+            still.optimizer, still.age = held.optimizer, still.age + 1
+            is_due = still.age <= _STEPS_ALL_LOOKED_AT or still.age.bit_count() == 1
+            if is_due and (now := _checksum(followed.parameters[name])):
                 changes[name] = now.differs(still.checksum)
-        left = l2_norms({name: gradients[name] for name in changes.keys() & gradients.keys()})
+        left = l2_norms({name: found for name in changes if (found := followed.parameters[name].grad) is not None})
         self._readings.ask([*changes.values(), *left.values()], partial(self._look, list(changes), list(left)))
 
-    def _count_step(self, rates: Mapping[str, object], _numbers: list[float]) -> None:
-        for name, rate in rates.items():
+    def _ask_rate(self, rate: object, then: Callable[[float | None], None]) -> None:
+        """Also a plain rate waits for the read, so that its step is counted after its gradients have come in."""
+        if isinstance(rate, Tensor):
+            self._readings.ask([rate.detach().sum()], lambda numbers: then(numbers[0]))
+        else:
+            self._readings.ask([], lambda _: then(rate if isinstance(rate, (int, float)) else None))
+
+    def _count_step(self, names: list[str], rate: float | None) -> None:
+        for name in names:
             if still := self._still.get(name):
-                rate = float(rate) if isinstance(rate, (int, float)) else None  # a tensor would have to be read
                 rising = rate is not None and still.rate is not None and rate > still.rate
                 if rising:  # a warm-up
                     still.chances = still.unlooked_chances = 0
@@ -114,7 +127,7 @@ class StandstillObserver:
                 still.chances, still.unlooked_chances = still.chances + still.unlooked_chances, 0
                 still.cleared &= not left.get(name)
 
-    def _cause(self, still: _Still, steps: int) -> Literal["cleared", "rounded", "zero rate", "unknown"] | None:
+    def _cause(self, still: _Still, steps: int) -> StandstillCause | None:
         if still.chances < steps:
             return "zero rate" if still.rate == 0 and still.chances_at_rate_zero >= steps else None
         if still.cleared:
@@ -125,14 +138,13 @@ class StandstillObserver:
         return None if still.optimizer in self._have_moved_some else "unknown"
 
     def found(self, *, final: bool) -> tuple[Standstill, ...]:
-        groups: dict[Standstill, list[str]] = {}
+        groups: dict[_Kind, list[str]] = {}
         for name, still in self._still.items():
-            if cause := self._cause(still, _FEWEST_STEPS if final else ENOUGH_STEPS):
+            if cause := self._cause(still, _FEWEST_STEPS if final else _ENOUGH_STEPS):
                 dtype = str(still.dtype).removeprefix("torch.") if cause == "rounded" else ""
-                groups.setdefault(Standstill(still.optimizer, (), 0, cause, dtype), []).append(name)
-        return tuple(
-            Standstill(
-                kind.optimizer, tuple(sorted(names)), min(self._still[n].step for n in names), kind.cause, kind.dtype
-            )
-            for kind, names in groups.items()
-        )
+                groups.setdefault(_Kind(still.optimizer, cause, dtype), []).append(name)
+        return tuple(self._standstill(kind, names) for kind, names in groups.items())
+
+    def _standstill(self, kind: _Kind, names: list[str]) -> Standstill:
+        step = min(self._still[name].step for name in names)
+        return Standstill(kind.optimizer, tuple(sorted(names)), step, kind.cause, kind.dtype)

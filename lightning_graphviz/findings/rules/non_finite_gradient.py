@@ -13,12 +13,12 @@ from ...values.ops import CAST, op_name
 from ...values.poles import slope_has_pole
 from ..flow import Flow, flow_of, received
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
-from ..wording import FEW_OPS, Modules, lead_up, module_of, one_of
+from ..wording import FEW_OPS, OVERFLOW_ADVICE, Modules, lead_up, module_of, one_of
 
 # A scaler halves its scale at each skip. It is stuck if it has skipped many and the scale is too small to overflow
 # any sound gradient, or if it has skipped more than any first scale calls for.
 MANY_SKIPS, MOST_SKIPS = 8, 64
-_SMALL_SCALE = 1 / 8
+_SMALL_SCALE = 1 / 8  # a sound run may settle a little below 1; at the run's end there is no time to wait for this
 _SAMPLED_PARAMETERS = 64  # enough to tell how far a NaN has spread, in one machine word for each node
 
 _POLE_ADVICE = "Keep sqrt, log, pow, acos and divisions away from their poles, also in a branch that is masked."
@@ -51,8 +51,9 @@ def _suspects_by_spread(graph: Graph, measured: Measured) -> list[int]:
     """For a pass that was not probed: the ops with a pole that all the spoilt parameters feed, and no sound one."""
     is_spoilt = {gradient.parameter: gradient.norm == "non-finite" for gradient in measured.gradients}
     leaves = [index for index, node in enumerate(graph.nodes) if node.kind == "parameter" and is_spoilt.get(node.name)]
-    bits = {leaf: 1 << bit for bit, leaf in enumerate(leaves[:: -(-len(leaves) // _SAMPLED_PARAMETERS) or 1])}
-    all_spoilt, gentle = sum(bits.values()), set(measured.gentle)
+    stride = max(1, math.ceil(len(leaves) / _SAMPLED_PARAMETERS))
+    bits = {leaf: 1 << bit for bit, leaf in enumerate(leaves[::stride])}
+    all_spoilt, ruled_out = sum(bits.values()), set(measured.finite_slopes)
     spoilt: list[int] = []  # for each node, those that feed it
     sound: list[bool] = []  # does any other?
     suspects = []
@@ -63,9 +64,9 @@ def _suspects_by_spread(graph: Graph, measured: Measured) -> list[int]:
             any(sound[source] for source in sources) or (node.kind == "parameter" and is_spoilt.get(node.name) is False)
         )
         spread = reduce(or_, (spoilt[source] for source in sources if not sound[source]), 0)
-        if bits and spread == all_spoilt and index not in gentle and slope_has_pole(node):
+        if bits and spread == all_spoilt and index not in ruled_out and slope_has_pole(node):
             suspects.append(index)
-    return [index for index in suspects if index in measured.steep] or suspects
+    return [index for index in suspects if index in measured.non_finite_slopes] or suspects
 
 
 def _makers(graph: Graph, observed: Observed) -> list[int]:
@@ -80,6 +81,14 @@ def _makers(graph: Graph, observed: Observed) -> list[int]:
     return suspects if len(suspects) <= FEW_OPS else []
 
 
+def _blame(graph: Graph, ops: list[int]) -> str:
+    if not ops or graph.measured is None:
+        return ""
+    if graph.measured.flow or set(ops) <= set(graph.measured.non_finite_slopes):
+        return f", first made by {one_of(graph, ops)}"
+    return f", made by {one_of(graph, ops)} unless a hook or an overflow made it: no other op there has a pole"
+
+
 def _is_stuck(observed: Observed) -> bool:
     is_small = observed.scale is not None and observed.scale <= (1 if observed.final else _SMALL_SCALE)
     return observed.skipped_steps >= (MANY_SKIPS if is_small else MOST_SKIPS)
@@ -92,7 +101,7 @@ def _advice(graph: Graph, ops: list[int], observed: Observed) -> str:
     if ops and any(slope_has_pole(graph.nodes[op]) for op in ops):
         return _POLE_ADVICE
     if ops or observed.growth:
-        return "The numbers have grown too large: lower the learning rate, or clip the gradient."
+        return OVERFLOW_ADVICE
     return "No op could be singled out. Look for a hook that changes gradients, or for numbers that grow too large."
 
 
@@ -104,7 +113,7 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     modules = Modules(capture.model).holding(spoilt)
     is_vague = graph.measured is not None and graph.measured.only_overflow and not ops
     what = "is infinite, or too large for its norm to be a number" if is_vague else "has NaN or infinity"
-    text = f"the gradient of {paths.summary(modules)} {what}" + (f", first made by {one_of(graph, ops)}" if ops else "")
+    text = f"the gradient of {paths.summary(modules)} {what}{_blame(graph, ops)}"
     subjects = list(dict.fromkeys([*(path for op in ops for path in module_of(graph, op)), *modules]))
     spots = [Spot(graph.name, op) for op in ops]
     if _is_stuck(observed):

@@ -10,7 +10,7 @@ from ...values.ops import CAST, MATMULS, op_name
 from ...values.poles import is_users_code, value_has_pole
 from ...values.text import listing
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
-from ..wording import FEW_OPS, Modules, lead_up, module_of, one_of
+from ..wording import FEW_OPS, OVERFLOW_ADVICE, Modules, lead_up, module_of, one_of
 
 _GROWING = MATMULS | {
     CAST,
@@ -33,7 +33,6 @@ _LARGE = {"float16": 16.0, "float64": 1e150}
 _LARGE_OTHERWISE = 1e17
 
 _POLE_ADVICE = "Keep its input in range: clamp it, or add a small number."
-_OVERFLOW_ADVICE = "The numbers have grown too large: lower the learning rate, or clip the gradient."
 
 
 class _Origin(NamedTuple):
@@ -84,10 +83,10 @@ def _is_mask(node: Node) -> bool:
     return op_name(node.name) == "MaskedFill" or None in node.inputs
 
 
-def _by_ops(graph: Graph, ops: list[int], advice: str) -> _Origin:
+def _by_ops(graph: Graph, ops: list[int], advice: str, *, sure: bool = True) -> _Origin:
     if len(ops) > FEW_OPS:
         return _Origin(f", made by one of {len(ops):,} ops whose values were not saved", advice, [])
-    return _Origin(f", first made by {one_of(graph, ops)}", advice, ops)
+    return _Origin(f", {'first' if sure else 'most likely'} made by {one_of(graph, ops)}", advice, ops)
 
 
 def _from_data(graph: Graph, bad: BadLoss, stretch: list[int]) -> _Origin | None:
@@ -108,16 +107,20 @@ def _from_data(graph: Graph, bad: BadLoss, stretch: list[int]) -> _Origin | None
 def _from_ops(graph: Graph, bad: BadLoss, stretch: list[int]) -> _Origin:
     is_large = _takes_large(graph, bad, stretch)
     if proved := [index for index in stretch if index in bad.makers]:
-        return _by_ops(graph, proved[:1], _OVERFLOW_ADVICE if _takes_large(graph, bad, proved[:1]) else _POLE_ADVICE)
-    open_ops = [index for index in stretch if index not in bad.cleared]
+        return _by_ops(graph, proved[:1], OVERFLOW_ADVICE if _takes_large(graph, bad, proved[:1]) else _POLE_ADVICE)
+    open_ops = [index for index in stretch if index not in bad.ruled_out]
     poles = [index for index in open_ops if value_has_pole(graph.nodes[index])]
     if is_large and (
         growing := [index for index in open_ops if index in poles or op_name(graph.nodes[index].name) in _GROWING]
     ):
-        return _by_ops(graph, growing, _OVERFLOW_ADVICE)
+        return _by_ops(graph, growing, OVERFLOW_ADVICE)
     if softmaxes := _masked_softmaxes(graph, stretch):
         return _by_ops(
             graph, sorted({*poles, *softmaxes}), "A row that is masked entirely has no softmax: leave one entry."
+        )
+    if poles and any(_takes_unseen_data(graph.nodes[index]) for index in stretch if index not in poles):
+        return _by_ops(
+            graph, poles, f"Or a tensor without a gradient, added in on the way, held it. {_POLE_ADVICE}", sure=False
         )
     if poles:
         return _by_ops(graph, poles, _POLE_ADVICE)
@@ -145,7 +148,9 @@ def _origin(graph: Graph, bad: BadLoss, modules: Modules) -> _Origin:
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     """Only the batch's first: a later loss may have it from that one."""
-    for graph in () if observed.after_nan else capture.graphs:
+    if observed.after_nan:
+        return
+    for graph in capture.graphs:
         if bad := graph.measured and graph.measured.bad_loss:
             origin = _origin(graph, bad, Modules(capture.model))
             loss = "the loss" if graph.name == "loss" else f"the loss {graph.name}"
@@ -153,7 +158,8 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
                 f"At step {capture.step} {loss} is NaN or infinite{origin.text}.{lead_up(observed)} {origin.advice}"
             )
             of_ops = list(dict.fromkeys(path for op in origin.ops for path in module_of(graph, op)))
-            spots = [Spot(graph.name, op) for op in origin.ops or [len(graph.nodes) - 1] * (not origin.modules)]
+            output = [] if origin.modules else [len(graph.nodes) - 1]  # marked where nothing else is
+            spots = [Spot(graph.name, op) for op in origin.ops or output]
             yield Suspicion(origin.modules or of_ops, message, spots)
             return
 

@@ -14,15 +14,13 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     for leftover in observed.leftovers:
         if not (subjects := modules.holding(modules.trainable(leftover.parameters))):
             continue
-        start = f"From step {leftover.step} on, {leftover.optimizer} steps on a gradient of {paths.summary(subjects)}"
+        start = f"{leftover.optimizer} steps on a gradient of {paths.summary(subjects)}"
         if leftover.after:
-            message = (
-                f"{start} that is partly left from the loss that {leftover.after} stepped on, so that loss trains it "
-                "too. Call its zero_grad() just before its own backward pass."
-            )
+            fault = f"is partly left from the loss that {leftover.after} stepped on, so that loss trains it too"
+            advice = "Call its zero_grad() just before its own backward pass."
         else:
-            message = f"{start} that it has stepped on before, so all past gradients add up. "
-            message += "Call zero_grad() after each step."
+            fault, advice = "it has stepped on before, so past gradients add up", "Call zero_grad() after each step."
+        message = f"{start} that {fault}. It first did at step {leftover.step}. {advice}"
         yield Suspicion(subjects, message, step=leftover.step)
 
 

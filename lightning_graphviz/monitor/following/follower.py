@@ -11,32 +11,33 @@ from ...capture.following.glance import Glance, Pass
 from ...values.graph import Capture
 from ...values.history import History
 from ...values.measurements import Growth, Leftover, Observed, Silence, Standstill
-from ...values.near_loss import Signature
+from ...values.near_loss import Signature, which_loss
+from ..aftermath import Aftermath
 from ..overflows import Overflows
 from ..triggers import Reason
+from .activity import GradientActivity
 from .history import HistoryKeeper
 from .known_graphs import KnownGraphs
-from .lookout import Lookout
-from .presence import Presence
+from .late_starts import LateStarts
 
-_MOST_ALARMS = 3  # for one kind of op, or for the loss. If so many have come to nothing, the model masks its poles
-_THE_LOSS = ""
+_MOST_ALARMS = 3  # for one op, or for the loss. An op that keeps raising them has a pole that the model masks
+_MOST_OP_ALARMS = 24  # in all, as each costs a capture
 
 
 class Follower:
-    def __init__(self, training: Callable[[], Training], overflows: Overflows) -> None:
-        self._after_nan = False  # one has been explained, and all that follows may be its doing
-        self._overflows = overflows
+    def __init__(self, training: Callable[[], Training], overflows: Overflows, aftermath: Aftermath) -> None:
+        self._overflows, self._aftermath = overflows, aftermath
         self._glance = Glance(training, self._norms_read)
-        self._lookout, self._known = Lookout(), KnownGraphs()
-        self._reached, self._nonzero = Presence(), Presence()
+        self._late_starts, self._known = LateStarts(), KnownGraphs()
+        self._reached, self._nonzero = GradientActivity(), GradientActivity()
         self._history: HistoryKeeper | None = None
-        self._alarms: Counter[str] = Counter()
+        self._op_alarms: Counter[tuple[Signature, int]] = Counter()
+        self._loss_alarms = 0
         self._step = 0
         self._running: Pass | None = None
         self._passes: list[Pass] = []  # of this batch
         self._had_several_passes = False
-        self._read: list[Pass] = []  # the passes whose norms came in during this batch
+        self._passes_read: list[Pass] = []  # the passes whose norms came in during this batch
         self._missed_nan: Pass | None = None
         self._leftovers: tuple[Leftover, ...] = ()
         self._standstills: tuple[Standstill, ...] = ()
@@ -44,7 +45,7 @@ class Follower:
 
     @property
     def awaits_a_loss(self) -> bool:
-        return bool(self._lookout.awaited) and not self._after_nan
+        return bool(self._late_starts.awaited) and not self._aftermath.lasts
 
     def batch_begins(self, batch: Batch) -> None:
         self._step, self._passes = batch.step, []
@@ -53,34 +54,35 @@ class Follower:
     def backward_begins(self, backward: Backward) -> Reason | None:
         """Why this very pass should be captured, if so."""
         self._running = None
-        if self._passes and self._glance.subject.reruns:
+        if self._passes and self._glance.followed.reruns:
             return None  # its line search may well try a point that has a NaN
-        self._running = this = self._glance.backward_begins(backward, self._step)
-        if this is None or self._after_nan or self._missed_nan:
+        self._running = seen = self._glance.backward_begins(backward, self._step)
+        if seen is None or self._aftermath.lasts or self._missed_nan:
             return None
-        if self._is_alarming(this):
+        if self._is_alarming(seen):
             return Reason.ALARM
-        is_new = self._lookout.is_new_loss(this.signature)
+        is_new = self._late_starts.is_new_loss(seen.signature)
         return (
             Reason.NEW_LOSS
-            if is_new or (self.awaits_a_loss and self._glance.reaches(backward, self._lookout.awaited))
+            if is_new or (self.awaits_a_loss and self._glance.reaches(backward, self._late_starts.awaited))
             else None
         )
 
-    def _is_alarming(self, this: Pass) -> bool:
-        causes = {this.signature[position] for position, finite in this.slopes.items() if not finite}
-        if not this.loss_is_finite:
-            causes = {_THE_LOSS}
-        self._alarms.update(causes)
-        self._glance.muted_ops.update(cause for cause in causes if self._alarms[cause] >= _MOST_ALARMS)
-        return any(self._alarms[cause] <= _MOST_ALARMS for cause in causes)
+    def _is_alarming(self, seen: Pass) -> bool:
+        if not seen.loss_is_finite:
+            self._loss_alarms += 1
+            return self._loss_alarms <= _MOST_ALARMS
+        ops = [(which_loss(seen.signature), position) for position, finite in seen.slopes.items() if not finite]
+        self._op_alarms.update(ops)
+        self._glance.muted_ops.update(op for op in ops if self._op_alarms[op] >= _MOST_ALARMS)
+        return bool(ops) and self._op_alarms.total() <= _MOST_OP_ALARMS
 
     def backward_ends(self, *, recorded: bool) -> None:
-        if this := self._running:
-            self._running, this.recorded = None, recorded
-            self._glance.backward_ends(this)
-            if this.touched:
-                self._passes.append(this)
+        if seen := self._running:
+            self._running, seen.recorded = None, recorded
+            self._glance.backward_ends(seen)
+            if seen.touched:
+                self._passes.append(seen)
                 self._had_several_passes |= len(self._passes) > 1
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
@@ -89,54 +91,52 @@ class Follower:
     def read_now(self) -> None:
         self._glance.read()
 
-    def _norms_read(self, this: Pass) -> None:
-        if not this.norms:
+    def _norms_read(self, seen: Pass) -> None:
+        if not seen.norms:
             return
-        is_finite = math.isfinite(sum(this.norms.values()))
-        if this.scale is not None:
-            self._overflows.note(this.step, overflowed=not is_finite)
-        is_fault = not this.loss_is_finite or (not is_finite and this.scale is None)
-        if is_fault and not (this.recorded or self._after_nan or self._missed_nan):
-            self._missed_nan = this
-        self._read.append(this)
-        if is_finite or this.scale is None:
-            self._history = self._history or HistoryKeeper(self._glance.subject.parameters)
-            self._history.add(this.step, this.norms)
+        is_finite = math.isfinite(sum(seen.norms.values()))
+        if seen.scale is not None:
+            self._overflows.note(seen.step, overflowed=not is_finite)
+        self._aftermath.note_pass(is_finite=is_finite and seen.loss_is_finite)
+        is_fault = not seen.loss_is_finite or (not is_finite and seen.scale is None)
+        if is_fault and not (seen.recorded or self._aftermath.lasts or self._missed_nan):
+            self._missed_nan = seen
+        self._passes_read.append(seen)
+        if is_finite or seen.scale is None:
+            self._history = self._history or HistoryKeeper(self._glance.followed.parameters)
+            self._history.add(seen.step, seen.norms)
 
     def take_missed_nan(self) -> Capture | None:
         """The capture of an earlier pass, if its gradient has just turned out not to be finite."""
         missed, self._missed_nan = self._missed_nan, None
         return self._known.capture_of(missed, alone=not self._had_several_passes) if missed else None
 
-    def nan_was_explained(self) -> None:
-        self._after_nan = True
-
     def complete(self, capture: Capture) -> Capture:
         """One that began in mid-batch."""
-        missed: list[Signature] = [this.signature for this in self._passes if not this.recorded]
+        missed: list[Signature] = [seen.signature for seen in self._passes if not seen.recorded]
         return self._known.complete(capture, missed)
 
     def captured(self, capture: Capture) -> None:
         self._known.add(capture)
-        self._lookout.captured(capture)
+        self._late_starts.captured(capture)
         self._glance.model_may_have_changed()
 
     def batch_ends(self) -> bool:
         """Has the set of trained parameters changed for good?"""
         passes, self._passes = self._passes, []
-        changed = self._note_reached(_union([this.touched for this in passes])) if passes else False
-        read, self._read = self._read, []
+        changed = self._note_reached(_union([seen.touched for seen in passes])) if passes else False
+        read, self._passes_read = self._passes_read, []
         if read:
             self._has_revisions |= bool(self._nonzero.update(_union(list(map(_nonzero, read))), read[0].step))
             changed |= any(map(self._reached.is_current, self._nonzero.take_stops()))
         self._note_run_faults(final=False)
-        return changed and not self._after_nan
+        return changed and not self._aftermath.lasts
 
     def _note_reached(self, touched: frozenset[str]) -> bool:
         new, stops = self._reached.update(touched, self._step), self._reached.take_stops()
         self._has_revisions |= bool(new)
-        self._lookout.forget(stops)
-        return self._lookout.batch_ends(touched, new) or bool(stops)
+        self._late_starts.forget(stops)
+        return self._late_starts.batch_ends(touched, new) or bool(stops)
 
     def run_ends(self) -> None:
         self.read_now()
@@ -176,5 +176,5 @@ def _union(sets: list[frozenset[str]]) -> frozenset[str]:
     return sets[0].union(*sets[1:]) if len(sets) > 1 else sets[0]
 
 
-def _nonzero(this: Pass) -> frozenset[str]:
-    return this.touched if all(this.norms.values()) else frozenset(name for name, norm in this.norms.items() if norm)
+def _nonzero(seen: Pass) -> frozenset[str]:
+    return seen.touched if all(seen.norms.values()) else frozenset(name for name, norm in seen.norms.items() if norm)

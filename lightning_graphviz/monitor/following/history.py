@@ -15,6 +15,7 @@ MOST_MODULES = 200  # in a larger model, modules are taken together at the depth
 MOST_SPANS = 200  # past this, neighbours are merged in pairs
 
 _RECENT_STEPS = 20
+_FEWEST_STEPS = 3  # two early ones to go by, and the last
 _TELLING_GROWTH = 100  # healthy gradients vary by ten times from batch to batch
 _NO_GRADIENT = -1.0
 
@@ -24,6 +25,10 @@ class _Span:
     first: int
     last: int
     squares: list[float]  # for each module, the largest squared norm; infinite if it was not finite
+
+    def square(self, row: int) -> float:
+        """Rows may have been added since."""
+        return self.squares[row] if row < len(self.squares) else _NO_GRADIENT
 
     def take_in(self, last: int, squares: list[float]) -> None:
         self.last = last
@@ -48,7 +53,7 @@ class HistoryKeeper:
         names = list(parameters)
         self._depth = _deepest_that_fits(names)
         self._modules: dict[str, int] = {}
-        self._row_of: dict[str, int] = {}
+        self._row_of: dict[str, int | None] = {}  # None if there was no room
         for name in names:
             self._add_parameter(name)
         self._spans: list[_Span] = []
@@ -56,20 +61,20 @@ class HistoryKeeper:
         self._recent: deque[_Span] = deque(maxlen=_RECENT_STEPS + 1)
 
     def _add_parameter(self, name: str) -> None:
-        """One that there is no room for goes to a row that is never shown."""
         module = _module_at(name, self._depth)
         if module not in self._modules and len(self._modules) < MOST_MODULES:
             self._modules[module] = len(self._modules)
-        self._row_of[name] = self._modules.get(module, -1)
+        self._row_of[name] = self._modules.get(module)
 
     def add(self, step: int, norms: Mapping[str, float]) -> None:
-        for name in norms.keys() - self._row_of.keys():
-            self._add_parameter(name)
-        squares, row_of = [_NO_GRADIENT] * (len(self._modules) + 1), self._row_of
+        if not norms.keys() <= self._row_of.keys():
+            for name in norms:
+                self._add_parameter(name)
+        squares = [_NO_GRADIENT] * len(self._modules)
         for name, norm in norms.items():
-            row = row_of[name]
-            squares[row] = norm * norm + (squares[row] if squares[row] > 0 else 0) if norm == norm else math.inf
-        squares.pop()
+            if (row := self._row_of[name]) is not None:
+                square = math.inf if math.isnan(norm) else norm * norm
+                squares[row] = square if squares[row] < 0 else square + squares[row]
         for spans, width in ((self._recent, 1), (self._spans, self._width)):
             if spans and step - spans[-1].first < width:
                 spans[-1].take_in(step, squares)
@@ -81,12 +86,9 @@ class HistoryKeeper:
             self._spans, self._width = self._spans[::2], 2 * self._width
 
     def history(self) -> History:
-        rows = [row for row in self._modules.values() if any(span.squares[row:][:1] >= [0] for span in self._spans)]
+        rows = [row for row in self._modules.values() if any(span.square(row) >= 0 for span in self._spans)]
         names = list(self._modules)
-        spans = (
-            Span(span.first, span.last, tuple(_size(span.squares[r]) if r < len(span.squares) else None for r in rows))
-            for span in self._spans
-        )
+        spans = (Span(span.first, span.last, tuple(_size(span.square(row)) for row in rows)) for span in self._spans)
         return History(tuple(names[row] for row in rows), tuple(spans))
 
     def growth(self) -> Growth | None:
@@ -99,14 +101,12 @@ class HistoryKeeper:
         return max(growths, key=lambda growth: growth.factor, default=None)
 
     def _growth_of(self, module: str, rows: list[int]) -> Growth | None:
-        totals = (
-            (span.first, sum(max(0, span.squares[r]) for r in rows if r < len(span.squares))) for span in self._recent
-        )
+        totals = ((span.first, sum(max(0, span.square(row)) for row in rows)) for span in self._recent)
         sizes = {step: math.sqrt(total) for step, total in totals if 0 < total < math.inf}
-        if len(sizes) < 3:
+        if len(sizes) < _FEWEST_STEPS:
             return None
         (first, *_, last), values = sizes, list(sizes.values())
-        # Against the largest of the early ones, so that one small gradient at the start is no growth.
+        # Against the largest of the first quarter, so that one small gradient at the start is no growth.
         if values[-1] < _TELLING_GROWTH * max(values[: max(2, len(values) // 4)]):
             return None
         return Growth(module, float(f"{values[-1] / values[0]:.2g}"), last - first)

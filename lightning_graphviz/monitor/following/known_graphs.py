@@ -37,7 +37,7 @@ def _with_modules_of(graph: Graph, known: Graph) -> Graph:
     """The ops that the two begin and end with get their modules. Those between get the call around that stretch."""
     head = _count_alike(graph.nodes, known.nodes)
     tail = _count_alike(graph.nodes[head:][::-1], known.nodes[head:][::-1])
-    if 2 * (head + tail) < len(graph.nodes):
+    if 2 * (head + tail) < len(graph.nodes):  # with less than half in common, it is another graph
         return graph
     before, after = known.nodes[:head], known.nodes[len(known.nodes) - tail :]
     around = _common_call(known, before[-1].call, after[0].call) if before and after else 0
@@ -98,13 +98,17 @@ class KnownGraphs:
         measured = Measured(
             gradients=tuple(Gradient(name, size) for name, size in sizes.items()),
             bad_loss=None if missed.loss_is_finite else BadLoss(),
-            steep=tuple(near[position] for position, finite in missed.slopes.items() if is_alike and not finite),
-            gentle=tuple(near[position] for position, finite in missed.slopes.items() if is_alike and finite),
+            non_finite_slopes=tuple(
+                near[position] for position, finite in missed.slopes.items() if is_alike and not finite
+            ),
+            finite_slopes=tuple(near[position] for position, finite in missed.slopes.items() if is_alike and finite),
             other_graph=not is_alike,
             only_overflow=not any(map(math.isnan, missed.norms.values())),
         )
         parameters = tuple(replace(p, gradient=sizes.get(p.name)) for p in graph.model.parameters)
         model = replace(graph.model, parameters=parameters)
-        limits = [_borrowed(graph.name, known.step)] + ["The batch's other losses are left out."] * (not alone)
+        limits = [_borrowed(graph.name, known.step)]
+        if not alone:
+            limits.append("The batch's other losses are left out.")
         graphs = (replace(graph, model=model, measured=measured),)
         return Capture(graphs, model, limits=tuple(limits), step=missed.step, observed=Observed())

@@ -7,12 +7,13 @@ from ...values.graph import Capture
 from ...values.near_loss import Signature, signature_of, which_loss
 
 MOST_NEW_LOSSES = 6  # a loss whose last ops vary at random must not be captured without end
+# Each batch of a watch costs a third of a step. A GAN's generator or a lazy penalty comes round within these.
 _FIRST_WATCH = 16  # batches, for parameters that the first capture does not reach
 _LATER_WATCH = 32  # batches, for those that have had a gradient out of our sight
 _SETTLED = 8  # batches in a row, after as many without, that tell a new block from an expert
 
 
-class Lookout:
+class LateStarts:
     def __init__(self) -> None:
         self.awaited: set[str] = set()  # parameters whose loss is to be captured on sight
         self._losses: set[Signature] = set()

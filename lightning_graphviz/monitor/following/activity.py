@@ -8,7 +8,7 @@ _SHORTEST_SILENCE = 8  # batches
 _PATIENCE = 4  # times its longest pause so far: an expert or a task may well come round again
 
 
-class Presence:
+class GradientActivity:
     """A batch like the one before costs one comparison of sets."""
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class Presence:
         """Take a batch's parameters, and give those that are there for the first time, or again after a stop."""
         self._batch += 1
         new: set[str] = set()
-        if present == self._present:
+        if present is self._present or present == self._present:
             return new
         for name in self._present - present:
             self._batches[name] += self._batch - self._since[name]

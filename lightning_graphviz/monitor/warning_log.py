@@ -6,7 +6,7 @@ from ..values.text import printable
 from . import console
 
 
-class Told:
+class WarningLog:
     def __init__(self, *, speaks: bool) -> None:
         self._speaks = speaks
         self._subjects: dict[str, set[str]] = {}  # by code; the empty path stands for a finding without any
