@@ -37,6 +37,7 @@ class Measured(Value, frozen=True):
     finite_slopes: tuple[Count, ...] = ()
     other_graph: bool = False  # the gradients are of a pass whose graph was not quite this one
     only_overflow: bool = False  # no norm was NaN, so the gradients may have been finite and past 1e19
+    discarded: tuple[str, ...] = ()  # parameters whose gradient from this loss is cleared before their optimizer steps
 
     def fits(self, nodes: int) -> bool:
         """Could they be of a graph with so many nodes?"""
