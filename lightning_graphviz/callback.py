@@ -8,7 +8,7 @@ import pytorch_lightning as pl
 from torch import Tensor, nn
 
 from .capture.private import never_compiled, outside_compiler
-from .integrations.fabric import FabricRun, count_optimizers, fabric_of
+from .integrations.fabric import FabricRuns
 from .integrations.lightning import LightningRun
 from .monitor.monitor import Monitor
 from .monitor.options import MonitorOptions
@@ -101,22 +101,20 @@ class GraphCallback(_Callback):
             timeout=timeout,
         )
         self._runs: dict[int, LightningRun] = {}  # by Trainer, as one callback may serve several at once
-        self._fabric_run: FabricRun | None = None
-        self._steps_without_setup = 0
+        self._fabric_runs: FabricRuns | None = None
         self._monitor: Monitor | None = None  # of the run that began last, while it lasts
         self._capture: Capture | None = None  # of the run that ended last
 
     def __getstate__(self) -> dict[str, Any]:
         """Without any run, and without the module's `log`, which Lightning sets on us for each."""
         state = {key: value for key, value in vars(self).items() if not key.startswith("log")}
-        return state | {"_runs": {}, "_fabric_run": None, "_monitor": None, "_capture": None}
+        return state | {"_runs": {}, "_fabric_runs": None, "_monitor": None, "_capture": None}
 
     @property
     def capture(self) -> Capture | None:
         """The latest, or None. Under Fabric, whose loop has no end, this also waits for the files."""
-        if self._fabric_run and self._monitor is self._fabric_run.monitor:
-            self._monitor.flush()
-        return (self._monitor and self._monitor.capture) or self._capture
+        of_fabric = self._fabric_runs.capture if self._fabric_runs else None
+        return (self._monitor and self._monitor.capture) or self._capture or of_fabric
 
     @property
     @never_compiled
@@ -139,6 +137,7 @@ class GraphCallback(_Callback):
             self._monitor = run.monitor
             self._tell(trainer, LightningRun.begin)
 
+    @outside_compiler
     def on_train_batch_start(
         self, trainer: Any = None, pl_module: Any = None, batch: Any = None, *_: Any, **__: Any
     ) -> None:
@@ -153,12 +152,15 @@ class GraphCallback(_Callback):
     def on_after_backward(self, trainer: Any = None, *_: Any, **__: Any) -> None:
         self._tell(trainer, LightningRun.backward_ends)
 
+    @outside_compiler
     def on_train_batch_end(self, trainer: Any = None, *_: Any, **__: Any) -> None:
         self._tell(trainer, LightningRun.batch_ends)
 
+    @outside_compiler
     def on_validation_start(self, trainer: Any = None, *_: Any, **__: Any) -> None:
         self._tell(trainer, LightningRun.batch_abandoned)  # a batch that the module skipped never ends
 
+    @outside_compiler
     def on_train_epoch_end(self, trainer: Any = None, *_: Any, **__: Any) -> None:
         self._tell(trainer, LightningRun.batch_abandoned)
 
@@ -176,33 +178,23 @@ class GraphCallback(_Callback):
             finally:
                 self._capture = run.monitor.capture
                 self._monitor = None if self._monitor is run.monitor else self._monitor
-        elif self._fabric_run and error is None:
-            self._fabric_run.end()
+        elif self._fabric_runs and error is None:
+            self._fabric_runs.end()
 
     # Fabric
 
+    @outside_compiler
     def on_after_setup(self, fabric: "Fabric", module: nn.Module) -> None:
-        run = self._fabric_run
-        if run is None or run.monitor.has_ended or run.strategy is not fabric.strategy:
-            run = self._begin_with_fabric(fabric)
-        run.add(module)
+        self._fabric().model_set_up(fabric, module)
 
     @outside_compiler
     def on_after_optimizer_step(self, strategy: object, optimizer: object) -> None:
-        if self._fabric_run and self._fabric_run.strategy is strategy:
-            self._fabric_run.optimizer_stepped()
-            return
-        # Only `setup_module` was called. A batch is over once each optimizer has had its turn.
-        self._steps_without_setup += 1
-        if (fabric := fabric_of(strategy)) and self._steps_without_setup >= count_optimizers(strategy):
-            self._begin_with_fabric(fabric, self._steps_without_setup)
+        self._fabric().optimizer_stepped(strategy, optimizer)
 
-    def _begin_with_fabric(self, fabric: "Fabric", first_step: int = 0) -> FabricRun:
-        if self._fabric_run:
-            self._fabric_run.end()
-        run = self._fabric_run = FabricRun(fabric, self._options, first_step)
-        self._monitor, self._steps_without_setup = run.monitor, 0
-        return run
+    def _fabric(self) -> FabricRuns:
+        self._capture = None  # an earlier Trainer's is no longer the latest
+        self._fabric_runs = self._fabric_runs or FabricRuns(self._options)
+        return self._fabric_runs
 
     # The Transformers Trainer's first hooks
 

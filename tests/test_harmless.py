@@ -205,7 +205,7 @@ def test_nothing_is_left_behind(ending, manual):
         "capture.walk.Walk.add_ops",
         "capture.batch_recorder.assemble",
         "monitor.inquiry.judge",
-        "integrations.lightning.graphs_folder",
+        "integrations.lightning.home_folder",
         "monitor.publisher.complete_dot",
         pytest.param("picture.fold", marks=pytest.mark.pictures),
         "outputs.tensorboard.writer.to_graphdef",

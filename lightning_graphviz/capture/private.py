@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import wraps
+from types import CodeType, FrameType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -258,3 +259,28 @@ def l2_norms(tensors: list[Tensor], dtype: torch.dtype | None) -> Sequence[Tenso
         return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
     norms: Sequence[Tensor] = several(tensors, 2, dtype=dtype)
     return norms
+
+
+# torch wraps every optimizer's `step` in this.
+STEP_CODE: CodeType = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+def fetch_code() -> CodeType | None:
+    """That of the call in which a DataLoader hands out a batch. Without it, batches go by backward passes alone."""
+    iterator = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
+    return getattr(getattr(iterator, "__next__", None), "__code__", None)
+
+
+def first_argument(frame: FrameType, *, after_self: bool = False) -> Any:
+    """Of a call that is just starting. It goes by position, as the names of torch's locals may change."""
+    return frame.f_locals[frame.f_code.co_varnames[after_self]]
+
+
+def may_multiply_by_scale(fn: GradFn, scaler: object) -> bool:
+    """Is a product's other side a gradient scaler's own tensor? True where that can't be seen."""
+    try:
+        other = fn._saved_other if saves_without_hooks(fn) else next(iter(peek_saved(fn, "_raw_saved_other")), PACKED)
+    except (RuntimeError, AttributeError):  # changed in place since, or a product with a number
+        return False
+    scale = storage_of(getattr(scaler, "_scale", None))
+    return other is PACKED or scale is None or storage_of(other) == scale

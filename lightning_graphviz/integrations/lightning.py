@@ -9,7 +9,6 @@ from ..monitor.monitor import Monitor
 from ..monitor.options import MonitorOptions
 from ..monitor.reporter import Destination
 from ..storage.files import Place
-from ..storage.runs import GRAPHS
 from .backward_calls import BackwardCalls
 from .lightning_loggers import log_folder, sinks_for
 from .strategies import ddp_needs_all, why_hidden
@@ -17,11 +16,11 @@ from .strategies import ddp_needs_all, why_hidden
 _ADVICE = "Return the loss from training_step, or call self.manual_backward(loss); autograd.grad is no backward pass."
 
 
-def graphs_folder(trainer: pl.Trainer) -> Place:
+def home_folder(trainer: pl.Trainer) -> Place:
     """Not by `trainer.log_dir`, which is a collective operation."""
     if checkpoints := getattr(trainer.checkpoint_callback, "dirpath", None):
-        return Place(str(checkpoints)) / GRAPHS
-    return (log_folder(trainer.loggers, trainer.global_rank) or Place(trainer.default_root_dir)) / GRAPHS
+        return Place(str(checkpoints))
+    return log_folder(trainer.loggers, trainer.global_rank) or Place(trainer.default_root_dir)
 
 
 class LightningRun:
@@ -56,15 +55,17 @@ class LightningRun:
 
     def begin(self) -> None:
         trainer, dirpath = self._trainer, self._options.dirpath
-        folder = Place(dirpath) if dirpath else graphs_folder(trainer)
         writes = bool(dirpath) or not getattr(trainer, "fast_dev_run", False)
-        sinks = sinks_for(trainer.loggers) if writes and trainer.global_rank == 0 else []
-        self.monitor.run_begins(Destination(folder, sinks, writes), trainer.global_step)
+        loggers = trainer.loggers if writes else []
+        destination = Destination.choose(
+            dirpath, lambda: home_folder(trainer), lambda: sinks_for(loggers), trainer.global_rank
+        )
+        self.monitor.run_begins(destination._replace(writes=writes), trainer.global_step)
         self._steps = OptimizerSteps(self._optimizer_stepped)
 
     def batch_begins(self, data: object) -> None:
         self.monitor.batch_begins(Batch(self._trainer.global_step, self._trainer.current_epoch, lambda: data))
-        self._attend()
+        self._watch_raw_passes()
 
     def backward_begins(self, loss: Tensor) -> None:
         division = [Scaling("Div", self._trainer.accumulate_grad_batches)] if self._is_automatic else []
@@ -72,11 +73,11 @@ class LightningRun:
             backward = Backward([loss], [Scaling("Mul"), *division], scaler)
         else:
             backward = self._raw.describe([loss], division, announced=True)
-        self._raw.announced = True
+        self._raw.announced_pass_begins()
         self.monitor.backward_begins(backward)
 
     def backward_ends(self) -> None:
-        self._raw.announced = False
+        self._raw.announced_pass_ends()
         self.monitor.backward_ends()
 
     def _optimizer_stepped(self, optimizer: Optimizer) -> None:
@@ -86,16 +87,16 @@ class LightningRun:
 
     def batch_ends(self) -> None:
         self.monitor.batch_ends()
-        self._attend()
+        self._watch_raw_passes()
 
     def batch_abandoned(self) -> None:
         self.monitor.batch_abandoned()
-        self._attend()
+        self._watch_raw_passes()
 
-    def _attend(self) -> None:
-        self._raw.announced = False
+    def _watch_raw_passes(self) -> None:
+        self._raw.announced_pass_ends()
         if not self._is_automatic and (self.monitor.is_attentive or self._raw.has_seen_any):
-            self._raw.attend()
+            self._raw.keep_watching()
         else:
             self._raw.stop()
 

@@ -2,20 +2,21 @@
 
 import gc
 import sys
-import weakref
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Set
 from typing import TypeVar
+from weakref import WeakKeyDictionary, WeakSet
 
 from torch import nn
 from torch.optim import Optimizer
 
 from ..capture.interception.frames import stack_of
 from ..capture.observers.optimizers import parameters_of
+from ..capture.private import STEP_CODE
 
 Kind = TypeVar("Kind")
 
 _WRAPPERS = frozenset({"LightningOptimizer", "_FabricOptimizer", "AcceleratedOptimizer"})
-STEP_CODE = Optimizer.profile_hook_step(print).__code__  # torch wraps every optimizer's `step` in this
 
 
 def live_instances(base: type[Kind]) -> list[Kind]:
@@ -38,10 +39,14 @@ def _is_inner_step() -> bool:
     return sum(frame.f_code is STEP_CODE for frame in stack_of(sys._getframe())) > 1
 
 
-def _positions(optimizer: Optimizer, model: nn.Module) -> set[int]:
-    """Of the model's parameters that it holds."""
-    held = set(map(id, parameters_of(optimizer)))
-    return {position for position, parameter in enumerate(model.parameters()) if id(parameter) in held}
+def _positions_in(model: nn.Module) -> dict[int, int]:
+    """By each parameter's id."""
+    return {id(parameter): position for position, parameter in enumerate(model.parameters())}
+
+
+def _held(optimizer: Optimizer, positions: Mapping[int, int]) -> set[int]:
+    """The positions of the model's parameters that it holds."""
+    return {positions[key] for key in map(id, parameters_of(optimizer)) if key in positions}
 
 
 class Optimizers:
@@ -50,39 +55,68 @@ class Optimizers:
     They are held weakly: one that the user drops must take its state with it.
     """
 
-    def __init__(self, named: Iterable[Optimizer] | None = None) -> None:
-        self._known = [weakref.ref(unwrapped(optimizer)) for optimizer in named or ()]
-        self._were_named = self._searched = named is not None
-        self._others: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+    def __init__(
+        self, named: Iterable[Optimizer] | None = None, set_up: Callable[[], Iterable[Optimizer]] = tuple
+    ) -> None:
+        """`set_up` gives those that a trainer was handed. They count even if they hold nothing of the model."""
+        self._order = WeakKeyDictionary((unwrapped(optimizer), 0) for optimizer in named or ())  # ties keep their turn
+        self._were_named, self._set_up = named is not None, set_up
+        self.has_had_any = bool(self._order)
+        self._parameters: Set[int] | None = None  # the model's, at the search
+        self._others: WeakSet[Optimizer] = WeakSet()  # whose steps are not the model's
+        self._unrelated: WeakSet[Optimizer] = WeakSet()  # that hold nothing of the model, and are no neighbours yet
+        self._neighbours: WeakKeyDictionary[Optimizer, None] = WeakKeyDictionary()
 
     def alive(self) -> list[Optimizer]:
-        return [optimizer for reference in self._known if (optimizer := reference()) is not None]
+        return sorted(self._order, key=self._order.__getitem__)
+
+    def neighbours(self) -> list[Optimizer]:
+        """Those of other networks that the model's loss runs through, as a generator's does through its critic."""
+        return list(self._neighbours)
+
+    def is_neighbour(self, optimizer: Optimizer) -> bool:
+        return optimizer in self._neighbours
 
     def search(self, get_model: Callable[[], nn.Module]) -> None:
         """Once. Where two hold the same parameter one may be a leftover, so both wait until they step."""
-        if self._searched:
+        if self._parameters is not None:
             return
-        self._searched, model = True, get_model()
+        positions = _positions_in(get_model())
+        self._parameters = positions.keys()
         candidates = {unwrapped(found) for found in live_instances(Optimizer) if hasattr(found, "param_groups")}
-        held = {optimizer: _positions(optimizer, model) for optimizer in candidates}
+        held = {optimizer: _held(optimizer, positions) for optimizer in candidates if optimizer not in self._order}
+        holders = Counter(position for own in held.values() for position in own)
+        set_up = set(self._set_up())
         for optimizer, own in held.items():
-            if own and all(own.isdisjoint(other) for rival, other in held.items() if rival is not optimizer):
-                self._add(optimizer, model)
+            if not own and optimizer in set_up:
+                self._add(optimizer, len(positions))
+            elif not own:
+                self._unrelated.add(optimizer)
+            elif not self._were_named and all(holders[position] == 1 for position in own):
+                self._add(optimizer, min(own))
+
+    def find_neighbours(self, reached: Set[int]) -> None:
+        """By the ids of the parameters that one pass reaches."""
+        if self._order and not reached.isdisjoint(self._parameters or ()):
+            for optimizer in list(self._unrelated):
+                if not reached.isdisjoint(map(id, parameters_of(optimizer))):
+                    self._unrelated.remove(optimizer)
+                    self._neighbours[optimizer] = None
 
     def identify(self, stepping: Optimizer, get_model: Callable[[], nn.Module]) -> Optimizer | None:
         """The model's optimizer that a step belongs to, if any. A wrapper shares its groups with what it wraps."""
-        known = next((one for one in self.alive() if one.param_groups is stepping.param_groups), None)
+        if stepping in self._order:
+            return stepping
+        known = next((one for one in self._order if one.param_groups is stepping.param_groups), None)
         if known or stepping in self._others:
             return known
-        model = get_model()
-        if _is_inner_step() or not _positions(stepping, model):
+        if _is_inner_step() or not (own := _held(stepping, _positions_in(get_model()))):
             self._others.add(stepping)
             return None
-        self._add(stepping, model)
+        self._add(stepping, min(own))
         return stepping
 
-    def _add(self, optimizer: Optimizer, model: nn.Module) -> None:
-        optimizers = [*self.alive(), optimizer]
-        if not self._were_named:
-            optimizers.sort(key=lambda one: min(_positions(one, model), default=0))
-        self._known = list(map(weakref.ref, optimizers))
+    def _add(self, optimizer: Optimizer, first_position: int) -> None:
+        self._order[optimizer] = 0 if self._were_named else first_position
+        self._neighbours.pop(optimizer, None)
+        self.has_had_any = True

@@ -30,6 +30,12 @@ def ddp_needs_all(model: object) -> bool:
     return not (model.find_unused_parameters or model.static_graph or model.parameters_to_ignore)
 
 
+def ddp_needs_all_within(model: nn.Module) -> bool:
+    """Do such DDPs, at any depth, hold all that the model trains?"""
+    wrapped = {id(parameter) for ddp in filter(ddp_needs_all, model.modules()) for parameter in ddp.parameters()}
+    return bool(wrapped) and all(id(p) in wrapped for p in model.parameters() if p.requires_grad)
+
+
 def global_rank() -> int:
     """Before the process group is made, the launcher's variable tells."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():

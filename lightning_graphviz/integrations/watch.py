@@ -9,17 +9,17 @@ from torch.optim import Optimizer
 
 from ..capture.trace import require_module
 from ..monitor.monitor import Monitor
-from ..monitor.options import MonitorOptions, Path, checked_path
+from ..monitor.options import Path, checked_path
 from ..monitor.reporter import Destination
 from ..outputs.loggers import TensorBoardSink
 from ..outputs.tensorboard.eventfile import EventFile
 from ..storage.files import Place
-from ..storage.runs import GRAPHS
 from ..values.errors import GraphError
 from ..values.graph import Capture
+from .arguments import Models, checked_options
 from .optimizer_search import Optimizers
 from .plain_loop import PlainLoop
-from .strategies import global_rank
+from .strategies import ddp_needs_all_within, global_rank
 
 
 class Watched:
@@ -40,7 +40,7 @@ class Watched:
 
 def _checked_model(model: object) -> nn.Module:
     if isinstance(model, Mapping):
-        return nn.ModuleDict({str(name): require_module(part) for name, part in model.items()})
+        return Models({str(name): require_module(part) for name, part in model.items()})
     return require_module(model)
 
 
@@ -68,14 +68,18 @@ def watch(
     `model` is a module, or a dict of several by name. Optimizers that are left out are found.
     Files go to `graphs/` in `logdir`, and TensorBoard's events to `logdir` itself.
     """
-    checked, module, rank = MonitorOptions(**options), _checked_model(model), global_rank()
+    checked, module, rank = checked_options(options), _checked_model(model), global_rank()
     home = checked_path("logdir", logdir) or "runs"
-    loop = PlainLoop(checked, lambda: module, Optimizers(checked_optimizers(optimizers)), rank)
+    loop = PlainLoop(
+        checked, lambda: module, Optimizers(checked_optimizers(optimizers)), rank, lambda: ddp_needs_all_within(module)
+    )
     del optimizers  # one that the user drops must take its state with it
 
+    def sinks() -> list[TensorBoardSink]:
+        return [TensorBoardSink(EventFile(Place(home)))]
+
     def destination() -> Destination:
-        folder = Place(checked.dirpath) if checked.dirpath else Place(home) / GRAPHS
-        return Destination(folder, [] if rank else [TensorBoardSink(EventFile(Place(home)))])
+        return Destination.choose(checked.dirpath, lambda: Place(home), sinks, rank)
 
     loop.monitor.expect_training()
     watched = Watched(loop.monitor)

@@ -1,7 +1,7 @@
 """What becomes of a judged capture: it is compared, published and told to the user, as far as it is news."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
@@ -12,7 +12,7 @@ from ..compare import diff
 from ..outputs.loggers import Sink
 from ..storage.files import Place
 from ..storage.load import load_at
-from ..storage.runs import rank_folder
+from ..storage.runs import GRAPHS, rank_folder
 from ..storage.versions import previous_capture
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding
@@ -32,6 +32,13 @@ class Destination(NamedTuple):
     folder: Place  # that holds the steps' folders
     sinks: Sequence[Sink] = ()
     writes: bool = True  # False in a dry run
+
+    @classmethod
+    def choose(
+        cls, dirpath: str | None, home: Callable[[], Place], sinks: Callable[[], Sequence[Sink]], rank: int
+    ) -> "Destination":
+        """`dirpath`, or else `graphs/` in the loop's `home`. Only rank 0 has sinks."""
+        return cls(Place(dirpath) if dirpath else home() / GRAPHS, () if rank else sinks())
 
 
 @dataclass

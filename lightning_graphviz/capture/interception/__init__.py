@@ -45,12 +45,13 @@ if hasattr(os, "register_at_fork"):
 class CallWatcher:
     """From its making to `stop`, calls a handler with the frame of each call of a function, on this thread.
 
-    A handler may return another, for when that call ends. What either raises is raised in the watched code.
+    A handler may return another, for when that call ends. If either fails, later calls count as missed, unless
+    `may_raise` lets the error into the watched code.
     """
 
-    def __init__(self, handlers: Mapping[CodeType, OnStart]) -> None:
+    def __init__(self, handlers: Mapping[CodeType, OnStart], *, may_raise: bool = False) -> None:
         self._table, self._source = _thread.table, _thread.source
-        self._subscription = Subscription(dict(handlers))
+        self._subscription = Subscription(dict(handlers), may_raise)
         self._table.add(self._subscription)
         self._source.refresh()
 
@@ -62,6 +63,11 @@ class CallWatcher:
         """Has a profiler or a debugger kept us from seeing some?"""
         self._source.refresh()
         return self._subscription.interrupted
+
+    @property
+    def error(self) -> BaseException | None:
+        """For the handler of a call that has raised. Before Python 3.12 it can't be seen beside a debugger."""
+        return self._table.error
 
     def learn_route(self, frame: FrameType) -> None:
         """Note the functions through which this frame was reached."""

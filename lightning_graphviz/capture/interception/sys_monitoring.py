@@ -60,9 +60,9 @@ class _Tool:
             table.ended(sys._getframe(1), True)
 
     @never_compiled
-    def _on_unwind(self, code: CodeType, _offset: int, _error: BaseException) -> None:
+    def _on_unwind(self, code: CodeType, _offset: int, error: BaseException) -> None:
         if id(code) in self._codes and (table := self.tables.get(threading.get_ident())):
-            table.ended(sys._getframe(1), False)
+            table.ended(sys._getframe(1), False, error)
 
 
 _tool = _Tool()

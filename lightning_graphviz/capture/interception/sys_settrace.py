@@ -46,6 +46,7 @@ class Source:
         self._listener: Any = self._on_event  # one bound method, to be known by its identity
         self._listening = False
         self._pauses = 0
+        self._error: BaseException | None = None  # on its way out of a watched call
         self._forget_compiler: private.Undo | None = None
 
     @outside_compiler
@@ -56,6 +57,7 @@ class Source:
         if self._listening and sys.gettrace() is not self._listener and sys.getprofile() is not self._listener:
             self._listening = False
             self._note_interruption()
+        self._error = None  # its call may no longer be watched, and it holds frames
         wanted = bool(self._table.subscriptions)
         if self._pauses or not wanted:
             self._let_go()
@@ -107,7 +109,7 @@ class Source:
             subscription.interrupted = True
 
     @never_compiled
-    def _on_event(self, frame: FrameType, event: str, _argument: object) -> object:
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> object:
         """This is the hot path. In the trace slot, what it returns gets the frame's later events."""
         if event == "call":
             table, code = self._table, frame.f_code
@@ -117,7 +119,10 @@ class Source:
             if is_off_route and (not code.co_flags & _SUSPENDS or _ends_with_its_call(frame)):
                 self._pass_over(frame)
         elif event == "return" and id(frame) in self._table.enders:
-            self._table.ended(frame, frame.f_code.co_code[frame.f_lasti] == _RETURN)
+            error, self._error = self._error, None
+            self._table.ended(frame, frame.f_code.co_code[frame.f_lasti] == _RETURN, error)
+        elif event == "exception" and id(frame) in self._table.enders:
+            self._error = argument[1]
         return None
 
     @never_compiled

@@ -1,5 +1,6 @@
 """Who wants to hear of which calls on one thread. Code goes by its `id`, as hashing it is slow."""
 
+import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
@@ -14,6 +15,7 @@ OnStart = Callable[[FrameType], OnEnd | None]
 @dataclass(eq=False)
 class Subscription:
     handlers: dict[CodeType, OnStart]
+    may_raise: bool = False
     routes: dict[int, CodeType] = field(default_factory=dict)  # the functions that have led to a watched call
     routes_only: bool = False
     interrupted: bool = False
@@ -36,6 +38,7 @@ class Table:
         self.starters: dict[int, list[Starter]] = {}  # by code
         self.enders: dict[int, list[Ender]] = {}  # by frame
         self.routes: set[int] | None = None  # the only code worth looking into; None for all
+        self.error: BaseException | None = None  # that ends a call, for as long as its enders run
 
     def add(self, subscription: Subscription) -> None:
         self.subscriptions.append(subscription)
@@ -65,12 +68,32 @@ class Table:
     def started(self, frame: FrameType) -> None:
         self.enders.pop(id(frame), None)
         for subscription, handler in self.starters.get(id(frame.f_code), ()):
-            on_end = handler(frame)
+            try:
+                on_end = handler(frame)
+            except Exception:
+                if subscription.may_raise:
+                    raise
+                self._give_up(subscription)
+                continue
             if on_end and subscription in self.subscriptions:  # the handler may have stopped it
                 self.enders.setdefault(id(frame), []).append(Ender(subscription, on_end, frame.f_code))
 
     @outside_compiler
-    def ended(self, frame: FrameType, returned: bool) -> None:
+    def ended(self, frame: FrameType, returned: bool, error: BaseException | None = None) -> None:
         for ender in self.enders.pop(id(frame), ()):
             if ender.code is frame.f_code:
-                ender.handler(returned)
+                self.error = error
+                try:
+                    ender.handler(returned)
+                except Exception:
+                    if ender.subscription.may_raise:
+                        raise
+                    self._give_up(ender.subscription)
+                finally:
+                    self.error = None
+
+    def _give_up(self, subscription: Subscription) -> None:
+        """Its calls that have started still end, so that it can undo what it did for them."""
+        logging.getLogger(__name__).debug("a handler of calls failed", exc_info=True)
+        subscription.handlers, subscription.interrupted = {}, True
+        self.update()

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from ...values import paths
 from ...values.base import Shape
-from ...values.graph import LEAF_KINDS, Capture, Graph
+from ...values.graph import LEAF_KINDS, Capture, Graph, Model
 from ...values.inferred_modules import weights
 from ...values.measurements import Observed
 from ...values.text import listing, plural, shape_text
@@ -20,6 +20,7 @@ class _Use(NamedTuple):
     op: int
     shape: Shape | None
     plain_tensor: bool  # not an nn.Parameter
+    optimized: bool
 
 
 def _unowned_leaves(graph: Graph) -> set[int]:
@@ -36,14 +37,15 @@ def _first_uses(graph: Graph, leaves: set[int]) -> Iterator[_Use]:
     if not leaves:
         return
     leaf_of, unseen = weights(graph), set(leaves)
+    optimized = set(graph.measured.optimized_leaves if graph.measured else ())
     for index, node in enumerate(graph.nodes):
         for leaf in (leaf_of[source] for source in node.inputs if source in leaf_of and index not in leaf_of):
             if leaf in unseen:
                 unseen.remove(leaf)
-                yield _Use(graph, index, graph.nodes[leaf].shape, graph.nodes[leaf].kind == "leaf")
+                yield _Use(graph, index, graph.nodes[leaf].shape, graph.nodes[leaf].kind == "leaf", leaf in optimized)
 
 
-def _unregistered_suspicion(uses: list[_Use]) -> Suspicion:
+def _unregistered_suspicion(uses: list[_Use], *, has_second_network: bool) -> Suspicion:
     plain_tensors = uses[0].plain_tensor
     subjects = list(dict.fromkeys(path for use in uses for path in module_of(use.graph, use.op)))
     message = (
@@ -51,10 +53,20 @@ def _unregistered_suspicion(uses: list[_Use]) -> Suspicion:
         f"{listing(shape_text(use.shape) for use in uses)}, "
         f"used by {listing(op_text(use.graph, use.op) for use in uses)}, "
         "that the model does not own and a checkpoint will not hold. "
-        "Make layers in __init__, and keep them in nn.ModuleList or nn.ModuleDict."
     )
+    is_someones = has_second_network and not plain_tensors and all(use.optimized for use in uses)
+    if is_someones:
+        message += "They seem a second network's, as another optimizer holds them. Give `watch` a dict of both models."
+    else:
+        message += "Make layers in __init__, and keep them in nn.ModuleList or nn.ModuleDict."
     spots = list(dict.fromkeys(Spot(use.graph.name, use.op) for use in uses))
-    return Suspicion(subjects, message, spots, note=plain_tensors)
+    return Suspicion(subjects, message, spots, note=plain_tensors or is_someones)
+
+
+def _has_second_network(model: Model) -> bool:
+    """Is there an optimizer that holds nothing of the model, beside one that does?"""
+    own = {index for parameter in model.parameters for index in parameter.optimizers}
+    return 0 < len(own) < len(model.optimizers or ())
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
@@ -66,7 +78,8 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
         for use in _first_uses(graph, _unowned_leaves(graph)):
             pattern = paths.pattern(graph.call_of(graph.nodes[use.op]).path)
             groups.setdefault((pattern, use.plain_tensor), []).append(use)
-    yield from map(_unregistered_suspicion, groups.values())
+    second = _has_second_network(capture.model)
+    yield from (_unregistered_suspicion(uses, has_second_network=second) for uses in groups.values())
 
 
 RULE = Rule("unregistered-parameter", _find, Needs.MODEL, Confirmation.PROOF)

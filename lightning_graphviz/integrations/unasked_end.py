@@ -1,0 +1,37 @@
+"""Ends a run whose loop may never say that it has ended."""
+
+import atexit
+import threading
+from collections.abc import Callable
+
+from ..capture.private import outside_compiler
+from ..monitor import console
+
+
+class UnaskedEnd:
+    """A finalizer. It calls `end` on the thread that made it, or else as Python ends, unless it is cancelled.
+
+    The collector may run a finalizer on any thread, even our writer's, where waiting for the files would never end.
+    """
+
+    def __init__(self, end: Callable[[], None]) -> None:
+        self._end: Callable[[], None] | None = end
+        self._thread = threading.get_ident()
+        atexit.register(self._end_now)
+
+    @outside_compiler
+    def __call__(self) -> None:
+        if threading.get_ident() == self._thread:
+            self._end_now()
+
+    def cancel(self) -> None:
+        self._end = None
+        atexit.unregister(self._end_now)
+
+    def _end_now(self) -> None:
+        end, self._end = self._end, None
+        try:
+            if end:
+                end()
+        except Exception as error:  # under `strict`. Nothing can be raised from here
+            console.warn(str(error))
