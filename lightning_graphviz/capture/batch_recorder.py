@@ -9,6 +9,7 @@ from .events import Backward, Batch, Loss, Optimizer, Training
 from .inventory import Inventory
 from .loss_recorder import LossRecorder
 from .observers import Observer
+from .observers.discards import DiscardObserver
 from .observers.leaks import LeakObserver
 from .observers.movement import MovementObserver
 from .observers.optimizers import OptimizerObserver, optimizers_by_tensor
@@ -40,6 +41,7 @@ class BatchRecorder:
         self._running: list[LossRecorder] = []
         self._steps: list[Optimizer] = []
         self._leaks = LeakObserver(self._inventory, max_nodes)
+        self._discards = DiscardObserver()
         self._movement: MovementObserver | None = None
 
     @property
@@ -55,6 +57,7 @@ class BatchRecorder:
         training, seen = self._training(), self._seen
         self._close_running()
         self._leaks.backward_begins(backward)
+        self._discards.backward_begins(backward)
         if seen.losses and training.one_loss:
             return
         if len(seen.losses) >= MOST_GRAPHS:
@@ -74,6 +77,7 @@ class BatchRecorder:
             return
         self._seen.losses.append(recorder)
         self._running.append(recorder)
+        self._discards.add_loss()
         self._leaks.mark(recorder.accumulators.values())
         recorder.look_at_values(loss, self._inventory, self._batch.data)
         recorder.observe(None if training.hidden_because else self._inventory)
@@ -90,7 +94,10 @@ class BatchRecorder:
             self._inventory = Inventory(training.model)
         for recorder in self._running:
             recorder.backward_ends(self._inventory, joint=len(self._running) > 1)
+            position = self._seen.losses.index(recorder)
+            self._discards.loss_ends(position, recorder.graph, self._inventory.named(), training)
         self._running = []
+        self._discards.backward_ends()
         self._movement = self._movement or self._observe_movement(training)
         self._movement.backward_ends()
 
@@ -100,6 +107,7 @@ class BatchRecorder:
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self._steps.append(optimizer)
+        self._discards.optimizer_stepped(optimizer)
 
     def _close_running(self) -> None:
         while self._running:
@@ -127,4 +135,5 @@ class BatchRecorder:
         for optimizer in self._steps:
             steps.optimizer_stepped(optimizer)
         capture = assemble(self._seen, training, inventory, self._timeline, reach.has_reached)
-        return Recorded(capture, [reach, steps, self._leaks, self._movement or self._observe_movement(training)])
+        movement = self._movement or self._observe_movement(training)
+        return Recorded(capture, [reach, steps, self._leaks, self._discards, movement])

@@ -42,6 +42,7 @@ class Inquiry:
 
     def judge(self, revise: Revision, *, final: bool = False, error: BaseException | None = None) -> None:
         """Bring the capture's findings up to date. `final` says that no batch will follow."""
+        self._amend_graphs()
         observed = self.capture.observed or Observed()
         for observer in self.observers:
             observed = observer.report(observed)
@@ -57,6 +58,12 @@ class Inquiry:
             self._judged = observed
         if observed.final or (self._batches > 1 and not self.doubts):  # a leak shows in the second batch
             self.closed, self.observers = True, []
+
+    def _amend_graphs(self) -> None:
+        for observer in self.observers:
+            graphs = observer.amend(self.capture.graphs)
+            if graphs != self.capture.graphs:  # a new capture would compute its fingerprint again
+                self.capture = replace(self.capture, graphs=graphs)
 
     def _has_changed(self, observed: Observed) -> bool:
         """One more batch alone changes no finding, and judging a large model takes a while."""

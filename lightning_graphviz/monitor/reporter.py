@@ -48,6 +48,10 @@ class _Published:
     is_outdated: bool = False  # other than by its findings
 
 
+def _discarded(capture: Capture) -> list[tuple[str, ...]]:
+    return [graph.measured.discarded for graph in capture.graphs if graph.measured]
+
+
 class Reporter:
     def __init__(self, options: MonitorOptions, rank: int, *, speaks: bool) -> None:
         self._options, self._rank, self._speaks = options, rank, speaks
@@ -122,6 +126,7 @@ class Reporter:
     def _update(self, published: _Published, inquiry: Inquiry) -> None:
         """While it is open only its warnings are worth another writing, as its notes come and go."""
         old, new = published.capture, inquiry.capture
+        published.is_outdated |= _discarded(old) != _discarded(new)
         if published.is_outdated or old.warnings != new.warnings or (inquiry.closed and old.findings != new.findings):
             self._warnings.withdraw(old, new)
             self._publish(published, new)

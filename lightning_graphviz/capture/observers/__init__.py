@@ -3,6 +3,7 @@
 `flow` and `gradients` hook one backward pass. The others are `Observer`s, which go on looking for a few batches.
 """
 
+from ...values.graph import Graph
 from ...values.measurements import Observed
 from ..events import Backward, Optimizer
 
@@ -24,4 +25,8 @@ class Observer:
 
     def report(self, observed: Observed) -> Observed:
         """With this observer's fields filled in."""
-        raise NotImplementedError
+        return observed
+
+    def amend(self, graphs: tuple[Graph, ...]) -> tuple[Graph, ...]:
+        """The capture's graphs, with what was learnt of each loss after its pass."""
+        return graphs
