@@ -14,7 +14,7 @@ import msgspec
 
 from .findings import judge_saved
 from .outputs.history_table import history_table
-from .outputs.report import DatedFinding, graph_line, run_findings, summary_json, training_table
+from .outputs.report import DatedFinding, capture_tables, graph_line, run_findings, summary_json
 from .storage.load import WholeRun, load, load_run
 from .values.errors import GraphError, explain
 from .values.graph import Capture
@@ -39,9 +39,10 @@ def _print(text: str = "", style: str = "", stream: TextIO | None = None) -> Non
 
 
 def _print_table(table: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*table)]
-    for row in table:
-        _print("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" if row is table[0] else "")
+    rows = [list(map(printable, row)) for row in table]  # spelling out a character makes its cell wider
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in rows:
+        _print("  ".join(map(str.ljust, row, widths)).rstrip(), "bold" if row is rows[0] else "")
     _print()
 
 
@@ -74,10 +75,11 @@ def _show(args: argparse.Namespace) -> int:
     if len(run.captures) > 1:
         _print(f"  captured again at step {listing((str(one.step) for one in run.captures[1:]), 12)}")
     _print()
-    if rows := training_table(capture):
-        _print_table([("modules", "size", "reached by", "updated by"), *rows])
-    if table := history_table(run.history):
-        _print_table(table)
+    for table in capture_tables(capture):
+        _print(table.title)
+        _print_table([table.header, *table.rows])
+    if history := history_table(run.history):
+        _print_table(history)
     _print_findings(capture, findings)
     return 0
 

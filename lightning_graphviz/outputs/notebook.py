@@ -1,36 +1,32 @@
-"""A capture as HTML, for a notebook's cell: its findings, and each loss's picture."""
-
-import html
+"""A capture as HTML, for a notebook's cell: its findings, and each loss's terms and picture."""
 
 from ..picture import draw
 from ..picture.svg import inline_svg
 from ..values.errors import GraphError
 from ..values.graph import Capture, Graph
-from ..values.text import printable
 from .report import graph_line
+from .tables import html_text, table_html
+from .term_tables import term_tables
 
 _ROW_STYLE = "display: flex; flex-wrap: wrap; gap: 1rem; align-items: flex-start"
 _FIGURE_STYLE = "margin: 0; max-width: 100%; overflow: auto"
 
 
-def _text(text: str) -> str:
-    return html.escape(printable(text))
-
-
 def _figure(graph: Graph, capture: Capture) -> str:
     svg = inline_svg(draw(graph, ["svg"], capture.findings)["svg"])
-    return f'<figure style="{_FIGURE_STYLE}"><figcaption>{_text(graph_line(graph))}</figcaption>{svg}</figure>'
+    return f'<figure style="{_FIGURE_STYLE}"><figcaption>{html_text(graph_line(graph))}</figcaption>{svg}</figure>'
 
 
 def capture_html(capture: Capture) -> str:
-    items = [f"<li><b>{finding.severity}</b> {_text(str(finding))}</li>" for finding in capture.findings]
-    items += [f"<li>{_text(limit)}</li>" for limit in capture.limits]
+    items = [f"<li><b>{finding.severity}</b> {html_text(str(finding))}</li>" for finding in capture.findings]
+    items += [f"<li>{html_text(limit)}</li>" for limit in capture.limits]
+    tables = "".join(table_html(table) for graph in capture.graphs for table in term_tables(graph))
     try:
         figures = "".join(_figure(graph, capture) for graph in capture.graphs)
     except GraphError as error:  # the findings are worth showing without Graphviz too
-        figures = f"<p>{_text(str(error))}</p>"
+        figures = f"<p>{html_text(str(error))}</p>"
     # Jupyter would read the text between two `$` as a formula.
     return (
         f'<div class="tex2jax_ignore mathjax_ignore"><p><b>Autograd graph at step {capture.step}</b></p>'
-        f'<ul>{"".join(items)}</ul><div style="{_ROW_STYLE}">{figures}</div></div>'
+        f'<ul>{"".join(items)}</ul>{tables}<div style="{_ROW_STYLE}">{figures}</div></div>'
     )

@@ -1,81 +1,14 @@
 """A capture in words: `report.md`, and the summary that the command line and the page give."""
 
+import math
 from collections.abc import Iterable
-from itertools import islice
 from typing import NamedTuple
 
-from ..values import paths
-from ..values.base import numel
-from ..values.graph import Capture, Finding, Graph, Model, Parameter
-from ..values.text import listing, markdown, params_text, plural
-
-_MOST_ROWS = 40  # about a screenful
-_MOST_MODULES = 8  # named in one row, so that the table stays narrow
-
-
-class Row(NamedTuple):
-    """Modules that the same losses reach and the same optimizers update."""
-
-    modules: str
-    size: str
-    losses: str
-    optimizers: str
-
-
-class _Training(NamedTuple):
-    """A row's last two cells."""
-
-    losses: str
-    optimizers: str
-
-
-def _reaches(graph: Graph) -> set[str]:
-    """The parameters in the graph, and the trainable ones of modules that ran inside an opaque op."""
-    reached = {node.name for node in graph.nodes if node.kind == "parameter"}
-    if hidden := {path for node in graph.nodes for path in node.hides}:
-        trainable = (parameter.name for parameter in graph.model.parameters if parameter.trainable)
-        reached.update(name for name in trainable if not hidden.isdisjoint(paths.lineage(name)))
-    return reached
-
-
-def _training_of(parameter: Parameter, losses: list[str], model: Model) -> _Training:
-    reached_by = ", ".join(losses) or ("none" if parameter.trainable else "frozen")
-    if model.optimizers is None:
-        return _Training(reached_by, "unknown" if losses or parameter.trainable else "none")
-    holders = ", ".join(model.optimizers[index] for index in parameter.optimizers)
-    if holders and not losses:  # an optimizer passes over a parameter that has no gradient
-        return _Training(reached_by, f"none (held by {holders})")
-    return _Training(reached_by, holders or "none")
-
-
-def _groups(capture: Capture) -> dict[_Training, list[Parameter]]:
-    """The parameters, by the losses that reach them and the optimizers that update them."""
-    model = capture.model
-    reached_by: dict[str, list[str]] = {}
-    for graph in capture.graphs:
-        for name in _reaches(graph):
-            reached_by.setdefault(name, []).append(graph.name)
-    measured = any(parameter.gradient is not None for parameter in model.parameters)
-    groups: dict[_Training, list[Parameter]] = {}
-    for parameter in model.parameters:
-        # Compiled code is linked also to parameters that it sends no gradient.
-        losses = [] if measured and parameter.gradient is None else reached_by.get(parameter.name, [])
-        groups.setdefault(_training_of(parameter, losses, model), []).append(parameter)
-    return groups
-
-
-def training_table(capture: Capture) -> list[Row]:
-    """Which loss reaches which module, and which optimizer updates it."""
-    groups = _groups(capture)
-    index = paths.Index(p.name for p in capture.model.parameters)
-    rows = []
-    for training, members in islice(groups.items(), _MOST_ROWS):
-        modules = paths.summary(index.cover([p.name for p in members]), _MOST_MODULES)
-        size = params_text(sum(numel(p.shape) for p in members))
-        rows.append(Row(modules, size, training.losses, training.optimizers))
-    if len(groups) > _MOST_ROWS:
-        rows.append(Row(f"{len(groups) - _MOST_ROWS} more rows", "", "", ""))
-    return rows
+from ..values.graph import Capture, Finding, Graph, Term
+from ..values.text import listing, markdown, plural
+from .tables import Table, table_markdown
+from .term_tables import term_tables
+from .training_table import TRAINING_HEADER, training_table
 
 
 def graph_line(graph: Graph) -> str:
@@ -110,9 +43,35 @@ def run_findings(captures: Iterable[Capture]) -> list[DatedFinding]:
 
 def _dated(finding: Finding, capture: Capture) -> DatedFinding:
     sources = (capture.graph(name).nodes[node].source for name, node in finding.places)
-    return DatedFinding(
-        finding, capture.step if finding.step is None else finding.step, next(filter(None, sources), "")
-    )
+    step = capture.step if finding.step is None else finding.step
+    return DatedFinding(finding, step, finding.source or next(filter(None, sources), ""))
+
+
+def _number_json(number: float | str | None) -> float | str | None:
+    """JSON has no NaN or infinity."""
+    return "non-finite" if isinstance(number, float) and not math.isfinite(number) else number
+
+
+def _term_json(term: Term) -> dict[str, object]:
+    return {
+        "name": term.name,
+        "weight": _number_json(term.weight),
+        "value": _number_json(term.value),
+        "trains": list(term.trains),
+        "share": _number_json(term.share),
+        "met_at": term.met_at,
+        "source": term.source,
+    }
+
+
+def _graph_json(graph: Graph) -> dict[str, object]:
+    return {
+        "name": graph.name,
+        "ops": graph.ops,
+        "leaves": graph.leaves,
+        "fingerprint": graph.fingerprint,
+        "terms": [_term_json(term) for term in graph.terms],
+    }
 
 
 def summary_json(capture: Capture, findings: Iterable[DatedFinding]) -> dict[str, object]:
@@ -120,12 +79,17 @@ def summary_json(capture: Capture, findings: Iterable[DatedFinding]) -> dict[str
         "fingerprint": capture.fingerprint,
         "step": capture.step,
         "rank": capture.rank,
-        "graphs": [
-            {"name": g.name, "ops": g.ops, "leaves": g.leaves, "fingerprint": g.fingerprint} for g in capture.graphs
-        ],
+        "graphs": [_graph_json(graph) for graph in capture.graphs],
         "findings": [{**finding_json(one.finding), "step": one.step, "source": one.source} for one in findings],
         "limits": list(capture.limits),
     }
+
+
+def capture_tables(capture: Capture) -> list[Table]:
+    """What trains what, and then each loss's terms."""
+    rows = training_table(capture)
+    tables = [Table("What trains what", TRAINING_HEADER, rows)] if rows else []
+    return tables + [table for graph in capture.graphs for table in term_tables(graph)]
 
 
 def report_markdown(capture: Capture) -> str:
@@ -133,9 +97,8 @@ def report_markdown(capture: Capture) -> str:
     lines += [f"Fingerprint `{capture.fingerprint}`. {markdown(listing(map(graph_line, capture.graphs), 16))}.", ""]
     findings = [f"- **{f.severity}** `{f.code}`: {markdown(f.message)}" for f in capture.findings]
     lines += ["## Findings", "", *(findings or ["None."]), ""]
-    if rows := training_table(capture):
-        lines += ["## What trains what", "", "| modules | size | reached by | updated by |", "|---|---|---|---|"]
-        lines += [*(f"| {' | '.join(map(markdown, row))} |" for row in rows), ""]
+    for table in capture_tables(capture):
+        lines += [table_markdown(table), ""]
     if capture.limits:
         lines += ["## What this capture could not see", "", *(f"- {markdown(limit)}" for limit in capture.limits), ""]
     return "\n".join(lines)
