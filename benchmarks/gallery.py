@@ -19,7 +19,7 @@ from lightning_graphviz import GraphCallback, diff, load
 ROOT = Path(__file__).resolve().parents[1]
 GALLERY = ROOT / "docs" / "gallery"
 EXAMPLES = {"atari": "Atari", "ppo": "PPO", "sac": "SAC", "registration": "Registration", "ranker": "Ranker"}
-EXAMPLES["broken"] = "Classifier"
+EXAMPLES |= {"vae": "VAE", "broken": "Classifier"}
 sys.path += [str(ROOT / "examples"), str(ROOT / "tests")]
 
 

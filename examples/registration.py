@@ -76,8 +76,11 @@ class Registration(pl.LightningModule):
     def training_step(self, batch):
         moving, fixed = batch
         warped, spacing, affine = self(moving, fixed)
-        plain = (spacing - 1).abs().mean() + (affine - torch.eye(3, 4, device=self.device)).abs().mean()
-        return F.mse_loss(warped, fixed) + 0.01 * plain
+        deformation = (spacing - 1).abs().mean()
+        affine_drift = (affine - torch.eye(3, 4, device=self.device)).abs().mean()
+        penalty = deformation + affine_drift
+        mismatch = F.mse_loss(warped, fixed)
+        return mismatch + 0.01 * penalty
 
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=1e-4)

@@ -83,7 +83,7 @@ def test_a_reference_file_is_the_same_as_todays_trace(name, shared):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("name", INPUTS)
+@pytest.mark.parametrize("name", [*INPUTS, "vae"])
 @pytest.mark.pictures
 def test_an_example_runs_and_is_healthy(name):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
@@ -93,6 +93,14 @@ def test_an_example_runs_and_is_healthy(name):
     for graph in capture.graphs:
         svg = Path(f"lightning_logs/version_0/checkpoints/graphs/step=0/{graph.name}.svg").read_bytes()
         assert 4 <= len(svg_boxes(svg)) <= 60
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_actors_loss_reaches_the_critic_and_does_not_update_it():
+    runpy.run_path(str(EXAMPLES / "sac.py"), run_name="__main__")
+    capture = load("lightning_logs")
+    critic = {parameter.name for parameter in capture.model.parameters if parameter.name.startswith("critic.")}
+    assert [set(graph.measured.discarded) for graph in capture.graphs] == [set(), critic, set()]
 
 
 @pytest.mark.filterwarnings("ignore")
