@@ -4,7 +4,7 @@ from lightning_graphviz.values.graph import Call, Graph, Node
 from lightning_graphviz.values.measurements import Gradient, Measured
 
 
-def test_one_modules_part_keeps_no_measurement_that_goes_by_node():
+def test_one_modules_part_renumbers_the_flow_and_drops_what_else_goes_by_node():
     nodes = (
         Node("leaf"),
         Node("op", "SinBackward0", (0,)),
@@ -15,4 +15,4 @@ def test_one_modules_part_keeps_no_measurement_that_goes_by_node():
     measured = Measured(gradients, flow=((), (1.0,), (2.0,), (3.0,)), optimized_leaves=(0,))
     part, _ = focus(Graph(nodes, calls=(Call(), Call("head")), measured=measured), Marks(), "head")
     part.lint()
-    assert part.measured == Measured(gradients)
+    assert part.measured == Measured(gradients, flow=((), (2.0,), ()))

@@ -91,7 +91,7 @@ def test_real_models(name, texts):
 def test_a_small_model_shows_every_op():
     svg = drawn(recorded(Net(lambda m, x: m.net(x).sin() * 2, net=mlp()), X))
     assert [box.split(" | ")[0] for box in svg_boxes(svg)] == [
-        *("0 · Linear", "1 · Tanh", "2 · Linear", "Sin", "Mul", "Sum", "loss")
+        *("0 · Linear", "1 · Tanh", "2 · Linear", "Sin", "× 2", "Sum", "loss")
     ]
     assert "(2, 8) · 40 params" in svg_boxes(svg)[0]
     assert {"Net · loss", "trained", "output"} <= {line.strip() for line in svg_text(svg).splitlines()}

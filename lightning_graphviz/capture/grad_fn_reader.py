@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, Literal
 
 from msgspec import Struct
 from torch import Tensor, nn
@@ -16,6 +16,7 @@ from .private import GradFn
 
 LEAF_CLASS = "AccumulateGrad"
 _LEFT_OUT = -1  # in place of a storage's index
+_WITH_CONSTANT = frozenset({"MulBackward0", "DivBackward0"})  # a sum keeps neither of its sides
 
 
 class Outputs(Struct, frozen=True, gc=False):
@@ -32,6 +33,7 @@ class OpClass:
         self.name = type(example).__name__
         self.is_leaf = self.name == LEAF_CLASS
         self.is_custom = private.is_custom(example)
+        self.may_have_constant = self.name in _WITH_CONSTANT
         self.tensor_fields = tuple(field for _, field in tensors)
         self.attr_names = list(fields)
         self._get_values = attrgetter(*fields.values()) if fields else lambda _: ()
@@ -52,6 +54,18 @@ class OpClass:
 def classes_of(fns: Iterable[GradFn]) -> list[OpClass]:
     known: dict[type, OpClass] = {}
     return [known.get(type(fn)) or known.setdefault(type(fn), OpClass(fn)) for fn in fns]
+
+
+def read_constant(fn: GradFn, inputs: Sequence[int | None]) -> float | Literal["nan", "inf", "-inf"] | None:
+    """The side of a product or quotient that has no gradient, if it is one number. JSON has no NaN, so that is text."""
+    if None not in inputs:
+        return None
+    number = private.saved_operand(fn, left=inputs[0] is None)
+    if number is None or math.isfinite(number):
+        return number
+    if math.isnan(number):
+        return "nan"
+    return "inf" if number > 0 else "-inf"
 
 
 class OutputReader:

@@ -14,6 +14,9 @@ from ..values.text import printable
 from . import private
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+# Dropouts share no public base class. These cover torch's, torchvision's, timm's and those of Transformers.
+_DROPOUT_CLASSES = ("Dropout", "DropPath", "StochasticDepth")
+_RATE_ATTRIBUTES = ("p", "drop_prob")
 
 
 def plain_shape(sizes: Iterable[object]) -> Shape:
@@ -97,6 +100,17 @@ class Inventory:
 
     def named(self) -> dict[str, Tensor]:
         return {names[0]: tensor for names, tensor in self.parameters.values()}
+
+    def dropout_rates(self) -> dict[str, float]:
+        """By path. They are read from `vars`, as a property would run the user's code."""
+        dropouts = {kind for kind in set(self.kinds.values()) if any(word in kind for word in _DROPOUT_CLASSES)}
+        rates = {}
+        for path, module in self.modules.values():
+            if self.kinds[path] in dropouts:
+                for rate in map(vars(module).get, _RATE_ATTRIBUTES):
+                    if isinstance(rate, (int, float)) and 0 <= rate <= 1:
+                        rates[path] = float(rate)
+        return rates
 
     def describe(self) -> Model:
         with private.subclasses_off():

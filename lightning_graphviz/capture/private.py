@@ -284,3 +284,16 @@ def may_multiply_by_scale(fn: GradFn, scaler: object) -> bool:
         return False
     scale = storage_of(getattr(scaler, "_scale", None))
     return other is PACKED or scale is None or storage_of(other) == scale
+
+
+def saved_operand(fn: GradFn, *, left: bool) -> float | None:
+    """One side of a product or quotient, if it is a number that can be read without a hook or an accelerator."""
+    try:
+        saved = fn._raw_saved_self if left else fn._raw_saved_other
+        tensor = saved.data
+        if type(tensor) is not Tensor or tensor.ndim or not tensor.is_cpu or saved.unpack_hook is not None:
+            return None
+        number = tensor.item()
+    except (RuntimeError, AttributeError):  # freed by a backward pass, or not shown by this torch
+        return None
+    return None if isinstance(number, complex) else float(number)

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from ..values.errors import GraphError
 from ..values.gc_pause import collector_paused
-from ..values.graph import Graph, Kind, Node
+from ..values.graph import Call, Graph, Kind, Node
 from ..values.near_loss import is_far_enough
 from . import private
 from .attribution import Attribution, Origin
-from .grad_fn_reader import LEAF_CLASS, OutputReader, SavedStorages, classes_of
+from .grad_fn_reader import LEAF_CLASS, OutputReader, SavedStorages, classes_of, read_constant
 from .inventory import Inventory
 from .private import Edge, GradFn
 from .timeline import Timeline
@@ -207,6 +207,7 @@ class Walk:
                 saved=saved,
                 hides=origin.hides,
                 source=origin.source,
+                constant=read_constant(place.fn, place.inputs) if op_class.may_have_constant else None,
             )
             self._nodes.append(node)
 
@@ -234,8 +235,14 @@ class Walk:
 
     def graph(self) -> Graph:
         self._forget_false_shapes()
-        calls, storages = tuple(self._attribution.calls), tuple(self._storages.sizes)
+        calls, storages = self._calls(), tuple(self._storages.sizes)
         return Graph(tuple(self._nodes), calls=calls, storages=storages, model=self._inventory.describe())
+
+    def _calls(self) -> tuple[Call, ...]:
+        """On the CPU a dropout is a product with a mask, so its rate is known only to its module."""
+        rates = self._inventory.dropout_rates() if self._timeline else {}
+        calls = self._attribution.calls
+        return tuple(replace(call, rate=rates[call.path]) if call.path in rates else call for call in calls)
 
     def _forget_false_shapes(self) -> None:
         """torch shows a float32 `()` for a custom Function's non-differentiable outputs."""

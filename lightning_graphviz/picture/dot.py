@@ -3,7 +3,9 @@
 from collections.abc import Collection, Iterator
 
 from ..values.text import clip
-from .palette import MARKS, MUTED, Paint, Painter
+from . import term_labels
+from .labels import joined
+from .palette import MARKS, MUTED, Paint, Painter, term_paint
 from .parts import Part
 from .quoting import markup, tooltip
 from .view import Box, View
@@ -13,12 +15,16 @@ _SIGNS = {"warning": "!", "added": "+", "removed": "−", "changed": "~"}
 _EDGES = {
     "flow": "",
     "view": "style=dotted",
+    "value": "style=dashed arrowhead=empty",
     "carried": 'style=dashed color="#B0578A"',
     "shared": 'style=dotted color="#0072B2" arrowhead=none penwidth=1.4',
     "added": f'color="{MARKS["added"].line}" penwidth=2.2',
     "removed": f'color="{MARKS["removed"].line}" penwidth=2.2 style=dashed',
 }
-_COLOURED_BY = {"gradient": ", coloured by gradient size (RMS)", "memory": ", coloured by memory saved for backward"}
+_COLOURED_BY = {
+    "gradient": ", coloured by gradient: RMS in parameters, else mean |value| passed back",
+    "memory": ", coloured by memory saved for backward",
+}
 _EDGE_LEGEND = {"carried": ("#B0578A", "– – to the next turn"), "shared": ("#0072B2", "···· shared parameter")}
 
 
@@ -32,18 +38,23 @@ def _table(rows: list[str], align: str = "CENTER", padding: int = 0) -> str:
     return f'<TABLE BORDER="0" CELLSPACING="{padding}" CELLPADDING="0">{cells}</TABLE>'
 
 
-def _joined(*words: str) -> str:
-    return " · ".join(filter(None, words))
-
-
 def _heading(box: Box, most: int) -> str:
     name, kind = box.labels.title
-    return _joined(clip(name, most), clip(kind, most))
+    return joined(clip(name, most), clip(kind, most))
 
 
 def _details(box: Box) -> str:
     lines = [_heading(box, 200), *(f"{name}: {clip(value, 500)}" for name, value in box.labels.details)]
     return tooltip("\n".join(lines))
+
+
+def _frame_lines(box: Box) -> list[str]:
+    """Short lines, as Graphviz lets edges cross a long one."""
+    labels = box.labels
+    name, kind = labels.title
+    if box.part.term:
+        return [kind, *term_labels.figures(box.part.term)]
+    return [kind, joined(clip(name, 36), labels.size), labels.variation] if box.part.period else [name, kind]
 
 
 class _Writer:
@@ -55,14 +66,19 @@ class _Writer:
 
     def _box_rows(self, box: Box, paint: Paint) -> list[str]:
         labels, note = box.labels, self.painter.note(box)
-        if self.overview:
+        if self.overview and (term := box.part.term):  # narrow, as terms stand side by side
+            rows = [_text(clip(term.name, 16), 13, paint.text, bold=True)]
+            lines = [
+                term_labels.weight_text(term) if term.weight is not None else "",
+                labels.untrained.partition(":")[0],
+            ]
+        elif self.overview:
             rows = [_text(clip(labels.title.kind, 26), 13, paint.text, bold=True)]
             name = clip(labels.title.name or labels.contents, 26)
             lines = [name, labels.untrained, "ops hidden" if labels.hiding else ""]
         else:
             rows = [_text(_heading(box, 36), 11, paint.text, bold=True)]
-            figures = _joined(clip(labels.shape, 40), labels.size, labels.untrained)
-            lines = [clip(labels.contents, 44), figures, labels.hiding, note]
+            lines = [clip(line, 60) for line in (clip(labels.contents, 44), *labels.figures, labels.hiding, note)]
         size = 12 if self.overview else 10
         is_dark = paint.text == "#FFFFFF"
         rows += [_text(line, size, paint.text if is_dark or note else MUTED) for line in filter(None, lines)]
@@ -83,16 +99,17 @@ class _Writer:
 
     def frame(self, box: Box, level: int) -> str:
         part = box.part
-        name, kind = box.labels.title
-        # Two short lines, as Graphviz lets edges cross a long one.
-        lines = [kind, _joined(clip(name, 36), box.labels.size)] if part.period else [name, kind]
-        first, *rest = list(filter(None, lines)) or ["model"]
+        first, *rest = list(filter(None, _frame_lines(box))) or ["model"]
         rows = [_text(clip(first, 26 if self.overview else 40), 12 if self.overview else 11, "#39424C", bold=True)]
         label = _table(rows + [_text(clip(line, 50), 9, MUTED) for line in rest if not self.overview], "LEFT")
+        fill, line = "#FFFFFF" if level % 2 else "#F4F6F8", "#B0578A" if part.period else "#C3CAD1"
+        if part.term:
+            paint = term_paint(box)
+            fill, line = paint.fill, paint.line
         return (
             f'subgraph "cluster_{part.id}" {{ id="{part.id}" label=<{label}> tooltip={_details(box)} '
-            f'labeljust=l margin=9 style="rounded,filled" fillcolor="{"#FFFFFF" if level % 2 else "#F4F6F8"}" '
-            f'color="{"#B0578A" if part.period else "#C3CAD1"}" penwidth={1.6 if part.period else 1}'
+            f'labeljust=l margin=9 style="rounded,filled" fillcolor="{fill}" '
+            f'color="{line}" penwidth={1.6 if part.period else 1}'
         )
 
     def header(self) -> str:
@@ -140,7 +157,8 @@ def _arrows(view: View) -> Iterator[str]:
 def _idle_columns(view: View) -> Iterator[str]:
     """Idle modules have no edges, so invisible ones stack them. In a row they would widen the picture."""
     for above, below in zip(view.boxes, view.boxes[1:]):
-        if not above.part.nodes and not below.part.nodes and above.part.parent is below.part.parent:
+        idle = all(not box.part.nodes and not box.part.is_terms for box in (above, below))
+        if idle and above.part.parent is below.part.parent:
             yield f'"{above.part.id}" -> "{below.part.id}" [style=invis]'
 
 

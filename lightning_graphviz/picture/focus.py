@@ -49,6 +49,13 @@ def _model_within(model: Model, module: str) -> Model:
     return replace(model, parameters=tuple(owned))
 
 
+def _measured_within(measured: Measured, kept: set[int], moved: dict[int, int], nodes: int) -> Measured:
+    """What a picture shows of the measurements, with the nodes numbered anew."""
+    sent = {moved[index]: measured.flow[index] for index in kept} if measured.flow else {}
+    flow = tuple(sent.get(index, ()) for index in range(nodes)) if sent else ()
+    return Measured(measured.gradients, flow, discarded=measured.discarded)
+
+
 def focus(graph: Graph, marks: Marks, module: str) -> tuple[Graph, Marks]:
     """The module's ops and weights, with a stub for each tensor that enters or leaves."""
     leaf_of = weights(graph)
@@ -62,7 +69,8 @@ def focus(graph: Graph, marks: Marks, module: str) -> tuple[Graph, Marks]:
             nodes.append(Node("output", "output", (moved[index],), shapes=graph.nodes[index].shapes[:1]))
     # What lies above the module becomes the root.
     calls = tuple(call if inside[call.parent] else replace(call, parent=0) for call in graph.calls)
-    # These two go by node index, and the nodes are numbered anew.
-    measured = graph.measured and Measured(graph.measured.gradients)
-    part = replace(graph, nodes=tuple(nodes), calls=calls, model=_model_within(graph.model, module), measured=measured)
+    measured = graph.measured and _measured_within(graph.measured, kept, moved, len(nodes))
+    model = _model_within(graph.model, module)
+    # Terms are of the whole loss, which is not in this picture.
+    part = replace(graph, nodes=tuple(nodes), calls=calls, model=model, measured=measured, terms=())
     return part, Marks({moved[i]: mark for i, mark in marks.nodes.items() if i in kept}, marks.paths)

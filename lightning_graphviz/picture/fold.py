@@ -16,6 +16,7 @@ class _Pixels(NamedTuple):
 
 # What a box, and the frame of an open module, take with their gaps.
 _BOX = _Pixels(190, 76)
+_TERM_BOX = _Pixels(120, 76)  # a name and a weight
 _FRAME = _Pixels(30, 60)
 _NO_FRAME = _Pixels(0, 0)
 _HEADER_HEIGHT = 110
@@ -41,10 +42,11 @@ class _Need(IntEnum):
     """Why a part is worth opening, best reason first."""
 
     MARK = 0
-    LOSS = 1
-    STRUCTURE = 2
-    DETAIL = 3
-    NONE = 4
+    TERM_NAMES = 1
+    LOSS = 2
+    STRUCTURE = 3
+    DETAIL = 4
+    NONE = 5
 
 
 def count_boxes(opened: Iterable[Part]) -> int:
@@ -59,7 +61,7 @@ def _estimate_size(root: Part, opened: set[Part]) -> _Pixels:
         ends: list[int] = []
         widths: dict[int, int] = {}
         for at, (child, feeding) in enumerate(zip(part.children, part.sources)):
-            size = sizes.get(child, _BOX)
+            size = sizes.get(child, _TERM_BOX if child.term else _BOX)
             if at and child.body[0].kind == part.children[at - 1].body[0].kind == "idle":
                 feeding = {at - 1}  # idle modules stand in a column
             ranks.append(max((ranks[source] + 1 for source in feeding), default=0))
@@ -89,7 +91,9 @@ def _need(part: Part, budget: Budget) -> _Need:
         return _Need.NONE
     if part.marks.found and not part.marks.uniform:
         return _Need.MARK
-    if part.tree.outline.marks.quiet or not part.nodes:
+    if part.kind == "span" and any(item.term for item in part.body):
+        return _Need.TERM_NAMES
+    if part.tree.outline.marks.quiet or not part.nodes or part.kind == "sum":
         return _Need.NONE
     return _need_without_marks(part, budget)
 
@@ -100,6 +104,9 @@ def _need_without_marks(part: Part, budget: Budget) -> _Need:
         return _Need.STRUCTURE
     if not budget.detail:
         return _Need.NONE
+    if part.term:  # ahead of the model, the terms together get a third of the boxes
+        allowance = budget.boxes // 3 // len(part.tree.outline.graph.terms)
+        return _Need.LOSS if len(part.children) <= allowance else _Need.DETAIL
     if part.kind == "span" and part.depth == 0 and _ends_the_step(part.items[0], part.tree, budget.boxes // 2):
         return _Need.LOSS
     return _Need.STRUCTURE if part.kind == "repeat" and not part.is_module else _Need.DETAIL
@@ -169,13 +176,14 @@ def fold(outline: Outline, budget: Budget) -> Folding:
     """Every op, if the graph is small. Otherwise repeats rolled up, and the largest parts opened first."""
     if budget.boxes < 2:
         return Folding(Tree(outline), frozenset())
+    abreast = budget.width // _TERM_BOX.width
     if len(outline.rank) <= _OPS_PER_BOX * budget.boxes and not outline.marks.quiet and not budget.depth:
-        unrolled = _Opener(Tree(outline, fan=budget.boxes, roll=False), budget)
+        unrolled = _Opener(Tree(outline, fan=budget.boxes, roll=False, abreast=abreast), budget)
         folding = unrolled.run()
         # Past half the budget, repeats read better rolled up.
         if unrolled.opened_all and count_boxes(folding.opened) <= budget.boxes // 2:
             return folding
-    tree = Tree(outline, fan=budget.boxes)
+    tree = Tree(outline, fan=budget.boxes, abreast=abreast)
     rolled = _Opener(tree, budget)
     folding = rolled.run()
     return folding if rolled.opened_all or budget.depth else _Opener(tree, budget, sparing=True).run()

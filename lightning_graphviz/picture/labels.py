@@ -1,6 +1,5 @@
 """What a part says of itself: on its box, and in its tooltip or side panel."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
@@ -12,6 +11,8 @@ from ..values.graph import Node, Parameter
 from ..values.opaque import opaque
 from ..values.ops import LAYOUT, MATMULS, op_name
 from ..values.text import bytes_text, clip, listing, params_text, plural, shape_text
+from . import term_labels
+from .constants import attribute_text, factor_text, number_text, range_text
 from .outline import Item
 from .parts import Part
 
@@ -28,6 +29,10 @@ class Detail(NamedTuple):
     value: str
 
 
+def joined(*words: str) -> str:
+    return " · ".join(filter(None, words))
+
+
 class Labels:
     def __init__(self, part: Part, parameters: dict[str, Parameter]) -> None:
         self._part, self._outline, self._known = part, part.tree.outline, parameters
@@ -36,6 +41,8 @@ class Labels:
         self._ops = [node for node in self._nodes if node.kind == "op"]
 
     def _op(self, item: Item) -> str:
+        if item.kind == "sum":
+            return "sum of terms"
         node = self._graph.nodes[item.nodes[-1]]
         if item.kind == "tensor":
             unnamed = {"base": "base of a view", "output": "loss" if node.shape == () else "output"}
@@ -58,10 +65,14 @@ class Labels:
         part = self._part
         if part is part.tree.root:
             return Title("", self._graph.calls[0].kind or "model")
+        if part.term:
+            return Title("", part.term.name)
+        if part.kind == "sum":
+            return Title("", "sum of terms")
         modules = [item for item in part.body if item.path]
         times = f" ×{len(part.items) // part.period}" if part.period else ""
         if len(part.body) == 1 and not modules:
-            return Title("", self._op(part.body[0]) + times)
+            return Title("", self._with_constant(self._op(part.body[0])) + times)
         if not part.period and len(part.body) != 1:
             return Title("", self._span_title(modules))
         return self._block_title(modules, times)
@@ -71,8 +82,53 @@ class Labels:
         name = paths.summary(self._names(item for copy in self._part.copies for item in copy), 2)
         if len(modules) != 1:
             return Title(name, ("Loop" if self._carries_state() else "Branch") + times)
-        kind = self._kind(modules[0])
+        kind = self._with_constant(self._kind(modules[0]))
         return Title(name, kind + times) if kind else Title("", name + times)
+
+    def _with_constant(self, name: str) -> str:
+        """`Pow 2`, `Dropout 0.3`, or a product's factor alone."""
+        if not self._constant_in_title:
+            return name
+        constant = self._constants[0]
+        is_product = self._part.kind == "op" and factor_text(self._nodes[-1])
+        return constant if is_product else f"{name} {constant}"
+
+    @cached_property
+    def _constants(self) -> list[str]:
+        """The constant in each turn, for a box of one op or of a module that is one."""
+        if len(self._part.body) != 1 or self._part.kind in ("term", "sum"):
+            return []
+        texts = [self._constant(turn[0]) for turn in self._part.turns]
+        return texts if any(texts) else []
+
+    def _constant(self, item: Item) -> str:
+        if item.kind == "module":
+            if (rate := self._graph.calls[item.call].rate) is not None:
+                return number_text(rate)
+            if len(item.children) != 1:
+                return ""
+            item = item.children[0]
+        if item.kind != "op":
+            return ""
+        node = self._graph.nodes[item.nodes[-1]]
+        return factor_text(node) or attribute_text(node)
+
+    @cached_property
+    def _varies(self) -> bool:
+        """Do the turns that it stands for differ in a constant?"""
+        return len({tuple(item.constants for item in turn) for turn in self._part.turns}) > 1
+
+    @property
+    def _constant_in_title(self) -> bool:
+        """Beside a repeat's `×12`, a `× 0.1` would be misread."""
+        return bool(self._constants) and not self._varies and not self._part.period
+
+    @property
+    def variation(self) -> str:
+        """What its title does not say of its constants."""
+        if self._varies:
+            return range_text(self._constants) if self._constants else "constants vary"
+        return "" if self._constant_in_title or not self._constants else f"each {self._constants[0]}"
 
     def _carries_state(self) -> bool:
         """Does a repeat's last turn take anything from the turn before?"""
@@ -82,6 +138,8 @@ class Labels:
 
     def _span_title(self, modules: list[Item]) -> str:
         count = len(self._part.body)
+        if terms := sum(item.kind == "term" for item in self._part.body):
+            return plural(terms, "term") + ("" if terms == count else " and more")
         if not modules:
             return plural(count, "op" if self._ops else "output")
         first, last = (clip(name, 16) for name in self._names([modules[0], modules[-1]]))
@@ -91,14 +149,36 @@ class Labels:
     def contents(self) -> str:
         """For a box of several things, the chief ones."""
         body = self._part.body
+        if self._part.kind == "sum":
+            return term_labels.formula(self._graph.terms)
+        if self._part.term:
+            return self._chief(body[0].children)
+        if terms := [item.term.name for item in body if item.term]:
+            return listing(terms)
         if len(body) == 1:
             scope = self._graph.calls[body[0].call].path
             leaves = [self._graph.nodes[leaf] for leaf in self._taken(body) if body[0].kind != "module"]
             return listing((paths.relative(n.name, scope) or f"{n.kind} {shape_text(n.shape)}" for n in leaves), 2)
-        names = Counter(self._kind(item) if item.path else self._op(item) for item in body)
+        return self._chief(body)
+
+    def _chief(self, items: Sequence[Item]) -> str:
+        names = Counter(self._kind(item) if item.path else self._op(item) for item in items)
         chief = [name for name in names if name and name not in LAYOUT] or list(names)
         chief.sort(key=lambda name: name not in ("Attention", "Linear", "Matmul", "Convolution"))
         return ", ".join(chief[:3] + ["…"] * (len(names) > len(chief[:3])))
+
+    @property
+    def figures(self) -> list[str]:
+        """The lines under a box's title and contents."""
+        if term := self._part.term:
+            weight, value, effect = term_labels.figures(term)
+            return [joined(weight, value), effect]
+        if self._part.is_terms:
+            return [self.untrained]
+        sizes = joined(clip(self.shape, 40), self.size)
+        if self.discarded:  # too long to share a line
+            return [sizes, self.variation, self.untrained]
+        return [joined(sizes, self.untrained), self.variation]
 
     @property
     def shape(self) -> str:
@@ -147,8 +227,12 @@ class Labels:
     @cached_property
     def untrained(self) -> str:
         """Why this loss trains none of its parameters, if so."""
-        if not self.parameters:
+        if self._part.term:
+            return term_labels.idle_text(self._part.term)
+        if not self.parameters or self._part.is_terms:
             return ""
+        if self.discarded:
+            return "reached, not updated by this loss"
         if not any(parameter.trainable for parameter in self.parameters):
             return "frozen"
         if not self._nodes:
@@ -156,13 +240,25 @@ class Labels:
         return "" if self.hiding or self._taken(self._part.items) else "not trained by this loss"
 
     @cached_property
+    def discarded(self) -> bool:
+        """Is all the gradient that this loss gives its parameters cleared, and never used?"""
+        gradients = self._outline.gradients
+        reached = {parameter.name for parameter in self.parameters} & gradients.reached
+        return bool(reached and self._nodes) and reached <= gradients.discarded and not self._part.is_terms
+
+    @cached_property
     def gradient(self) -> float | None:
-        """The root mean square over its parameters' gradients."""
-        sized = [(p.gradient, numel(p.shape)) for p in self.parameters if p.gradient is not None]
-        if not sized:
+        """The root mean square over the gradients that this loss gives its parameters."""
+        if not self._nodes or self._part.is_terms:  # a parameter's gradient is not that of one term
             return None
-        norm = math.hypot(*(math.inf if isinstance(norm, str) else norm for norm, _ in sized))
-        return norm / math.sqrt(min(max(1, sum(count for _, count in sized)), 10**30))
+        return self._outline.gradients.of_parameters(self.parameters)
+
+    @cached_property
+    def passed_back(self) -> float | None:
+        """The mean size of the gradient that it sends to its inputs, if it has no parameters to train."""
+        if any(parameter.trainable for parameter in self.parameters) and not self._part.is_terms:
+            return None
+        return self._outline.gradients.passed_back(self._part.nodes)
 
     @cached_property
     def memory(self) -> int:
@@ -171,14 +267,20 @@ class Labels:
     @property
     def details(self) -> list[Detail]:
         rows = {
+            **(term_labels.details(self._part.term) if self._part.term else {}),
             "module": self._module_paths(),
             "ops": self._op_counts(),
             "output": listing(map(shape_text, self._last_node.shapes)) if self._last_node else "",
             "dtype": listing(dtype for node in self._nodes for dtype in node.dtypes if dtype),
             "attributes": self._attributes(),
+            "constant": self.variation,
             "parameters": listing(map(_parameter_text, self.parameters), 8),
             "optimizer": self._optimizers(),
-            "gradient (RMS)": "" if self.gradient is None else f"{self.gradient:.2g}",
+            "gradient (RMS)": "" if self.gradient is None else f"{self.gradient:.3g}",
+            "gradient passed back (mean absolute)": "" if self.passed_back is None else f"{self.passed_back:.3g}",
+            "cleared before use": listing(
+                p.name for p in self.parameters if p.name in self._outline.gradients.discarded
+            ),
             "saved for backward": bytes_text(self.memory) if self._graph.storages and self._ops else "",
             "source": listing(filter(None, (node.source for node in self._ops)), 3),
         }
@@ -189,7 +291,9 @@ class Labels:
         return self._graph.nodes[max(self._part.nodes)] if self._part.nodes else None
 
     def _module_paths(self) -> str:
-        items = (item for copy in self._part.copies for item in copy)
+        items = [item for copy in self._part.copies for item in copy]
+        if self._part.kind in ("term", "sum"):
+            items = list(items[0].children)
         return paths.summary(filter(None, (item.path or self._graph.calls[item.call].path for item in items)))
 
     def _op_counts(self) -> str:

@@ -14,6 +14,7 @@ _ALWAYS_FOLDED = 5  # turns; fewer can be read side by side, as `q_proj, k_proj,
 _MANY_MODULES = 6  # a few turns are folded too if they hold this many modules
 _CLEARLY_MORE = 1.25  # a longer period shows a larger body, so it must fold this much more to win
 _NEARLY_ALL = 0.8  # of a stretch; no longer period can then fold clearly more
+_MOST_RUNS = 3  # of turns with equal constants, as one odd block makes. More are a schedule, such as a discount
 
 
 class _Origin(NamedTuple):
@@ -79,6 +80,16 @@ class _Siblings:
             loops.append(loop)
         return [loop for loop in loops if self.is_worth_folding(loop)]
 
+    def split_by_constants(self, loop: Loop) -> list[Loop]:
+        """Set apart the turns whose constants differ. If they change often the loop stays, and its label says so."""
+        starts = range(loop.start, loop.stop, loop.period)
+        by_constants = groupby(starts, lambda at: [item.constants for item in self.items[at : at + loop.period]])
+        runs = [list(turns) for _, turns in by_constants]
+        if len(runs) > _MOST_RUNS:
+            return [loop]
+        pieces = (Loop(run[0], loop.period, len(run)) for run in runs)
+        return [piece for piece in pieces if self.is_worth_folding(piece)]
+
     def is_worth_folding(self, loop: Loop) -> bool:
         """A few turns are, only if their modules are named alike and are large, many or idle."""
         if loop.turns < 2:
@@ -107,4 +118,5 @@ def find_loops(outline: Outline, items: Sequence[Item]) -> Iterator[Loop]:
                 best = loops
             if _covered(best) > _NEARLY_ALL * (stretch.stop - stretch.start):
                 break
-        yield from best
+        for loop in best:
+            yield from siblings.split_by_constants(loop)

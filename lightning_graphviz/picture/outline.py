@@ -8,19 +8,28 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..values import paths
-from ..values.graph import Graph, Node, Parameter
+from ..values.graph import Graph, Node, Parameter, Term
 from ..values.inferred_modules import weights
 from ..values.ops import is_extent, op_name
+from .constants import factor_of
+from .gradients import Gradients
 from .marks import Mark, Marks, PartMarks
+from .terms import SUM, is_split, term_of_ops
 
 _MANY_INPUTS = 8  # from this many on, an op gathers a list, and which outputs it takes is left out of its key
+
+ItemKind = Literal["op", "tensor", "module", "idle", "term", "sum"]
+GROUPS = ("module", "term", "sum")  # the kinds of item that hold others
 
 
 @dataclass(slots=True, eq=False)
 class Item:
-    """An op with its weights, a tensor at the rim, a module call, or an `idle` module that has no node."""
+    """An op with its weights, a tensor at the rim, a module call, or an `idle` module that has no node.
 
-    kind: Literal["op", "tensor", "module", "idle"]
+    A loss's arithmetic is taken out of the calls that made it: each `term` holds its own, and the `sum` the rest.
+    """
+
+    kind: ItemKind
     key: int  # equal for items that may fold together
     shaped: int  # the same, counting activation shapes
     nodes: Sequence[int] = ()  # an op comes last, after its weights
@@ -30,6 +39,8 @@ class Item:
     children: Sequence[Item] = ()
     start: int = 0  # the rank of its first op
     mark: Mark | None = None  # of an idle item
+    constants: int = -1  # equal for items whose factors and dropout rates are
+    term: Term | None = None
 
 
 def _signature(node: Node) -> Hashable:
@@ -73,6 +84,7 @@ class Outline:
     def __init__(self, graph: Graph, marks: Marks, *, apart: bool = False) -> None:
         self.graph, self.marks, self._apart = graph, marks, apart
         self.leaf_of = weights(graph)
+        self.gradients = Gradients(graph)
         self.kinds = dict(graph.model.modules)
         self.owned: dict[str, list[Parameter]] = {}
         for parameter in graph.model.parameters:
@@ -82,28 +94,32 @@ class Outline:
         self._keys: dict[Hashable, int] = {}
         self._owned_keys: dict[str, int] = {}
         self._times_called = Counter(call.path for call in graph.calls)
-        members = self._ops()
+        members, arithmetic = self._ops()
         idle = self._idle()
         for index in reversed(range(len(graph.calls))):  # a call comes after its parent
             if members[index] or not index:
                 members[index].sort(key=lambda item: item.start)
-                self.root = self._module(index, idle.get(index, []) + members[index])
+                children = idle.get(index, []) + members[index]
+                self.root = self._module(index, children if index else self._with_terms(children, arithmetic))
                 if index:
                     members[graph.calls[index].parent].append(self.root)
 
     def _key(self, *parts: Hashable) -> int:
         return self._keys.setdefault(parts, len(self._keys))
 
-    def _ops(self) -> list[list[Item]]:
-        """Each call's own ops. A weight goes with its first consumer."""
+    def _ops(self) -> tuple[list[list[Item]], dict[int, list[Item]]]:
+        """Each call's own ops, and each term's. A weight goes with its first consumer."""
         nodes = self.graph.nodes
         members: list[list[Item]] = [[] for _ in self.graph.calls]
+        arithmetic: dict[int, list[Item]] = {}
+        term_of = term_of_ops(self.graph, self.leaf_of)
         consumed = {source for node in nodes for source in node.inputs}
         placed: set[int] = set()
         for index, node in enumerate(nodes):
             if index not in self.leaf_of or index not in consumed:
-                members[node.call].append(self._op(index, node, placed))
-        return members
+                group = arithmetic.setdefault(term_of[index], []) if index in term_of else members[node.call]
+                group.append(self._op(index, node, placed))
+        return members, arithmetic
 
     def _op(self, index: int, node: Node, placed: set[int]) -> Item:
         """An op with those of its weights that are not yet `placed`, which it adds there."""
@@ -123,7 +139,27 @@ class Outline:
         shaped = self._key(key, node.shapes, node.slots if len(node.slots) < _MANY_INPUTS else ())
         self.rank[index] = start = len(self.rank)
         kind: Literal["op", "tensor"] = "op" if node.kind == "op" else "tensor"
-        return Item(kind, key, shaped, held[::-1], uses, call=node.call, start=start)
+        constants = self._key("factor", factor_of(node))
+        return Item(kind, key, shaped, held[::-1], uses, call=node.call, start=start, constants=constants)
+
+    def _with_terms(self, children: list[Item], arithmetic: dict[int, list[Item]]) -> list[Item]:
+        """The step's items, then the terms, their sum and the loss. So a loop is not broken by its terms."""
+        if not is_split(self.graph):
+            return children
+        terms = [self._arithmetic(at, arithmetic.get(at, [])) for at in range(len(self.graph.terms))]
+        total = [self._arithmetic(SUM, arithmetic[SUM])] if SUM in arithmetic else []
+        model = [item for item in children if item.kind != "tensor"]
+        return model + terms + total + [item for item in children if item.kind == "tensor"]
+
+    def _arithmetic(self, at: int, ops: list[Item]) -> Item:
+        """The term with that index, or the sum."""
+        nodes = [node for op in ops for node in op.nodes]
+        inside = set(nodes)
+        uses = [use for op in ops for use in op.uses if use not in inside]
+        key, start = self._key("term", at), ops[0].start if ops else 0
+        if at == SUM:
+            return Item("sum", key, key, nodes, uses, children=ops, start=start)
+        return Item("term", key, key, nodes, uses, children=ops, start=start, term=self.graph.terms[at])
 
     def _idle(self) -> dict[int, list[Item]]:
         """The idle modules, each under the nearest call that can hold it."""
@@ -137,7 +173,8 @@ class Outline:
 
     def _owned_key(self, path: str) -> int:
         if path not in self._owned_keys:
-            owned = tuple((p.shape, p.trainable) for p in self.owned.get(path, ()))
+            discarded = self.gradients.discarded
+            owned = tuple((p.shape, p.trainable, p.name in discarded) for p in self.owned.get(path, ()))
             self._owned_keys[path] = self._key(owned, path if self._apart and owned else "")
         return self._owned_keys[path]
 
@@ -156,7 +193,8 @@ class Outline:
         # Two modules differ if their shapes do. One module, called in a loop, may see a growing input.
         key = shaped if self._times_called[call.path] == 1 else self._key(own, *(child.key for child in children))
         uses = [use for use in every if use not in inside]
-        return Item("module", key, shaped, nodes, uses, call.path, index, children, start)
+        constants = self._key("rate", call.rate, *(child.constants for child in children))
+        return Item("module", key, shaped, nodes, uses, call.path, index, children, start, constants=constants)
 
     def marks_in(self, items: Iterable[Item]) -> PartMarks:
         if not self.marks.nodes and not self.marks.paths:
@@ -166,7 +204,7 @@ class Outline:
         while stack:
             item = stack.pop()
             stack += item.children
-            if item.kind != "module":
+            if item.kind not in GROUPS:
                 found += [self.marks.nodes[n] for n in item.nodes if n in self.marks.nodes] or [item.mark]
         distinct = list(dict.fromkeys(found))
         return PartMarks([mark for mark in distinct if mark], uniform=len(distinct) == 1)

@@ -21,6 +21,8 @@ ROLES = {
     "trained": Paint("#D3E8F7", "#0072B2", "trained"),
     "op": Paint("#FFFFFF", "#7B848E", "no parameters"),
     "untrained": Paint("#E6E6E6", "#8F8F8F", "not trained", MUTED, dashed=True),
+    "discarded": Paint("#EEF5FA", "#0072B2", "reached, not updated", dashed=True),
+    "term": Paint("#EDE4F7", "#6B4C9A", "term of the loss"),
     "hidden": Paint("#FBF6C4", "#8C8000", "ops hidden"),
     "output": Paint("#C6EBDD", "#007A59", "output"),
     "input": Paint("#FFFFFF", "#7B848E", dashed=True),
@@ -33,6 +35,11 @@ MARKS = {
 }
 UNCHANGED = Paint("#F6F7F8", "#AAB1B8", "unchanged", MUTED)
 _RAMP = ["#FFFFCC", "#C7E9B4", "#7FCDBB", "#41B6C4", "#225EA8"]  # ColorBrewer's YlGnBu: light to dark
+
+
+def term_paint(frame: Box) -> Paint:
+    """An open term's frame looks as its box would."""
+    return ROLES["untrained" if frame.labels.untrained else "term"]
 
 
 class Painter:
@@ -50,7 +57,9 @@ class Painter:
     def _value(self, box: Box) -> float | None:
         if self._color == "memory":
             return box.labels.memory or None
-        return box.labels.gradient if self._color == "gradient" else None
+        if self._color != "gradient":
+            return None
+        return box.labels.passed_back if box.labels.gradient is None else box.labels.gradient
 
     def _shade(self, step: int) -> Paint:
         value = 10 ** (self._high - self._span * (1 - step / (len(_RAMP) - 1)))
@@ -59,23 +68,28 @@ class Painter:
     def note(self, box: Box) -> str:
         """The number behind a box's shade."""
         value = self._value(box)
-        return "" if value is None else f"{'saves' if self._color == 'memory' else 'gradient'} {self._text(value)}"
+        if value is None:
+            return ""
+        if self._color == "memory":
+            return f"saves {self._text(value)}"
+        return f"{'passes back' if box.labels.gradient is None else 'gradient'} {self._text(value)}"
 
     def paint(self, box: Box) -> Paint:
         marks, value = box.part.marks.found, self._value(box)
         if value is not None and math.isfinite(value):
             level = 1 - (self._high - math.log10(value)) / self._span if value else 0
-            return self._shade(round(level * (len(_RAMP) - 1)))
+            return self._shade(round(level * (len(_RAMP) - 1)))._replace(dashed=box.labels.discarded)
         if marks:
             return MARKS[marks[0].kind if len({mark.kind for mark in marks}) == 1 else "changed"]
         if box.part.tree.outline.marks.quiet:
             return UNCHANGED
-        if self._color != "kind" and box.role not in ("untrained", "output"):
+        if self._color != "kind" and box.role not in ("untrained", "discarded", "output"):
             return ROLES["op"]._replace(legend="not measured" if box.labels.parameters else "")
         return ROLES[box.role]
 
     def legend(self, view: View) -> list[Paint]:
         used = set(map(self.paint, view.boxes))
+        used.update(term_paint(frame) for frame in view.frames if frame.part.term)
         ramp = [self._shade(step) for step in range(len(_RAMP))] if self._scaled else []
         return ramp + [
             paint for paint in (*ROLES.values(), *MARKS.values(), UNCHANGED) if paint in used and paint.legend

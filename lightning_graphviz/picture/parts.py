@@ -6,13 +6,14 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import accumulate, groupby
+from itertools import accumulate, groupby, takewhile
 from typing import Literal
 
+from ..values.graph import Term
 from ..values.ops import LAYOUT, op_name
 from .loops import find_loops
 from .marks import PartMarks
-from .outline import Item, Outline
+from .outline import GROUPS, Item, ItemKind, Outline
 
 FAN = 24  # more children than this are gathered into spans
 _CROWD = 12  # among fewer siblings than this, loose ops are no clutter
@@ -28,7 +29,7 @@ class Part:
     """Inside a repeat a part stands for one place in every turn, so it has a copy for each."""
 
     tree: Tree = field(repr=False)
-    kind: Literal["op", "tensor", "module", "idle", "repeat", "span"]
+    kind: ItemKind | Literal["repeat", "span"]
     copies: list[Sequence[Item]] = field(repr=False)
     period: int = 0  # of a repeat
     members: Sequence[Part] = field(default=(), repr=False)  # of a span
@@ -56,8 +57,17 @@ class Part:
         return len(self.body) == 1 and self.body[0].kind == "module"
 
     @property
+    def term(self) -> Term | None:
+        return self.items[0].term if self.kind == "term" else None
+
+    @property
+    def is_terms(self) -> bool:
+        """One term, or a span of nothing else."""
+        return all(item.kind == "term" for item in self.body)
+
+    @property
     def can_open(self) -> bool:
-        return self.is_module or len(self.body) > 1
+        return len(self.body) > 1 or self.is_module or bool(self.body[0].children)
 
     @cached_property
     def nodes(self) -> list[int]:
@@ -70,7 +80,7 @@ class Part:
     @cached_property
     def is_atom(self) -> bool:
         """Is it one computation, as a Linear is, however many ops get its tensors into position?"""
-        if not self.is_module:
+        if len(self.body) > 1 or self.body[0].kind not in GROUPS:
             return not self.can_open
         inside = self.body[0].children
         if any(item.kind in ("module", "idle") for item in inside):
@@ -82,7 +92,7 @@ class Part:
     def children(self) -> list[Part]:
         if self.kind == "span":
             children = self.tree.bound(list(self.members))
-        elif self.is_module:
+        elif self.is_module or self.kind in GROUPS:
             children = self.tree.arrange([turn[0].children for turn in self.turns])
         else:
             children = self.tree.arrange(self.turns) if self.can_open else []
@@ -111,8 +121,10 @@ def _distance(one: int, other: int) -> int:
 class Tree:
     """Parts are made as they are asked for, so a picture pays only for what it opens."""
 
-    def __init__(self, outline: Outline, *, fan: int = FAN, roll: bool = True) -> None:
+    def __init__(self, outline: Outline, *, fan: int = FAN, roll: bool = True, abreast: int = FAN) -> None:
+        """`abreast` is how many terms have room side by side."""
         self.outline, self._fan, self._roll = outline, max(2, min(fan, FAN)), roll
+        self._most_terms = min(abreast, self._fan // 2)  # the other half is for the model
         self.root = Part(self, "module", [[outline.root]], depth=-1)
 
     def op_of(self, item: Item) -> str:
@@ -143,6 +155,7 @@ class Tree:
             parts = self._gather(parts, lambda part: not part.marks.found and part.kind != "tensor", _LEAST_UNCHANGED)
         elif len(parts) > _CROWD and any(part.kind in ("module", "repeat") for part in parts):
             parts = self._gather(self._sink_layout(parts), lambda part: part.kind == "op", _LEAST_LOOSE_OPS)
+        parts = self._gather(parts, lambda part: part.kind == "term", self._most_terms + 1)
         return self.bound(parts)
 
     def _span(self, members: Sequence[Part]) -> Part:
@@ -169,11 +182,19 @@ class Tree:
                 first_use[source] = min(first_use.get(source, len(parts)), position[at])
         return [parts[at] for at in sorted(range(len(parts)), key=position.__getitem__)]
 
+    def _ends(self, parts: list[Part]) -> int:
+        """How many of the last parts stay in sight: the loss and, if there is room, its terms and their sum."""
+        if parts[-1].kind != "tensor":
+            return 0
+        arithmetic = takewhile(lambda part: part.is_terms or part.kind == "sum", reversed(parts[:-1]))
+        ends = 1 + len(list(arithmetic))
+        return ends if ends < self._fan else 1
+
     def bound(self, parts: list[Part]) -> list[Part]:
         """At most `fan` parts: consecutive ones are gathered, cutting where the fewest edges cross."""
         if len(parts) <= self._fan:
             return parts
-        ends = 1 if parts[-1].kind == "tensor" else 0  # the loss stays in sight
+        ends = self._ends(parts)
         count = max(2 - ends, min(self._fan - ends, _MOST_SPANS, math.ceil(len(parts) / _PARTS_PER_SPAN)))
         inner = len(parts) - ends
         change = [0] * (len(parts) + 1)

@@ -9,7 +9,7 @@ from .labels import Labels
 from .outline import Outline
 from .parts import Part
 
-Role = Literal["trained", "op", "untrained", "hidden", "output", "input"]
+Role = Literal["trained", "op", "untrained", "discarded", "hidden", "term", "output", "input"]
 
 
 @dataclass(eq=False)
@@ -22,8 +22,12 @@ class Box:
         outline = self.part.tree.outline
         if all(item.kind == "tensor" for item in self.part.body):
             return "input" if outline.graph.nodes[self.part.nodes[-1]].kind == "input" else "output"
+        if self.labels.discarded:
+            return "discarded"
         if self.labels.untrained:
             return "untrained"
+        if self.part.is_terms:
+            return "term"
         if self.labels.hiding:
             return "hidden"
         return "trained" if self.labels.parameters else "op"
@@ -34,7 +38,9 @@ class Arrow(NamedTuple):
 
     source: str
     target: str
-    kind: str  # flow, carried (to a later turn), shared (a weight), view, added or removed
+    kind: (
+        str  # flow, carried (to a later turn), shared (a weight), view, value (of a term without ops), added or removed
+    )
 
 
 @dataclass
@@ -82,6 +88,12 @@ def _arrows(folding: Folding, boxes: list[Box]) -> list[Arrow]:
     return [arrow for arrow in arrows if arrow.kind != "shared" or arrow._replace(kind="flow") not in arrows]
 
 
+def _value_arrows(boxes: list[Box]) -> list[Arrow]:
+    """A term without ops has no edge, and yet is part of the sum."""
+    total = next((box for box in boxes if box.part.kind == "sum"), boxes[-1])
+    return [Arrow(box.part.id, total.part.id, "value") for box in boxes if box.part.is_terms and not box.part.nodes]
+
+
 def make_view(folding: Folding, title: str, subtitle: str = "") -> View:
     graph = folding.tree.outline.graph
     parameters = {parameter.name: parameter for parameter in graph.model.parameters}
@@ -95,4 +107,4 @@ def make_view(folding: Folding, title: str, subtitle: str = "") -> View:
         if part is not folding.tree.root or not folding.opened:
             (frames if part in folding.opened else boxes).append(Box(part, Labels(part, parameters)))
     subtitle = subtitle or f"{plural(graph.ops, 'op')} and {plural(graph.leaves, 'leaf', 'leaves')}"
-    return View(title, subtitle, boxes, frames, _arrows(folding, boxes))
+    return View(title, subtitle, boxes, frames, _arrows(folding, boxes) + _value_arrows(boxes))

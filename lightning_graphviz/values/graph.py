@@ -42,6 +42,7 @@ class Node(Value, frozen=True, gc=False):
     aliases: tuple[str, ...] = ()  # the other names of a tied parameter
     hides: tuple[str, ...] = ()  # modules that ran inside this op, out of autograd's sight
     source: str = ""  # file:line
+    constant: float | Literal["nan", "inf", "-inf"] | None = None  # a product's or quotient's side without a gradient
 
     @property
     def shape(self) -> Shape | None:
@@ -54,6 +55,7 @@ class Call(Value, frozen=True, gc=False):
     path: str = ""
     kind: str = ""
     parent: Count = 0
+    rate: float | None = None  # of a dropout module
 
 
 class Term(Value, frozen=True):
