@@ -1,5 +1,6 @@
 """One job, trained under each kind of loop. A job is a `Net` whose forward gives the loss, or a GAN."""
 
+import os
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -134,6 +135,7 @@ def transformers(job, folder, **arguments):
     from transformers import Trainer, TrainingArguments
 
     AcceleratorState._reset_state(reset_partial_state=job.devices == 1)
+    os.environ.pop("ACCELERATE_MIXED_PRECISION", None)  # Transformers 4 leaves the last Trainer's there
     net = job.model()
     net.forward = lambda x, y: {"loss": job.loss(net, x, y)}
     arguments = TrainingArguments(

@@ -11,6 +11,7 @@ import pytest
 import torch
 from helpers import data, files_in, mlp, no_listener
 from loops import LOOPS, Job, adam
+from test_trace import needs_shapes
 from torch import nn
 from torch.nn import functional as F
 
@@ -278,6 +279,7 @@ def test_passes_are_no_steps_while_a_remade_optimizer_has_yet_to_step():
         optimizer.step()
         update(optimizer, model(X).sin().sum())
     assert run.capture.step == 2
+    assert len(load("runs/graphs/step=0").graphs) == 1
 
 
 def test_a_second_network_with_its_own_optimizer_is_only_noted():
@@ -291,6 +293,7 @@ def test_a_second_network_with_its_own_optimizer_is_only_noted():
     assert "a dict of both models" in run.capture.findings[0].message
 
 
+@needs_shapes  # the same versions of torch show saved tensors
 def test_transformers_names_the_batchs_entry_that_has_a_nan(monkeypatch):
     skip_without_transformers()
     loader = Job().data()
@@ -300,7 +303,7 @@ def test_transformers_names_the_batchs_entry_that_has_a_nan(monkeypatch):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", GraphWarning)
         LOOPS["transformers"](Job(options={}), "ours")
-    assert any("batch['x']" in str(warning.message).replace('"', "'") for warning in caught)
+    assert "batch['x']" in " ".join(str(warning.message) for warning in caught).replace('"', "'")
 
 
 def test_a_mistyped_option_is_refused_with_the_valid_names():
@@ -310,3 +313,11 @@ def test_a_mistyped_option_is_refused_with_the_valid_names():
     skip_without_transformers()
     with pytest.raises(GraphError, match=message):
         TransformersCallback(every_n_step=1)
+
+
+def test_without_the_loaders_private_class_batches_go_by_passes(monkeypatch):
+    monkeypatch.delattr("torch.utils.data.dataloader._BaseDataLoaderIter")
+    model = mlp()
+    with watch(model, strict=True) as run:
+        update(adam(model), model(X).sum())
+    assert len(run.capture.graphs) == 1

@@ -6,6 +6,7 @@ import sys
 import warnings
 import weakref
 from dataclasses import replace
+from importlib.metadata import version
 from pathlib import Path
 
 import lightning_fabric
@@ -39,6 +40,8 @@ JOBS = {
 def test_a_loop_gives_what_lightning_gives_and_trains_the_same(loop, job):
     if job == "a scaler" and loop in ("accelerate", "transformers"):
         pytest.skip("Accelerate has no scaler on a CPU")
+    if job == "the user's own factors" and loop == "transformers" and version("transformers").startswith("4.46."):
+        pytest.skip("this Trainer does not divide the loss, so the user's own division is taken for its")
     job = replace(JOBS[job], options={})
     without = LOOPS[loop](replace(job, options=None), "without").state_dict(), torch.get_rng_state()
     torch.testing.assert_close((LOOPS[loop](job, "ours").state_dict(), torch.get_rng_state()), without, rtol=0, atol=0)
@@ -219,7 +222,9 @@ def test_a_callback_given_to_the_wrong_trainer_says_which_to_use():
 
     with pytest.raises(GraphError, match=r"Give transformers\.Trainer a TransformersCallback"):
         Trainer(Net(None), TrainingArguments("out", use_cpu=True, report_to=[]), callbacks=[GraphCallback()])
-    for callbacks in (TransformersCallback(), [TransformersCallback()]):
+    # Lightning 2.2 refuses a listed callback by its class, before it asks anything of it.
+    listed = [] if pl.__version__.startswith("2.2.") else [[TransformersCallback()]]
+    for callbacks in (TransformersCallback(), *listed):
         with pytest.raises(GraphError, match="Give Lightning and Fabric a GraphCallback"):
             pl.Trainer(callbacks=callbacks, max_steps=1, **QUIET).fit(Lit(), data())
     with pytest.raises(GraphError, match="Give Lightning and Fabric a GraphCallback"):

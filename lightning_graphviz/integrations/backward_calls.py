@@ -47,7 +47,7 @@ class BackwardCalls:
         self._monitor, self._begins, self._ends, self._scaler_stepped = monitor, begins, ends, scaler_stepped
         self._data_fetched = data_fetched
         self._watcher: CallWatcher | None = None
-        self._in_announced_pass = False
+        self._sees_every_call = self._in_announced_pass = False
         self._next_op = private.op_counter()
         self._scaler: Scaler | None = None  # the last that scaled a loss
         self._scaled_ops: deque[range] = deque(maxlen=_MOST_SCALED)  # the numbers of the ops of each `scale` call
@@ -60,7 +60,8 @@ class BackwardCalls:
             return
         if self._watcher is None:
             self._watcher = CallWatcher(self._handlers(), may_raise=True)  # under `strict`
-        self._watcher.keep_to_routes(not (seek_new_routes or self._monitor.is_attentive))
+        self._sees_every_call = seek_new_routes or self._monitor.is_attentive
+        self._watcher.keep_to_routes(not self._sees_every_call)
 
     def _handlers(self) -> dict[CodeType, OnStart]:
         handlers: dict[CodeType, OnStart] = {
@@ -96,7 +97,7 @@ class BackwardCalls:
 
     def _was_scaled_unseen(self, loss: Tensor) -> bool:
         """A `scale` call on a new route is missed, and its overflows must not be taken for faults."""
-        if self._scaler is None or loss.grad_fn is None:
+        if self._scaler is None or loss.grad_fn is None or self._sees_every_call:
             return False
         edge = edge_of(loss)
         return Scaling("Mul").may_be_at(edge) and private.may_multiply_by_scale(edge[0], self._scaler)

@@ -80,7 +80,7 @@ class BatchBoundaries:
             # The next turn of an accumulation, or else the next of several losses.
             is_turn = any(self._reach_the_same(this.site, this.parameters, other.parameters) for other in same_line)
             return is_turn or self._fetched or not optimizers
-        all_stepped = bool(optimizers) and self._stepped.issuperset(map(id, optimizers))
+        all_stepped = bool(self._stepped) and self._stepped.issuperset(map(id, optimizers))
         if len(optimizers) > 1 and self._began_with_fetch and not self._fetched:
             # An inner loop, unless the whole round starts again on data that was fetched long ago.
             return all_stepped and self._repeats(this, self._passes[0])
