@@ -185,6 +185,19 @@ def zeroed_through_data(m, x, y):
     never_cleared(m, x, y)
 
 
+def wasserstein(m, x, _y):
+    update(m, m.optimizers()[1], m.net(m.encoder(x).detach()).mean() - m.net(x).mean())
+    update(m, m.optimizers()[0], -m.net(m.encoder(x)).mean())
+
+
+def assigning(m, x, y):
+    by_hand, usual = m.optimizers()
+    for parameter in m.encoder.parameters():
+        (parameter.grad,) = torch.autograd.grad(both(m, x, y), parameter)
+    by_hand.step()
+    update(m, usual, regress(m, x, y))
+
+
 def dropping_layers(m, x, y):
     for layer in m.layers:
         x = x + layer(x) if torch.rand(()) < 0.7 else x
@@ -221,6 +234,9 @@ HEALTHY = {
         net=nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), mlp()),
     ),
     "a gradient that vanishes": lambda: Lit(net=nn.Sequential(*(nn.Linear(4, 4) for _ in range(80)), mlp())),
+    "a critic whose last bias cancels": lambda: manual(wasserstein, two_optimizers),
+    "a gradient assigned by hand": lambda: manual(assigning, two_optimizers),
+    "a hinge that is solved": lambda: Lit(lambda m, x, y: (m.net(x) + 9 - 99 * (m.global_step > 9)).relu().mean()),
     "frozen in mid-run": lambda: changing(lambda m, x: m.encoder.requires_grad_(False)(x)),
     "layers dropped at random": lambda: Lit(
         dropping_layers, layers=nn.ModuleList(mlp(4, 4) for _ in range(6)), net=mlp()

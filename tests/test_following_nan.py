@@ -252,3 +252,20 @@ def test_a_nan_from_a_hook_is_blamed_on_no_op_for_certain():
     for depth, words in ((1, "No op could be singled out"), (30, "unless a hook")):
         (warning,) = train(hurting(hurt, net=Stack(depth)))
         assert (words in warning, "Div" in warning, "first made" in warning) == (True, False, False)
+
+
+@pytest.mark.parametrize(
+    ("term", "op"),
+    [
+        (lambda log_p, h, bad: -log_p[:, 1].mean() + (h.sigmoid() - bad).log().mean(), "Log"),
+        (lambda log_p, h, bad: -(log_p.exp() * log_p).sum() if bad else -log_p[:, 1].mean(), "Mul"),
+    ],
+)
+def test_minus_infinity_in_a_mask_or_a_weight_is_innocent(term, op):
+    def step(m, x, _y):
+        h = m.net(x)
+        return term((h + m.forbidden).log_softmax(1), h, float(m.global_step == BAD))
+
+    model = Lit(step, net=mlp(4, 3), forbidden=nn.Parameter(torch.tensor([-torch.inf, 0, 0]), requires_grad=False))
+    (warning,) = train(model)
+    assert f"At step {BAD} the loss is NaN or infinite, first made by {op}" in warning

@@ -14,7 +14,7 @@ from ..values.ops import op_name
 from ..values.text import printable
 from . import private
 from .inventory import Inventory
-from .norms import norm_of, read_all
+from .norms import local_values, norm_of, read_all
 from .private import GradFn
 
 _RESULTS = frozenset({"result", "result0", "output"})
@@ -33,10 +33,22 @@ def _peak(tensor: Tensor) -> Tensor | None:
     return norm_of(tensor, math.inf) if tensor.is_floating_point() or tensor.is_complex() else None
 
 
+def _peak_unless_masked(tensor: Tensor) -> Tensor | None:
+    """None if all that is wrong with it is minus infinity, which masks and log-probabilities hold on purpose."""
+    if is_finite(tensor) or tensor.is_complex():
+        return _peak(tensor)
+    values = local_values(tensor)
+    return _peak(tensor) if (values.isnan() | values.isposinf()).any() else None
+
+
 def is_finite(tensor: Tensor) -> bool:
     """True where that can't be told."""
     peak = read_all([_peak(tensor)])[0]
     return peak is None or math.isfinite(peak)
+
+
+def _is_spoilt(tensor: Tensor) -> bool:
+    return not is_finite(tensor) and _peak_unless_masked(tensor) is not None
 
 
 def _entries(batch: object) -> Iterator[tuple[str, Tensor]]:
@@ -77,6 +89,9 @@ def _met_pole(name: str, saved: Mapping[str, Tensor], result: Tensor | None) -> 
     if result is not None and "self" in saved and (name in _FUNCTIONS or name in ("Pow", "Div")):
         finite_inputs = saved["self"].isfinite() & saved.get("other", saved.get("exponent", saved["self"])).isfinite()
         return bool((finite_inputs & ~result.isfinite()).any())
+    if name == "Mul" and {"self", "other"} <= saved.keys():  # zero times a masked entry
+        left, right = saved["self"].detach(), saved["other"].detach()
+        return True if ((left == 0) & right.isneginf() | (right == 0) & left.isneginf()).any() else None
     if name == "Div" and "other" in saved:
         return bool((saved["other"] == 0).any())
     if name in ("NllLoss", "NllLoss2D") and "total_weight" in saved:
@@ -101,13 +116,13 @@ class _Survey:
         is_custom = private.is_custom(fn)  # its saved tensors have no names
         for name, tensor in saved.items():
             if tensor.grad_fn is not None and tensor.grad_fn in self._index_of:
-                self.peaks.setdefault(self._index_of[tensor.grad_fn], []).append(_peak(tensor))
+                self.peaks.setdefault(self._index_of[tensor.grad_fn], []).append(_peak_unless_masked(tensor))
             elif not (is_custom or name in _RESULTS or name in _NO_DATA or id(tensor) in self._parameters):
                 self.data_peaks.setdefault(index, []).append(_peak(tensor))
         result = next((saved[name] for name in _RESULTS if name in saved), None)
         result = _worked_out(fn, saved) if result is None else result
         if result is not None:
-            self.peaks.setdefault(index, []).append(_peak(result))
+            self.peaks.setdefault(index, []).append(_peak_unless_masked(result))
         if not is_custom and (met := _met_pole(op_name(type(fn).__name__), saved, result)) is not None:
             self.met_pole[index] = met
 
@@ -128,10 +143,10 @@ def survey_bad_loss(
             survey.look_at(index, fn)
         except RuntimeError:  # a layout or dtype that has no such kernel; the op then stays unknown
             continue
-    peaks = _largest(survey.peaks | {index: [_peak(leaf)] for index, leaf in leaves.items()})
+    peaks = _largest(survey.peaks | {index: [_peak_unless_masked(leaf)] for index, leaf in leaves.items()})
     data = _largest(survey.data_peaks)
     return BadLoss(
-        weights=tuple(name for name, parameter in inventory.named().items() if not is_finite(parameter)),
+        weights=tuple(name for name, parameter in inventory.named().items() if _is_spoilt(parameter)),
         batch=tuple(name for name, tensor in _entries(batch) if not is_finite(tensor)),
         peaks=tuple(as_size(float(f"{peaks[i]:.4g}")) if i in peaks else None for i in range(len(graph.nodes))),
         makers=tuple(index for index, met in survey.met_pole.items() if met),

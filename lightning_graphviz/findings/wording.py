@@ -10,7 +10,7 @@ from ..values.measurements import Observed
 from ..values.ops import op_name
 from ..values.text import plural
 
-FEW_OPS = 4  # a longer list of suspects helps no one
+_FEW_OPS = 4  # a longer list of suspects helps no one
 OVERFLOW_ADVICE = "The numbers have grown too large: lower the learning rate, or clip the gradient."
 
 
@@ -60,6 +60,11 @@ def op_text(graph: Graph, index: int) -> str:
     node = graph.nodes[index]
     path = graph.call_of(node).path
     return op_name(node.name) + (f" in {path}" if path else "") + (f" ({node.source})" if node.source else "")
+
+
+def are_few(graph: Graph, ops: Iterable[int]) -> bool:
+    """The turns of a loop count as one."""
+    return len({op_text(graph, op) for op in ops}) <= _FEW_OPS
 
 
 def one_of(graph: Graph, ops: Iterable[int]) -> str:

@@ -76,6 +76,8 @@ class LeftoverObserver:
         self, held: OptimizerParameters, held_by_any: Set[str], gradients: Mapping[str, Tensor], step: int
     ) -> None:
         name, own = held.optimizer, held.parameters & gradients.keys()
+        for carried in self._carried.values():
+            carried -= {parameter for parameter in carried & own if self._was_replaced(parameter, gradients[parameter])}
         repeated = self._carried.get(name, set()) & own
         if repeated:
             self._note(Leftover(name, tuple(sorted(repeated)), step))
@@ -87,6 +89,11 @@ class LeftoverObserver:
             self._steppers.add(name)
         self._outlived[name] = {*own, *(self._last_pass & held_by_any if name in self._steppers else ())}
         self._stamps = stamps_of(gradients)
+
+    def _was_replaced(self, name: str, gradient: Tensor) -> bool:
+        """By hand, since the last pass. Clipping writes to what that pass gave, and does not replace it."""
+        before, now = self._stamps.get(name, (0, 0)), stamp_of(gradient)
+        return before[0] != now[0] if name in self._last_pass else before != now
 
     def _note(self, leftover: Leftover) -> None:
         key = leftover.optimizer, leftover.after

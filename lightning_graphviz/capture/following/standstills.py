@@ -52,7 +52,7 @@ class _Still:
     optimizer: str = ""
     age: int = 0  # its optimizer's steps since
     rate: float | None = None
-    fed: bool = False  # it has had a finite gradient other than zero since the last step
+    fed: bool = False  # the last pass since the last step left it a finite gradient other than zero
     chances: int = 0  # the steps, up to the last look, with such a gradient and a rate that was no longer rising
     chances_at_rate_zero: int = 0
     unlooked_chances: int = 0
@@ -81,7 +81,8 @@ class StandstillObserver:
 
     def gradients_read(self, norms: Mapping[str, float]) -> None:
         for name, still in self._still.items():
-            still.fed |= 0 < norms.get(name, 0) < float("inf")
+            if name in norms:
+                still.fed = 0 < norms[name] < float("inf")
 
     def optimizer_stepped(self, followed: FollowedModel, optimizer: Optimizer) -> None:
         held = followed.by_optimizer[id(optimizer)]

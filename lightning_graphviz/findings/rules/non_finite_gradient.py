@@ -13,7 +13,7 @@ from ...values.ops import CAST, op_name
 from ...values.poles import slope_has_pole
 from ..flow import Flow, flow_of, received
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
-from ..wording import FEW_OPS, OVERFLOW_ADVICE, Modules, lead_up, module_of, one_of
+from ..wording import are_few, OVERFLOW_ADVICE, Modules, lead_up, module_of, one_of
 
 # A scaler halves its scale at each skip. It is stuck if it has skipped many and the scale is too small to overflow
 # any sound gradient, or if it has skipped more than any first scale calls for.
@@ -78,7 +78,7 @@ def _makers(graph: Graph, observed: Observed) -> list[int]:
     if observed.scale is not None or (graph.measured.only_overflow and observed.growth):
         return []  # an overflow needs no pole
     suspects = _suspects_by_spread(graph, graph.measured)
-    return suspects if len(suspects) <= FEW_OPS else []
+    return suspects if are_few(graph, suspects) else []
 
 
 def _blame(graph: Graph, ops: list[int]) -> str:
@@ -86,7 +86,7 @@ def _blame(graph: Graph, ops: list[int]) -> str:
         return ""
     if graph.measured.flow or set(ops) <= set(graph.measured.non_finite_slopes):
         return f", first made by {one_of(graph, ops)}"
-    return f", made by {one_of(graph, ops)} unless a hook or an overflow made it: no other op there has a pole"
+    return f", made by {one_of(graph, ops)} unless a hook, an overflow or an op that is new in this step made it"
 
 
 def _is_stuck(observed: Observed) -> bool:
@@ -102,7 +102,9 @@ def _advice(graph: Graph, ops: list[int], observed: Observed) -> str:
         return _POLE_ADVICE
     if ops or observed.growth:
         return OVERFLOW_ADVICE
-    return "No op could be singled out. Look for a hook that changes gradients, or for numbers that grow too large."
+    return (
+"No op could be singled out. Look for a NaN in the batch that only the loss masks, for a hook that changes "
+"gradients, or for numbers that grow too large.")
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:

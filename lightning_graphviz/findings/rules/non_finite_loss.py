@@ -10,7 +10,7 @@ from ...values.ops import CAST, MATMULS, op_name
 from ...values.poles import is_users_code, value_has_pole
 from ...values.text import listing
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
-from ..wording import FEW_OPS, OVERFLOW_ADVICE, Modules, lead_up, module_of, one_of
+from ..wording import are_few, OVERFLOW_ADVICE, Modules, lead_up, module_of, one_of
 
 _GROWING = MATMULS | {
     CAST,
@@ -73,10 +73,11 @@ def _takes_unseen_data(node: Node) -> bool:
     return is_users_code(node) or (None in node.inputs and op_name(node.name) in _JOINING)
 
 
-def _masked_softmaxes(graph: Graph, stretch: list[int]) -> list[int]:
+def _masked_softmaxes(graph: Graph, bad: BadLoss, stretch: list[int]) -> list[int]:
     """A softmax makes a NaN of a row that is all minus infinity."""
     masks = any(op_name(graph.nodes[index].name) in _MASKING and _is_mask(graph.nodes[index]) for index in stretch)
-    return [index for index in stretch if masks and op_name(graph.nodes[index].name).endswith("Softmax")]
+    spoilt = (index for index in stretch if bad.peaks[index] == "non-finite")
+    return [index for index in spoilt if masks and op_name(graph.nodes[index].name).endswith("Softmax")]
 
 
 def _is_mask(node: Node) -> bool:
@@ -84,7 +85,7 @@ def _is_mask(node: Node) -> bool:
 
 
 def _by_ops(graph: Graph, ops: list[int], advice: str, *, sure: bool = True) -> _Origin:
-    if len(ops) > FEW_OPS:
+    if not are_few(graph, ops):
         return _Origin(f", made by one of {len(ops):,} ops whose values were not saved", advice, [])
     return _Origin(f", {'first' if sure else 'most likely'} made by {one_of(graph, ops)}", advice, ops)
 
@@ -114,7 +115,7 @@ def _from_ops(graph: Graph, bad: BadLoss, stretch: list[int]) -> _Origin:
         growing := [index for index in open_ops if index in poles or op_name(graph.nodes[index].name) in _GROWING]
     ):
         return _by_ops(graph, growing, OVERFLOW_ADVICE)
-    if softmaxes := _masked_softmaxes(graph, stretch):
+    if softmaxes := _masked_softmaxes(graph, bad, stretch):
         return _by_ops(
             graph, sorted({*poles, *softmaxes}), "A row that is masked entirely has no softmax: leave one entry."
         )
@@ -126,7 +127,7 @@ def _from_ops(graph: Graph, bad: BadLoss, stretch: list[int]) -> _Origin:
         return _by_ops(graph, poles, _POLE_ADVICE)
     return _Origin(
         ", though no op with a pole is on its way",
-        "Look for a mean of nothing, and at tensors without a gradient that are added in.",
+        "Look for a mean of nothing, a target that is masked, or a tensor without a gradient that is added in.",
         [],
     )
 

@@ -50,14 +50,20 @@ class _Cause(NamedTuple):
     spot: Spot
 
 
-def _weights_of_terms(graph: Graph) -> set[int]:
-    """The products with one number, from which only sums and means lead on to the loss."""
-    nodes, zeros = graph.nodes, set(graph.measured.zero_factors if graph.measured else ())
+def _summed(graph: Graph) -> set[int]:
+    """The nodes from which only sums, means and products lead on to the loss."""
+    nodes = graph.nodes
     summed = {source for source in nodes[-1].inputs if source is not None}
     for index in reversed(range(len(nodes))):
         if index in summed and op_name(nodes[index].name) in _SUMMING:
             summed.update(source for source in nodes[index].inputs if source is not None)
-    return {index for index in summed if index in zeros or (nodes[index].shape == () and None in nodes[index].inputs)}
+    return summed
+
+
+def _weights_of_terms(graph: Graph) -> set[int]:
+    """Among those, the ones that take one number without a gradient."""
+    zeros = set(graph.measured.zero_factors if graph.measured else ())
+    return {i for i in _summed(graph) if i in zeros or (graph.nodes[i].shape == () and None in graph.nodes[i].inputs)}
 
 
 def _persistence(graph: Graph, index: int, sent: list[float | None], weights_of_terms: set[int]) -> _Persistence:
@@ -113,7 +119,9 @@ def _zero_suspicion(
         f"{paths.summary(subjects)} gets only zeros as its gradient{when}, which dies at {ops}. {_ADVICE[persistence]}"
     )
     routed = persistence == _Persistence.DATA and all(map(modules.container_of, subjects))
-    is_note = routed or persistence <= _Persistence.WAITING
+    # A hinge in the loss that has come to rest, after it had trained, has done its work.
+    is_solved = since is not None and all(spot.node in _summed(graphs[spot.graph]) for spot in spots[:1])
+    is_note = routed or is_solved or persistence <= _Persistence.WAITING
     return Suspicion(subjects, message, spots, is_note, _CONFIRMATIONS.get(persistence), since)
 
 

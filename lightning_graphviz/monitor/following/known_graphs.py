@@ -13,6 +13,7 @@ from ...values.base import as_size
 from ...values.graph import Capture, Graph, Node
 from ...values.measurements import BadLoss, Gradient, Measured, Observed
 from ...values.near_loss import Signature, near_loss, signature_of, which_loss
+from ...values.opaque import opaque
 
 _MOST = 16  # graphs that vary at random must not fill the memory
 
@@ -93,7 +94,9 @@ class KnownGraphs:
         if known is None:
             return None
         graph, sizes = known.graph, {name: as_size(norm) for name, norm in missed.norms.items()}
-        is_alike = missed.signature in self._by_signature
+        in_graph = {node.name for node in graph.nodes if node.kind == "parameter"}
+        hides_some = any(map(opaque, graph.nodes))
+        is_alike = missed.signature in self._by_signature and (hides_some or missed.touched <= in_graph)
         near = near_loss(graph) if is_alike else []
         measured = Measured(
             gradients=tuple(Gradient(name, size) for name, size in sizes.items()),
