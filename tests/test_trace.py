@@ -19,8 +19,8 @@ from torch.utils.checkpoint import checkpoint
 
 from lightning_graphviz import GraphError, load, make_dot, record, trace
 from lightning_graphviz.capture import private
+from lightning_graphviz.capture.edges import discover
 from lightning_graphviz.capture.inventory import Inventory
-from lightning_graphviz.capture.walk import discover
 
 needs_shapes = pytest.mark.skipif(
     not private.output_metadata(torch.ones(1, requires_grad=True).sin().grad_fn),

@@ -58,7 +58,8 @@ def assemble(
         copies=_copies(model, inventory, reached),
     )
     if observed.unreached and timeline and seen.marks is not None:
-        observed = _with_module_calls(observed, CallTree(seen.marks, inventory), timeline)
+        in_graphs = {number for recorder in seen.losses for number in recorder.op_numbers}
+        observed = _with_module_calls(observed, CallTree(seen.marks, inventory), timeline, in_graphs)
     return Capture(graphs, model, limits=_limits(seen, training, timeline), observed=observed)
 
 
@@ -108,11 +109,13 @@ def _copies(model: Model, inventory: Inventory, reached: Callable[[str], bool]) 
     return tuple(sorted(find_copies({p.name: p.shape for p in trainable}, trained, lambda name: sample(tensors[name]))))
 
 
-def _with_module_calls(observed: Observed, tree: CallTree, timeline: Timeline) -> Observed:
-    cuts = timeline.lines.cuts if timeline.lines else ()
+def _with_module_calls(observed: Observed, tree: CallTree, timeline: Timeline, in_graphs: set[int]) -> Observed:
+    """A detach of what reaches a loss anyway, as for a log, is no cut."""
+    cuts = (cut for cut in timeline.cuts.found if cut.op not in in_graphs) if timeline.cuts else ()
+    calls = (ModuleCall(call.path, call.no_grad, timeline.lines.source_of(call.called_at)) for call in tree.calls[1:])
     return replace(
         observed,
-        module_calls=tuple(ModuleCall(call.path, call.no_grad) for call in tree.calls[1:]),
+        module_calls=tuple(calls),
         cuts=tuple(dict.fromkeys(Cut(tree.calls[tree.maker_of(cut.op)[0]].path, cut.how, cut.source) for cut in cuts)),
     )
 

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..values.graph import Call
 from . import private
 from .inventory import Inventory
+from .lines import Stretch
 from .private import GradFn
 from .timeline import Mark, Timeline
 
@@ -18,6 +19,7 @@ class _TreeCall(NamedTuple):
     path: str
     parent: int
     no_grad: bool
+    called_at: Stretch = Stretch()
 
 
 class CallTree:
@@ -42,7 +44,7 @@ class CallTree:
             return parent
         if mark.in_custom_function:
             self.in_function.setdefault(mark.next_op - 1, []).append(len(self.calls))
-        self.calls.append(_TreeCall(path, parent, mark.no_grad))
+        self.calls.append(_TreeCall(path, parent, mark.no_grad, mark.called_at))
         return len(self.calls) - 1
 
     def maker_of(self, op: int) -> tuple[int, range]:
@@ -81,8 +83,12 @@ class Attribution:
                 call = inside[0]
         if call not in self._index_of:
             self._add_with_ancestors(call)
-        source = self._lines.of_op.get(op, "") if self._lines else ""
-        return Origin(self._index_of[call], hides, source, range(0) if self._lines or tree.in_function else stretch)
+        source, shared_by = "", range(0) if tree.in_function else stretch
+        if self._lines:
+            made_by, same_line = self._lines.stretch_of(op)
+            source = self._lines.source_of(made_by)
+            shared_by = range(max(shared_by.start, same_line.start), min(shared_by.stop, same_line.stop))
+        return Origin(self._index_of[call], hides, source, shared_by)
 
     def _add_with_ancestors(self, call: int) -> None:
         missing = []
@@ -90,6 +96,6 @@ class Attribution:
             missing.append(call)
             call = self._tree.calls[call].parent
         for call in reversed(missing):
-            path, parent, _ = self._tree.calls[call]
+            path, parent, *_ = self._tree.calls[call]
             self._index_of[call] = len(self.calls)
             self.calls.append(Call(path, self._kinds.get(path, ""), self._index_of[parent]))

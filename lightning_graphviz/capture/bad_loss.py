@@ -65,13 +65,6 @@ def _entries(batch: object) -> Iterator[tuple[str, Tensor]]:
             pending += [(f"{name}[{index}]", member) for index, member in enumerate(item[:_MOST_ENTRIES])]
 
 
-def _saved_tensors(fn: GradFn) -> dict[str, Tensor]:
-    seen = ((name, private.peek_saved(fn, field)) for name, field in private.saved_fields(type(fn)).tensors)
-    return {
-        name: found[0] for name, found in seen if len(found) == 1 and type(found[0]) in (Tensor, torch.nn.Parameter)
-    }
-
-
 def _worked_out(fn: GradFn, saved: Mapping[str, Tensor]) -> Tensor | None:
     """The result of an op that does not save it, where that is cheap."""
     name, value = op_name(type(fn).__name__), saved.get("self")
@@ -112,7 +105,7 @@ class _Survey:
         self.met_pole: dict[int, bool] = {}
 
     def look_at(self, index: int, fn: GradFn) -> None:
-        saved = _saved_tensors(fn)
+        saved = private.saved_tensors(fn)
         is_custom = private.is_custom(fn)  # its saved tensors have no names
         for name, tensor in saved.items():
             if tensor.grad_fn is not None and tensor.grad_fn in self._index_of:

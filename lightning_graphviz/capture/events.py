@@ -9,9 +9,9 @@ from torch.optim import LBFGS, Optimizer
 
 from ..values.ops import op_name
 from . import private
+from .edges import unwrap
 from .private import Edge
 from .trace import edge_of, require_gradient
-from .walk import unwrap
 
 __all__ = ["Backward", "Batch", "Loss", "Optimizer", "Scaler", "Scaling", "Training", "is_distributed"]
 

@@ -18,7 +18,9 @@ from .inventory import Inventory
 from .observers import flow
 from .observers.flow import FlowObserver
 from .observers.gradients import GradientObserver
+from .observers.shares import ShareObserver
 from .private import GradFn
+from .terms.finder import find_terms
 from .timeline import Timeline
 from .walk import Walk
 
@@ -27,10 +29,15 @@ class LossRecorder:
     """It holds the live graph until `close`."""
 
     def __init__(self, loss: Loss, inventory: Inventory, timeline: Timeline | None, max_nodes: int | None) -> None:
+        if timeline:
+            timeline.lines.look_at_running_calls()
         walk = Walk(inventory, timeline)
         walk.add_ops([loss.edge[0]], max_nodes)
         walk.add_output("", loss.tensor, loss.edge)
         self.graph: Graph = walk.graph()
+        self._terms = find_terms(self.graph, walk.index, inventory, timeline, loss.tensor, loss.scale)
+        self.graph = replace(self.graph, terms=self._terms.terms)
+        self.op_numbers = set(private.op_numbers(walk.index).values()) if timeline and timeline.cuts else set()
         self.caveat = ""  # what could not be measured
         nodes = self.graph.nodes
         self.ops: dict[int, GradFn] = {index: fn for fn, index in walk.index.items() if nodes[index].kind == "op"}
@@ -40,6 +47,7 @@ class LossRecorder:
         self._scale, self._sharded = loss.scale, bool(timeline and timeline.unsharded)
         self._flow: FlowObserver | None = None
         self._gradients: GradientObserver | None = None
+        self._shares: ShareObserver | None = None
         self._calls: CallWatcher | None = None
         self._zero_factors: tuple[int, ...] = ()
         self.bad_loss: BadLoss | None = None
@@ -51,6 +59,7 @@ class LossRecorder:
             self.caveat = f"Past {flow.MOST_NODES:,} nodes, the op that makes a gradient zero or NaN is not sought."
         else:
             self._flow = FlowObserver(self.ops)
+            self._shares = ShareObserver(self.graph, self._terms, self.ops)
         if inventory:
             named = {name: fn for index, fn in self.accumulators.items() if (name := self.graph.nodes[index].name)}
             self._gradients = GradientObserver(inventory.named(), named, sharded=self._sharded)
@@ -70,7 +79,7 @@ class LossRecorder:
     def _pass_starts(self, frame: FrameType | None = None) -> None:
         if private.backward_is_compiled():
             self._unhook()
-            self._flow = None
+            self._flow = self._shares = None
             self.caveat = "Under compiled autograd, the op that makes a gradient zero or NaN is not sought."
         elif frame and self._calls:
             self._calls.stop()
@@ -84,14 +93,15 @@ class LossRecorder:
             zero_factors=self._zero_factors,
             bad_loss=self.bad_loss,
         )
-        self.graph = replace(self.graph, measured=measured)
-        self._flow = self._gradients = None
+        terms = self._shares.with_shares(self.graph.terms) if self._shares and not joint else self.graph.terms
+        self.graph = replace(self.graph, measured=measured, terms=terms)
+        self._flow = self._gradients = self._shares = None
         self.has_ended = True
 
     def _unhook(self) -> None:
         if self._calls:
             self._calls.stop()
-        for observer in (self._flow, self._gradients):
+        for observer in (self._flow, self._gradients, self._shares):
             if observer:
                 observer.close()
 

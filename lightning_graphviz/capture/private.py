@@ -297,3 +297,9 @@ def saved_operand(fn: GradFn, *, left: bool) -> float | None:
     except (RuntimeError, AttributeError):  # freed by a backward pass, or not shown by this torch
         return None
     return None if isinstance(number, complex) else float(number)
+
+
+def saved_tensors(fn: GradFn) -> dict[str, Tensor]:
+    """By name, those that can be seen without running a hook."""
+    seen = ((name, peek_saved(fn, field)) for name, field in saved_fields(type(fn)).tensors)
+    return {name: found[0] for name, found in seen if len(found) == 1 and type(found[0]) in _PLAIN_TENSORS}

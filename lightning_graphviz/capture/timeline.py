@@ -10,9 +10,10 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from . import private
+from .cuts import CutWatcher
 from .interception import CallWatcher, OnEnd
 from .inventory import Inventory
-from .lines import SourceLines
+from .lines import Lines, Stretch
 
 # Past this many, the marks of a forward pass that made no op are dropped: a long evaluation must not fill the memory.
 _MOST_IDLE_MARKS = 20_000
@@ -25,6 +26,7 @@ class Mark(NamedTuple):
     module: int | None = None  # its id; None at an end
     no_grad: bool = False
     in_custom_function: bool = False
+    called_at: Stretch = Stretch()
 
 
 class Timeline:
@@ -32,7 +34,6 @@ class Timeline:
 
     def __init__(self, *, source_lines: bool = False) -> None:
         self.unsharded: dict[int, Inventory] = {}  # by module: FSDP2 computes with other tensors than it lists
-        self.lines = SourceLines() if source_lines else None
         self._marks: list[Mark] = []
         self._next_op = private.op_counter()
         self._depth = 0
@@ -40,8 +41,11 @@ class Timeline:
         self._undo = ExitStack()
         self._calls = CallWatcher({nn.Module.__call__.__code__: self._starts})
         self._undo.callback(self._calls.stop)
-        if self.lines:
-            self._undo.enter_context(self.lines)
+        self.cuts = CutWatcher() if source_lines else None
+        if self.cuts:
+            self._undo.callback(self.cuts.stop)
+        self.lines = Lines()
+        self._undo.callback(self.lines.stop)
 
     def stop(self) -> None:
         self._undo.close()
@@ -57,7 +61,9 @@ class Timeline:
         if not self._depth:
             self._outermost = len(self._marks)
         self._depth += 1
-        self._marks.append(Mark(self._next_op(), id(module), no_grad, no_grad and private.in_custom_forward()))
+        self._marks.append(
+            Mark(self._next_op(), id(module), no_grad, no_grad and private.in_custom_forward(), self.lines.here())
+        )
         if type(module).__name__.startswith("FSDP"):
             return partial(self._sharded_ends, module.register_forward_pre_hook(self._note_unsharded))
         return self._ends

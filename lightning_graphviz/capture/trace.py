@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from msgspec.structs import replace
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
@@ -10,11 +11,13 @@ from ..values.errors import GraphError
 from ..values.gc_pause import collector_paused
 from ..values.graph import Graph
 from . import private
+from .edges import unwrap
 from .interception import calls_unwatched
 from .inventory import Inventory, find_tensors
 from .private import Edge
+from .terms.finder import find_terms
 from .timeline import Timeline
-from .walk import Walk, unwrap
+from .walk import Walk
 
 
 def edge_of(tensor: Tensor) -> Edge:
@@ -58,7 +61,8 @@ def _trace(outputs: object, model: nn.Module | None, timeline: Timeline | None) 
     bases = [private.view_base(tensor) for tensor in tensors]
     every = {id(tensor): tensor for tensor in (*tensors, *bases) if tensor is not None}
     edges = {key: edge_of(tensor) for key, tensor in every.items()}
-    walk = Walk(Inventory(model), timeline)
+    inventory = Inventory(model)
+    walk = Walk(inventory, timeline)
     walk.add_ops([fn for fn, _ in edges.values()])
     names = {id(tensor): name for name, tensor in named}
     added: dict[int, int] = {}
@@ -68,7 +72,10 @@ def _trace(outputs: object, model: nn.Module | None, timeline: Timeline | None) 
             added[key] = walk.add_output(names.get(key, ""), base, edges[key], "output" if key in names else "base")
         if (key := id(tensor)) not in added:
             added[key] = walk.add_output(names[key], tensor, edges[key], base=added.get(id(base)))
-    return walk.graph()
+    graph = walk.graph()
+    if timeline is None or len(tensors) > 1:
+        return graph
+    return replace(graph, terms=find_terms(graph, walk.index, inventory, timeline, tensors[0]).terms)
 
 
 def trace(outputs: object, model: nn.Module | None = None) -> Graph:
@@ -87,16 +94,17 @@ class Recording:
         self._timeline = timeline
 
     def trace(self, outputs: object) -> Graph:
-        """As `trace`, with the module call that made each op."""
+        """As `trace`, with the module call and the line that made each op, and the terms of a loss."""
         with calls_unwatched():
+            self._timeline.lines.look_at_running_calls()
             return _trace(outputs, self._model, self._timeline)
 
 
 @contextmanager
 def record(model: nn.Module, *, source_lines: bool = False) -> Iterator[Recording]:
-    """Note which module makes each op while the block runs.
+    """Note which module and which line make each op while the block runs.
 
-    `source_lines` adds the file and line of each op. It can change results, by turning off fast paths.
+    `source_lines` adds the lines of cuts, such as a `detach()`. It can change results, by turning off fast paths.
     """
     require_module(model)
     timeline = Timeline(source_lines=source_lines)

@@ -50,7 +50,7 @@ def judge(capture: Capture) -> Verdict:
     findings, doubts = [], []
     for rule in (rule for rule in RULES if rule not in unjudged and (rule.explains_nan or not observed.alarm)):
         for suspicion in rule.find(capture, observed):
-            finding = _finding(rule, suspicion)
+            finding = _finding(rule, suspicion, capture)
             if ignore.drops(finding):
                 continue
             if not suspicion.note and not _is_confirmed(suspicion, rule, observed):
@@ -62,10 +62,21 @@ def judge(capture: Capture) -> Verdict:
     return Verdict(_merged(findings), tuple(doubts), unjudged)
 
 
-def _finding(rule: Rule, suspicion: Suspicion) -> Finding:
+def _finding(rule: Rule, suspicion: Suspicion, capture: Capture) -> Finding:
     places = tuple((spot.graph, spot.node) for spot in suspicion.spots)
     subjects, message = tuple(suspicion.subjects), suspicion.message
-    return Finding(rule.code, "note" if suspicion.note else "warning", subjects, message, places, suspicion.step)
+    source = suspicion.source or _line_of(suspicion, capture)
+    return Finding(
+        rule.code, "note" if suspicion.note else "warning", subjects, message, places, suspicion.step, source
+    )
+
+
+def _line_of(suspicion: Suspicion, capture: Capture) -> str:
+    """That of its first op; or else of the first op of its first module."""
+    for spot in suspicion.spots[:1]:
+        nodes = capture.graph(spot.graph).nodes
+        return next((nodes[at].source for at in range(spot.node, -1, -1) if nodes[at].kind == "op"), "")
+    return next((capture.first_lines.get(subject, "") for subject in suspicion.subjects), "")
 
 
 def judge_saved(capture: Capture) -> Capture:

@@ -21,12 +21,15 @@ class Needs(Enum):
 
     GRAPH = "a graph"
     SHAPES = "the shapes of ops"
+    TERMS = "the terms of the loss"
     MODEL = "the model"
     TRAINING = "what is measured in training"
 
     def is_met_by(self, capture: Capture) -> bool:
         if self is Needs.SHAPES:
             return any(node.shapes for graph in capture.graphs for node in graph.nodes if node.kind == "op")
+        if self is Needs.TERMS:
+            return any(graph.terms for graph in capture.graphs)
         if self is Needs.MODEL:
             return bool(capture.model.modules)
         return self is Needs.GRAPH or capture.observed is not None
@@ -49,6 +52,7 @@ class Suspicion:
     note: bool = False
     confirmed_by: Confirmation | None = None  # if not as its rule says
     step: int | None = None  # if it began at another than its capture's
+    source: str = ""  # if it is not that of its first spot
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from torch import nn
 
+from ..capture.edges import discover, is_leaf
 from ..capture.events import Backward, Optimizer
 from ..capture.interception.frames import stack_of
 from ..capture.observers.optimizers import optimizers_by_tensor
 from ..capture.private import STEP_CODE
-from ..capture.walk import discover, is_leaf
 
 _MOST_PASSES = 64  # a batch that seems to have more has an end that we can't see
 

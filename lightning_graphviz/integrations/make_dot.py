@@ -7,10 +7,10 @@ import graphviz
 from torch import Tensor
 
 from ..capture import private
+from ..capture.edges import is_leaf, keep_freeing_flat
 from ..capture.inventory import shape_of
 from ..capture.private import PACKED, Edge, GradFn
 from ..capture.trace import require_tensors
-from ..capture.walk import is_leaf, keep_freeing_flat
 from ..picture.quoting import escape
 from ..values import torchviz_style
 from ..values.errors import GraphError

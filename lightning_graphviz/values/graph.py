@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from functools import cached_property
 from typing import Any, Literal
 
+from . import paths
 from .base import Count, Shape, Size, Value
 from .errors import GraphError
 from .measurements import Measured, Observed
@@ -212,6 +213,19 @@ class Capture(Value, frozen=True, dict=True):
         from .fingerprint import capture_fingerprint
 
         return capture_fingerprint(self)
+
+    @cached_property
+    def first_lines(self) -> dict[str, str]:
+        """For each module and parameter, the line at which it first made an op or was called, where that is known."""
+        calls = self.observed.module_calls if self.observed else None
+        lines = {call.path: call.source for call in reversed(calls or ())}
+        for graph in reversed(self.graphs):
+            for node in reversed(graph.nodes):
+                if node.source:
+                    taken = (graph.nodes[source] for source in node.inputs if source is not None)
+                    lines.update((leaf.name, node.source) for leaf in taken if leaf.kind == "parameter")
+                    lines[graph.call_of(node).path] = node.source
+        return {step: line for path, line in lines.items() if line for step in paths.lineage(path)}
 
     @property
     def warnings(self) -> tuple[Finding, ...]:

@@ -58,6 +58,7 @@ class ModuleCall(Value, frozen=True, gc=False):
 
     path: str
     no_grad: bool = False
+    source: str = ""  # file:line
 
 
 class Cut(Value, frozen=True, gc=False):

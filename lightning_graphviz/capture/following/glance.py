@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ...values.near_loss import Signature, which_loss
 from .. import private
+from ..edges import discover, is_leaf, nearest
 from ..events import Backward, Optimizer, Training
-from ..walk import discover, is_leaf, nearest
 from .followed import FollowedModel
 from .leftovers import LeftoverObserver, Stamps, stamps_of
 from .readings import Readings, can_read, l2_norms, total_of

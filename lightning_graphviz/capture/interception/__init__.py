@@ -4,42 +4,15 @@ torch's own hooks would change what it does: `torch.compile` traces them and gua
 another path if there is any, and a ScriptModule refuses them. Nor is there one for the start of a backward pass.
 """
 
-import os
-import sys
-import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import CodeType, FrameType
 
 from .frames import stack_of
-from .table import OnEnd, OnStart, Subscription, Table
-
-if sys.version_info >= (3, 12):
-    from .sys_monitoring import Source
-else:
-    from .sys_settrace import Source
+from .table import OnEnd, OnStart, Subscription
+from .this_thread import this_thread
 
 __all__ = ["CallWatcher", "OnEnd", "OnStart", "calls_unwatched"]
-
-
-class _ThisThread(threading.local):
-    def __init__(self) -> None:
-        self.table = Table()
-        self.source = Source(self.table)
-
-
-_thread = _ThisThread()
-
-
-def _forget_in_child() -> None:
-    """A forked DataLoader worker would otherwise be watched, and slowed, for all its life."""
-    for subscription in _thread.table.subscriptions:
-        _thread.table.remove(subscription)
-    _thread.source.refresh()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_in_child)
 
 
 class CallWatcher:
@@ -50,7 +23,7 @@ class CallWatcher:
     """
 
     def __init__(self, handlers: Mapping[CodeType, OnStart], *, may_raise: bool = False) -> None:
-        self._table, self._source = _thread.table, _thread.source
+        self._table, self._source = this_thread.table, this_thread.source
         self._subscription = Subscription(dict(handlers), may_raise)
         self._table.add(self._subscription)
         self._source.refresh()
@@ -88,9 +61,11 @@ class CallWatcher:
 @contextmanager
 def calls_unwatched() -> Iterator[None]:
     """For our own work, which would be slower under watch."""
-    source = _thread.source
-    source.pause()
+    calls, lines = this_thread.source, this_thread.line_source
+    calls.pause()
+    lines.pause()
     try:
         yield
     finally:
-        source.resume()
+        lines.resume()
+        calls.resume()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from types import FrameType
+from typing import Any
 
 from ..private import never_compiled
 
@@ -11,6 +12,23 @@ def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+Tracer = Callable[[FrameType, str, Any], object]
+
+
+class Both:
+    """Two tracers in one frame's `f_trace`, or one before whatever was there."""
+
+    @never_compiled
+    def __init__(self, first: Tracer, second: Any) -> None:
+        self.first, self.second = first, second
+
+    @never_compiled
+    def __call__(self, frame: FrameType, event: str, argument: object) -> None:
+        self.first(frame, event, argument)
+        if self.second is not None:
+            self.second(frame, event, argument)
 
 
 class _FrameFinalizer:
@@ -35,6 +53,9 @@ class _FrameFinalizer:
 def when_freed(frame: FrameType, callback: Callable[[], None]) -> bool:
     """Call back once a frame is gone: as it ends, or later if a traceback holds it. False if a debugger has it."""
     earlier = frame.f_trace
+    if isinstance(earlier, Both):  # its lines are being followed
+        earlier.second = _FrameFinalizer(callback, earlier.second)
+        return True
     if earlier is not None and not isinstance(earlier, _FrameFinalizer):
         return False
     frame.f_trace = _FrameFinalizer(callback, earlier)

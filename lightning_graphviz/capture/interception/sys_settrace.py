@@ -12,7 +12,7 @@ from typing import Any
 
 from .. import private
 from ..private import never_compiled, outside_compiler
-from .frames import when_freed
+from .frames import Both, when_freed
 from .table import Table
 
 _RETURN = dis.opmap["RETURN_VALUE"]
@@ -115,6 +115,8 @@ class Source:
             table, code = self._table, frame.f_code
             if id(code) in table.starters:
                 return self._started(frame)
+            if table.tracer_makers:
+                return self._tracer_for(frame)
             is_off_route = table.routes is not None and id(code) not in table.routes
             if is_off_route and (not code.co_flags & _SUSPENDS or _ends_with_its_call(frame)):
                 self._pass_over(frame)
@@ -124,6 +126,19 @@ class Source:
         elif event == "exception" and id(frame) in self._table.enders:
             self._error = argument[1]
         return None
+
+    def may_trace_lines(self) -> bool:
+        return sys.gettrace() in (None, self._listener) and sys.getprofile() is not self._listener
+
+    @never_compiled
+    def _tracer_for(self, frame: FrameType) -> object:
+        if sys.gettrace() is not self._listener:
+            return None
+        tracer = None
+        for make in self._table.tracer_makers:
+            if made := make(frame):
+                tracer = Both(made, tracer) if tracer else made
+        return tracer
 
     @never_compiled
     def _started(self, frame: FrameType) -> object:

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..private import outside_compiler
 
@@ -19,6 +19,7 @@ class Subscription:
     routes: dict[int, CodeType] = field(default_factory=dict)  # the functions that have led to a watched call
     routes_only: bool = False
     interrupted: bool = False
+    tracer_for: Callable[[FrameType], Any] | None = None  # gives the tracer of a frame's lines, if it wants them
 
 
 class Starter(NamedTuple):
@@ -39,6 +40,7 @@ class Table:
         self.enders: dict[int, list[Ender]] = {}  # by frame
         self.routes: set[int] | None = None  # the only code worth looking into; None for all
         self.error: BaseException | None = None  # that ends a call, for as long as its enders run
+        self.tracer_makers: list[Callable[[FrameType], Any]] = []
 
     def add(self, subscription: Subscription) -> None:
         self.subscriptions.append(subscription)
@@ -58,6 +60,7 @@ class Table:
             for code, handler in subscription.handlers.items():
                 starters.setdefault(id(code), []).append(Starter(subscription, handler))
         self.starters, self.routes = starters, None
+        self.tracer_makers = [one.tracer_for for one in self.subscriptions if one.tracer_for]
         if all(subscription.routes_only for subscription in self.subscriptions):
             self.routes = {code for subscription in self.subscriptions for code in subscription.routes}
 

@@ -10,10 +10,10 @@ from ...values import paths
 from ...values.measurements import THE_LOSS, Holder, Observed
 from ...values.text import printable
 from .. import private
+from ..edges import discover
 from ..events import Backward
 from ..inventory import Inventory, find_tensors
 from ..private import GradFn
-from ..walk import discover
 from . import Observer
 
 _MOST_VALUES = 512  # of one attribute, which may be a whole data set

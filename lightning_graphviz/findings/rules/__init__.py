@@ -2,6 +2,7 @@
 
 from . import (
     broadcast_loss,
+    dead_term,
     double_activation,
     graph_leak,
     no_gradient,
@@ -25,6 +26,7 @@ RULES = (
     non_finite_gradient.RULE,
     broadcast_loss.RULE,
     double_activation.RULE,
+    dead_term.RULE,
     graph_leak.RULE,
     stale_gradient.RULE,
     no_update.RULE,

@@ -13,7 +13,7 @@ from ...values.ops import CAST, op_name
 from ...values.poles import slope_has_pole
 from ..flow import Flow, flow_of, received
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
-from ..wording import are_few, OVERFLOW_ADVICE, Modules, lead_up, module_of, one_of
+from ..wording import OVERFLOW_ADVICE, Modules, are_few, lead_up, module_of, one_of
 
 # A scaler halves its scale at each skip. It is stuck if it has skipped many and the scale is too small to overflow
 # any sound gradient, or if it has skipped more than any first scale calls for.
@@ -103,8 +103,9 @@ def _advice(graph: Graph, ops: list[int], observed: Observed) -> str:
     if ops or observed.growth:
         return OVERFLOW_ADVICE
     return (
-"No op could be singled out. Look for a NaN in the batch that only the loss masks, for a hook that changes "
-"gradients, or for numbers that grow too large.")
+        "No op could be singled out. Look for a NaN in the batch that only the loss masks, for a hook that changes "
+        "gradients, or for numbers that grow too large."
+    )
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:

@@ -10,7 +10,7 @@ from ...values.ops import CAST, MATMULS, op_name
 from ...values.poles import is_users_code, value_has_pole
 from ...values.text import listing
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
-from ..wording import are_few, OVERFLOW_ADVICE, Modules, lead_up, module_of, one_of
+from ..wording import OVERFLOW_ADVICE, Modules, are_few, lead_up, module_of, one_of
 
 _GROWING = MATMULS | {
     CAST,

@@ -49,6 +49,12 @@ def _with_modules_of(graph: Graph, known: Graph) -> Graph:
     return replace(graph, nodes=tuple(nodes), calls=known.calls)
 
 
+def _unmeasured(graph: Graph) -> Graph:
+    """Without the figures of the step in which it was captured."""
+    terms = (replace(term, value=None, share=None, met_at="") for term in graph.terms)
+    return replace(graph, measured=None, terms=tuple(terms))
+
+
 def _borrowed(name: str, step: int) -> str:
     return f"The graph of {name} is that of step {step}, as its backward pass was over when this capture began."
 
@@ -60,7 +66,7 @@ class KnownGraphs:
 
     def add(self, capture: Capture) -> None:
         for graph in capture.graphs:
-            signature, known = signature_of(graph), _Known(replace(graph, measured=None), capture.step)
+            signature, known = signature_of(graph), _Known(_unmeasured(graph), capture.step)
             for table, key in ((self._by_signature, signature), (self._by_loss, which_loss(signature))):
                 if key in table or len(table) < _MOST:
                     table[key] = known

@@ -1,0 +1,146 @@
+"""Each term's part of the gradient where it meets other terms, from the backward pass that runs anyway."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from msgspec.structs import replace
+from torch import Tensor
+
+from ...values import paths
+from ...values.graph import LEAF_KINDS, Graph, Term
+from ...values.inferred_modules import weights
+from ...values.ops import op_name
+from ...values.text import listing
+from ..norms import norm_of, read_all
+from ..private import GradFn, outside_compiler
+from ..terms.finder import FoundTerms
+
+_MOST_EDGES = 20_000  # each has a hook's work to do
+
+
+class _Arrival(NamedTuple):
+    """All that one set of terms sends to one tensor that other terms reach too."""
+
+    node: int
+    slot: int
+    terms: int
+
+
+def _arrivals(graph: Graph, found: FoundTerms) -> dict[int, dict[int, _Arrival]]:
+    """By sending op, and by the position of its input. Only at tensors where some term arrives alone."""
+    masks, nodes = found.masks, graph.nodes
+    from_sums = {
+        (part.whole.node, part.node): 1 << bit for bit, group in enumerate(found.groups) for part in group if part.whole
+    }
+    edges = {}
+    for index, node in enumerate(nodes):
+        for position, source in enumerate(node.inputs):
+            terms = masks[index] or from_sums.get((index, source or 0), 0)
+            if source is not None and terms and masks[source].bit_count() > 1:
+                edges[index, position] = _Arrival(source, node.slots[position] if node.slots else 0, terms)
+    meetings = {(arrival.node, arrival.slot) for arrival in edges.values() if arrival.terms.bit_count() == 1}
+    by_op: dict[int, dict[int, _Arrival]] = {}
+    for (index, position), arrival in edges.items():
+        if (arrival.node, arrival.slot) in meetings:
+            by_op.setdefault(index, {})[position] = arrival
+    return by_op
+
+
+def _place_text(graph: Graph, nodes: Sequence[int]) -> str:
+    leaves = [graph.nodes[index].name or "an input" for index in nodes if graph.nodes[index].kind in LEAF_KINDS]
+    if leaves:
+        return f"the parameters {paths.summary(leaves, 2)}"
+    return listing((_output_text(graph, index) for index in nodes), 3)
+
+
+def _output_text(graph: Graph, index: int) -> str:
+    """The outermost module whose last op it is, short of those that go on to sum the loss."""
+    node, after = (
+        graph.nodes[index],
+        next((later for later in graph.nodes[index + 1 :] if later.kind == "op"), graph.nodes[-1]),
+    )
+    later_calls, call = {0}, after.call
+    while call:
+        later_calls.add(call)
+        call = graph.calls[call].parent
+    call = node.call
+    if call in later_calls:
+        return op_name(node.name) + (f" in {graph.calls[call].path}" if call else "")
+    while graph.calls[call].parent not in later_calls:
+        call = graph.calls[call].parent
+    return f"the output of {graph.calls[call].path}"
+
+
+class ShareObserver:
+    def __init__(self, graph: Graph, found: FoundTerms, ops: Mapping[int, GradFn]) -> None:
+        by_op = _arrivals(graph, found) if len(found.groups) > 1 else {}
+        if sum(map(len, by_op.values())) > _MOST_EDGES:
+            by_op = {}
+        self._graph = graph
+        self._awaited = Counter(arrival for arrivals in by_op.values() for arrival in arrivals.values())
+        self._sums: dict[_Arrival, Tensor] = {}  # held only until the last of its edges has come
+        self._norms: dict[_Arrival, Tensor | None] = {}
+        self._hooks = [
+            ops[index].register_hook(partial(self._see, arrivals)) for index, arrivals in by_op.items() if index in ops
+        ]
+
+    @outside_compiler
+    def _see(self, arrivals: Mapping[int, _Arrival], sent: Sequence[Tensor | None], _received: object) -> None:
+        for position, arrival in arrivals.items():
+            try:
+                self._add(arrival, sent[position])
+            except Exception:  # in a hook it would abort the user's backward pass
+                self._norms[arrival] = None
+
+    def _add(self, arrival: _Arrival, gradient: Tensor | None) -> None:
+        total = self._sums.pop(arrival, None)
+        if gradient is not None:
+            total = gradient.detach() if total is None else total + gradient.detach()
+        self._awaited[arrival] -= 1
+        if total is not None and self._awaited[arrival]:
+            self._sums[arrival] = total
+        elif total is not None:
+            self._norms.setdefault(arrival, norm_of(total, 2))
+
+    def close(self) -> None:
+        self._sums = {}
+        while self._hooks:
+            self._hooks.pop().remove()
+
+    def with_shares(self, terms: Sequence[Term]) -> tuple[Term, ...]:
+        norms = dict(zip(self._norms, read_all(list(self._norms.values()))))
+        by_tensor: dict[tuple[int, int], dict[int, float | None]] = {}
+        for arrival in self._awaited:
+            by_tensor.setdefault((arrival.node, arrival.slot), {})[arrival.terms] = norms.get(arrival, 0.0)
+        # Tensors at which the same sets of terms arrive are taken as one, such as a VAE's mean and variance.
+        places: dict[tuple[frozenset[int], bool], list[tuple[int, int]]] = {}
+        of_weights = weights(self._graph) if by_tensor else {}
+        for tensor, sizes in by_tensor.items():
+            if len(sizes) > 1:
+                places.setdefault((frozenset(sizes), tensor[0] in of_weights), []).append(tensor)
+        ranked = sorted(
+            places.items(),
+            key=lambda place: (-sum(mask.bit_count() for mask in place[0][0]), place[0][1], -max(place[1])[0]),
+        )
+        shared = list(terms)
+        for bit, term in enumerate(terms):
+            tensors = next((tensors for (sets, _), tensors in ranked if 1 << bit in sets), [])
+            share = _share(1 << bit, [by_tensor[tensor] for tensor in tensors])
+            if share is not None:
+                nodes = [of_weights.get(node, node) for node, _ in tensors]
+                shared[bit] = replace(term, share=share, met_at=_place_text(self._graph, nodes[:_MOST_NAMED]))
+        return tuple(shared)
+
+
+_MOST_NAMED = 200  # tensors of one place; the text names only a few of them anyway
+
+
+def _share(term: int, tensors: list[dict[int, float | None]]) -> float | None:
+    if not tensors or any(None in sizes.values() for sizes in tensors):
+        return None
+    norms = {terms: math.hypot(*(sizes[terms] or 0 for sizes in tensors)) for terms in tensors[0]}
+    total = sum(norms.values())
+    return norms[term] / total if 0 < total < math.inf else None

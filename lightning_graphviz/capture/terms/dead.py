@@ -1,0 +1,124 @@
+"""Finds addends that were computed from the model and have no graph, by reading the statement that sums them.
+
+Autograd shows such an addend as it shows a constant. The code tells them apart: a dead one goes back to a value that
+had a graph. Where the source can't be read, or leaves doubt, nothing is found.
+"""
+
+import ast
+from collections.abc import Iterator, Set
+from typing import NamedTuple
+
+from .lineage import Cut, Lineage
+from .scopes import Kind, Local, Scalar
+from .source import callee, how_it_cuts, key_of, operands
+
+_GATHERING = frozenset({"sum", "stack", "mean", "values", "items", "list", "tuple"})
+_LISTS = (ast.List, ast.Tuple, ast.GeneratorExp, ast.ListComp)
+_MOST_ADDENDS = 256  # it also ends a list that is assigned to itself
+
+
+class DeadAddend(NamedTuple):
+    name: str
+    weight: float | None  # within its statement
+    value: Scalar | None
+    cut: Cut
+
+
+class _Weighted(NamedTuple):
+    node: ast.expr
+    weight: float | None = 1.0
+
+
+def _name_of(node: ast.expr) -> str:
+    name = (
+        key_of(node.slice)
+        if isinstance(node, ast.Subscript)
+        else getattr(node, "id", None) or getattr(node, "attr", None)
+    )
+    return name or ast.unparse(node)
+
+
+class Addends:
+    def __init__(self, lineage: Lineage, constants: Set[int]) -> None:
+        """`constants` has the ids of the values that a helper returned without looking at a tensor's values."""
+        self._lineage, self._source, self._constants = lineage, lineage.source, constants
+
+    def dead_at(self, line: int) -> list[DeadAddend]:
+        addends = (
+            one for value, sign in self._source.statements_at(line) for one in self._flattened(_Weighted(value, sign))
+        )
+        return [dead for one in addends if one.weight != 0 and (dead := self._if_dead(one))]
+
+    def _flattened(self, whole: _Weighted) -> Iterator[_Weighted]:
+        pending = [whole]
+        for node, weight in pending:
+            parts = self._parts_of(node) if len(pending) < _MOST_ADDENDS else []
+            if parts is None:
+                yield _Weighted(node, weight)
+            for part, factor in parts or ():
+                pending.append(_Weighted(part, None if weight is None or factor is None else weight * factor))
+
+    def _parts_of(self, node: ast.expr) -> list[_Weighted] | None:
+        """None if it is no sum, and no product with a weight."""
+        match node:
+            case ast.UnaryOp(op=ast.USub(), operand=operand):
+                return [_Weighted(operand, -1.0)]
+            case ast.BinOp():
+                return self._sides(node)
+            case ast.List(elts=members) | ast.Tuple(elts=members):
+                return list(map(_Weighted, members))
+            case ast.GeneratorExp(generators=loops) | ast.ListComp(generators=loops):
+                return [_Weighted(loop.iter, None) for loop in loops]
+            case ast.Call() if self._gathers(node):
+                return [_Weighted(operand, None if callee(node) == "mean" else 1.0) for operand in operands(node)]
+            case ast.Name():
+                return self._members_of(node)
+        return None
+
+    def _members_of(self, variable: ast.Name) -> list[_Weighted] | None:
+        """Of a container, or of the dict that a loop's variable goes through."""
+        assigned = self._source.assigned_to(variable) or []
+        if members := (self._lineage.local(variable) or Local()).members:
+            keys = [key for key in members if not key.startswith("[")]
+            by_key = [
+                ast.copy_location(ast.Subscript(variable, ast.Constant(key), ast.Load()), variable) for key in keys
+            ]
+            return list(map(_Weighted, by_key or assigned))
+        return [_Weighted(value) for value in assigned if callee(value) in ("values", "items")] or None
+
+    def _gathers(self, call: ast.expr) -> bool:
+        """Does it sum or stack a container's members, rather than a tensor's elements?"""
+        return callee(call) in _GATHERING and any(
+            isinstance(one, _LISTS) or (self._lineage.local(one) or Local()).members or self._gathers(one)
+            for one in operands(call)
+        )
+
+    def _sides(self, node: ast.BinOp) -> list[_Weighted] | None:
+        match node.op:
+            case ast.Add() | ast.Sub():
+                return [_Weighted(node.left), _Weighted(node.right, -1.0 if isinstance(node.op, ast.Sub) else 1.0)]
+            case ast.Div() if not self._lineage.cut_of(node.right):
+                divisor = self._number(node.right)
+                return [_Weighted(node.left, 1 / divisor if divisor else None)]
+            case ast.Mult() if not self._lineage.cut_of(node.left):
+                return [_Weighted(node.right, self._number(node.left))]
+            case ast.Mult() if not self._lineage.cut_of(node.right):
+                return [_Weighted(node.left, self._number(node.right))]
+        return None
+
+    def _number(self, node: ast.expr) -> float | None:
+        value = node.value if isinstance(node, ast.Constant) else (self._lineage.local(node) or Local()).scalar
+        return float(value) if isinstance(value, (int, float)) else None
+
+    def _if_dead(self, addend: _Weighted) -> DeadAddend | None:
+        node, lineage = addend.node, self._lineage
+        if not lineage.surely_has_no_graph(node) or (cut := lineage.cut_of(node)) is None:
+            return None
+        if any(value.lineno > node.lineno for value in self._source.assigned_to(node) or ()):
+            return None  # what it held at last, as after `kl = kl.item()` for a log, is not what was summed
+        while how_it_cuts(node) and operands(node):  # `kl.item()` is called kl
+            node = operands(node)[-1]
+        local = lineage.local(node)
+        if local and (local.scalar is None or (local.kind is Kind.PLAIN and id(local.identity) in self._constants)):
+            return None
+        return DeadAddend(_name_of(node), addend.weight, local.scalar if local else None, cut)

@@ -1,0 +1,84 @@
+"""Names a term: as its author did, or else by its module or its last telling op."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from ...values.graph import Graph
+from ...values.ops import LAYOUT, op_name
+from ...values.text import clip, printable
+
+# Names that say only that a value is some loss, or is on its way somewhere.
+_EMPTY_WORDS = frozenset(
+    {
+        "loss",
+        "losses",
+        "total",
+        "total_loss",
+        "loss_value",
+        "out",
+        "output",
+        "outputs",
+        "result",
+        "res",
+        "ret",
+        "value",
+        "val",
+        "term",
+        "tmp",
+    }
+)
+_UNTELLING = LAYOUT | {"Mean", "Sum", "Neg", "Mul", "Div", "Add"}
+_MOST_LETTERS = 60  # a dead term may be named by its whole expression
+
+
+def is_telling(name: str) -> bool:
+    return len(name.strip("_")) > 1 and not name.startswith(("[", ".")) and name.strip("_").lower() not in _EMPTY_WORDS
+
+
+def _first_input(graph: Graph, index: int) -> int | None:
+    return next((source for source in graph.nodes[index].inputs if source is not None), None)
+
+
+def telling_op(graph: Graph, index: int) -> str:
+    """The last that is more than a mean or a factor. If there is none before a module's output, the very last."""
+    last, at = graph.nodes[index], index
+    while op_name(graph.nodes[at].name) in _UNTELLING:
+        below = _first_input(graph, at)
+        if below is None or graph.nodes[below].call != last.call or graph.nodes[below].kind != "op":
+            return op_name(last.name)
+        at = below
+    name, below = op_name(graph.nodes[at].name), _first_input(graph, at)
+    is_after_log_softmax = below is not None and op_name(graph.nodes[below].name) == "LogSoftmax"
+    return "CrossEntropy" if name.startswith("NllLoss") and is_after_log_softmax else name or last.name
+
+
+def nearest_module(graph: Graph, index: int) -> str:
+    """The one, called where the term was made, whose output it is mainly of; or the parameter."""
+    own, at = graph.nodes[index].call, index
+    while graph.nodes[at].call == own and (below := _first_input(graph, at)) is not None:
+        at = below
+    call = graph.nodes[at].call
+    while call and call != own and graph.calls[call].parent not in (own, 0):
+        call = graph.calls[call].parent
+    return graph.nodes[at].name if call == own and graph.nodes[at].kind == "parameter" else graph.calls[call].path
+
+
+def names_for(graph: Graph, nodes: Sequence[int | None], given: Sequence[str]) -> list[str]:
+    """One for each term, all different. A term without a node has a given name."""
+    modules = [graph.call_of(graph.nodes[node]).path if node is not None else "" for node in nodes]
+    module_counts = Counter(modules)
+    names = [
+        name or (module if module and module_counts[module] == 1 else telling_op(graph, node or 0))
+        for name, module, node in zip(given, modules, nodes)
+    ]
+    counts, unique = Counter(names), list[str]()
+    for name, node in zip(names, nodes):
+        if counts[name] > 1 and node is not None and (module := nearest_module(graph, node)):
+            name = f"{name} of {module}"
+        stem = name = printable(clip(name, _MOST_LETTERS))
+        copy = 1
+        while name in unique:
+            copy += 1
+            name = f"{stem} ({copy})"
+        unique.append(name)
+    return unique

@@ -1,0 +1,60 @@
+"""Tells the user's own code from libraries' and frameworks', and names its files without telling a home folder."""
+
+import os
+import sysconfig
+from enum import Enum
+from functools import lru_cache
+from pathlib import Path
+from types import FrameType
+
+from ..values.text import printable
+
+
+class Owner(Enum):
+    FRAMEWORK = "its lines are never followed"
+    LIBRARY = "it may hold a model and its loss"
+    USER = "not installed, so the user's own"
+
+
+_FRAMEWORKS = frozenset(
+    {"torch", "pytorch_lightning", "lightning", "lightning_fabric", "lightning_utilities", "lightning_graphviz"}
+    | {"accelerate", "torchmetrics", "numpy", "sympy", "tqdm", "rich", "tensorboard", "fsspec", "IPython", "_pytest"}
+)
+_INSTALLED = ("site-packages", "dist-packages")
+_PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
+_STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
+
+
+@lru_cache(maxsize=4096)
+def _owner(file: str, module: str) -> Owner:
+    if module.partition(".")[0] in _FRAMEWORKS or module.startswith("transformers.trainer"):
+        return Owner.FRAMEWORK
+    if any(folder in file for folder in _INSTALLED):
+        return Owner.LIBRARY
+    is_generated = file.startswith(("<frozen", "<eval_with_key", "<lambda>")) or "torchinductor" in file
+    return Owner.FRAMEWORK if is_generated or file.startswith(_STANDARD_LIBRARY) else Owner.USER
+
+
+def owner_of(frame: FrameType) -> Owner:
+    return _owner(frame.f_code.co_filename, str(frame.f_globals.get("__name__", "")))
+
+
+def _project_of(file: Path, here: Path) -> Path:
+    home = Path(os.path.expanduser("~"))
+    folders = [folder for folder in file.parents if folder not in home.parents]  # a path from these would tell the home
+    installed = (folder for folder in folders if folder.name in _INSTALLED)
+    marked = (folder for folder in folders if any(os.path.exists(folder / mark) for mark in _PROJECT_MARKS))
+    return next(installed, None) or next(marked, None) or (here if here in folders else file.parent)
+
+
+@lru_cache(maxsize=4096)
+def _relative(file: str, here: str) -> str:
+    if file.startswith("<"):  # typed in, or a notebook's cell
+        return printable(file)
+    path = Path(os.path.normpath(os.path.join(here, file)))
+    return printable(path.relative_to(_project_of(path, Path(here))).as_posix())
+
+
+def source_text(file: str, line: int) -> str:
+    """`models/vae.py:31`, from the project's root; failing that from here, or by the file's name alone."""
+    return f"{_relative(file, os.getcwd())}:{line}"
