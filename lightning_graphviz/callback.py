@@ -57,7 +57,7 @@ class GraphCallback(_Callback):
         color: Colour boxes by "kind", "gradient" or "memory".
         all_ranks: Have every rank write its own capture.
         follow: Glance at every step, to explain the first NaN and to notice faults and losses that come later.
-        source_lines: Note the file and line of each op. This can change the captured step's results.
+        source_lines: Also note the line of each cut, such as a `detach()`. This can change the captured step's results.
         max_nodes: Give up on a graph with more ops than this.
         timeout: Seconds that Graphviz may take for one picture.
     """

@@ -57,7 +57,7 @@ class Timeline:
     def _starts(self, frame: FrameType) -> OnEnd | None:
         if torch.compiler.is_compiling():
             return None
-        module, no_grad = frame.f_locals["self"], not torch.is_grad_enabled()
+        module, no_grad = private.first_argument(frame), not torch.is_grad_enabled()
         if not self._depth:
             self._outermost = len(self._marks)
         self._depth += 1

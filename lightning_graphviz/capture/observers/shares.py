@@ -19,6 +19,7 @@ from ..private import GradFn, outside_compiler
 from ..terms.finder import FoundTerms
 
 _MOST_EDGES = 20_000  # each has a hook's work to do
+_MOST_NAMED = 200  # tensors of one place; the text names only a few of them anyway
 
 
 class _Arrival(NamedTuple):
@@ -58,10 +59,8 @@ def _place_text(graph: Graph, nodes: Sequence[int]) -> str:
 
 def _output_text(graph: Graph, index: int) -> str:
     """The outermost module whose last op it is, short of those that go on to sum the loss."""
-    node, after = (
-        graph.nodes[index],
-        next((later for later in graph.nodes[index + 1 :] if later.kind == "op"), graph.nodes[-1]),
-    )
+    node = graph.nodes[index]
+    after = next((later for later in graph.nodes[index + 1 :] if later.kind == "op"), graph.nodes[-1])
     later_calls, call = {0}, after.call
     while call:
         later_calls.add(call)
@@ -133,9 +132,6 @@ class ShareObserver:
                 nodes = [of_weights.get(node, node) for node, _ in tensors]
                 shared[bit] = replace(term, share=share, met_at=_place_text(self._graph, nodes[:_MOST_NAMED]))
         return tuple(shared)
-
-
-_MOST_NAMED = 200  # tensors of one place; the text names only a few of them anyway
 
 
 def _share(term: int, tensors: list[dict[int, float | None]]) -> float | None:

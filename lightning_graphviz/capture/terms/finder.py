@@ -20,7 +20,7 @@ from .dead import Addends, DeadAddend
 from .lineage import Lineage
 from .naming import is_telling, names_for
 from .reach import terms_by_node, trained_by
-from .scopes import Named, Scalar, Scope, name_attributes
+from .scopes import Named, Scalar, Scope, name_attributes, name_leaves
 from .split import Part, Splitter
 from .turns import group_turns
 from .values import Values
@@ -53,8 +53,9 @@ class TermFinder:
         for scope in self._scopes.values():  # a caller has the last word, if it has one
             named |= {op: one for op, one in scope.named.items() if op not in named or is_telling(one.name)}
         self._named: dict[int, Named] = {at: named[op] for at, op in self._numbers.items() if op in named}
-        self._names = {at: one.name for at, one in self._named.items() if is_telling(one.name)}
         leaves = {at: fn.variable for fn, at in index.items() if graph.nodes[at].kind in LEAF_KINDS}
+        self._named |= name_leaves(self._scopes.values(), leaves)
+        self._names = {at: one.name for at, one in self._named.items() if is_telling(one.name)}
         self._values = Values(graph, self._ops, leaves | {at: one.value for at, one in self._named.items()})
 
     def find(self, total: float | None) -> FoundTerms:
@@ -120,7 +121,7 @@ class TermFinder:
     def _with_cut(self, term: Term) -> Term:
         """A term that reaches no parameter may have got its graph from a fresh leaf."""
         for scope in reversed(self._scopes.values()) if term.name else ():
-            if any(one.name == term.name for one in scope.named.values()):
+            if term.name in scope.locals or any(one.name == term.name for one in scope.named.values()):
                 lineage = Lineage(scope)
                 cuts = map(lineage.cut_of_fresh_leaf, lineage.source.assigned_under(term.name))
                 if cut := next(filter(None, cuts), None):

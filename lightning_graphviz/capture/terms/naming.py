@@ -9,23 +9,8 @@ from ...values.text import clip, printable
 
 # Names that say only that a value is some loss, or is on its way somewhere.
 _EMPTY_WORDS = frozenset(
-    {
-        "loss",
-        "losses",
-        "total",
-        "total_loss",
-        "loss_value",
-        "out",
-        "output",
-        "outputs",
-        "result",
-        "res",
-        "ret",
-        "value",
-        "val",
-        "term",
-        "tmp",
-    }
+    {"loss", "losses", "total", "total_loss", "loss_value", "term", "value", "val"}
+    | {"out", "output", "outputs", "result", "res", "ret", "tmp"}
 )
 _UNTELLING = LAYOUT | {"Mean", "Sum", "Neg", "Mul", "Div", "Add"}
 _MOST_LETTERS = 60  # a dead term may be named by its whole expression
@@ -42,6 +27,8 @@ def _first_input(graph: Graph, index: int) -> int | None:
 def telling_op(graph: Graph, index: int) -> str:
     """The last that is more than a mean or a factor. If there is none before a module's output, the very last."""
     last, at = graph.nodes[index], index
+    if last.kind != "op":
+        return last.name or "a leaf"
     while op_name(graph.nodes[at].name) in _UNTELLING:
         below = _first_input(graph, at)
         if below is None or graph.nodes[below].call != last.call or graph.nodes[below].kind != "op":

@@ -1,6 +1,6 @@
 """What the user's functions called their small tensors, and what those held. It keeps no graph."""
 
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import islice
@@ -37,7 +37,7 @@ class Local(NamedTuple):
     kind: Kind = Kind.OTHER
     scalar: Scalar | None = None  # if it is one number
     members: Mapping[str, "Local"] | None = None  # of a container, by key or position
-    identity: object = None  # a plain number itself, to be known again as what a helper returned
+    identity: object = None  # a number or leaf itself, to be known again in the graph or as a helper's result
 
 
 @dataclass
@@ -95,11 +95,19 @@ def name_attributes(inventory: Inventory) -> dict[int, Named]:
     return named
 
 
+def name_leaves(scopes: Iterable[Scope], leaves: Mapping[int, Tensor]) -> dict[int, Named]:
+    """By node, those that are one number and were a variable."""
+    names = {id(local.identity): name for scope in scopes for name, local in scope.locals.items()}
+    return {node: Named(names[id(leaf)], leaf.detach()) for node, leaf in leaves.items() if id(leaf) in names}
+
+
 def _of_tensor(tensor: Tensor) -> Local:
     scalar = tensor.detach() if _is_small(tensor) and tensor.numel() == 1 else None
-    if not tensor.requires_grad:
-        return Local(Kind.PLAIN, scalar, identity=None if scalar is None else tensor)
-    return Local(Kind.OTHER if tensor.is_leaf else Kind.GRAPH, scalar)
+    if not tensor.is_leaf:
+        return Local(Kind.GRAPH, scalar)
+    return Local(
+        Kind.OTHER if tensor.requires_grad else Kind.PLAIN, scalar, identity=None if scalar is None else tensor
+    )
 
 
 def _local(name: str, value: object, named: dict[int, Named], *, nested: bool = False) -> Local:

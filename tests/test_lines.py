@@ -1,0 +1,71 @@
+"""Each op's file and line, which are noted by default."""
+
+import inspect
+import sys
+from pathlib import Path
+
+import torch
+from helpers import Lit, captured, mlp, no_listener
+from torch.nn import functional as F
+
+from lightning_graphviz import record
+from lightning_graphviz.values.ops import op_name
+
+
+def step(m, x, y):
+    made = m.net(x)
+    made = made.sigmoid()
+    return F.mse_loss(made, y)
+
+
+def lines_by_op(graph):
+    return {op_name(node.name): node.source for node in graph.nodes if node.kind == "op"}
+
+
+def test_each_op_has_the_line_of_the_users_own_code(monkeypatch, tmp_path):
+    monkeypatch.chdir(Path(__file__).parent)
+    first = inspect.getsourcelines(step)[1]
+    lines = lines_by_op(captured(Lit(step), default_root_dir=tmp_path).graphs[0])
+    assert {op: Path(lines[op]).name for op in ("Tanh", "Sigmoid", "MseLoss")} == {
+        "Tanh": f"test_lines.py:{first + 1}",
+        "Sigmoid": f"test_lines.py:{first + 2}",
+        "MseLoss": f"test_lines.py:{first + 3}",
+    }
+
+
+def test_no_stored_file_tells_where_the_project_is(tmp_path):
+    capture = captured(Lit(step), default_root_dir=tmp_path)
+    assert all(lines_by_op(capture.graphs[0]).values())
+    project = str(Path(__file__).parent.parent).encode()
+    assert not [path for path in tmp_path.rglob("*.*") if path.suffix != ".ckpt" and project in path.read_bytes()]
+
+
+def test_a_debugger_keeps_its_events_and_we_note_no_line():
+    seen = []
+
+    def debugger(frame, event, _argument):
+        if frame.f_code is step.__code__:
+            seen.append(event)
+            return debugger
+        return None
+
+    model, before = Lit(step), sys.gettrace()
+    sys.settrace(debugger)
+    try:
+        graph = captured(model, max_steps=1).graphs[0]
+        assert sys.gettrace() is debugger
+    finally:
+        sys.settrace(before)
+    assert seen == ["call", "line", "line", "line", "return"]
+    assert set(lines_by_op(graph).values()) == {""}
+    assert [term.name for term in graph.terms] == ["MseLoss"]
+
+
+def test_a_recording_leaves_no_tracer_behind():
+    model = mlp()
+    with record(model) as recording:
+        loss = model(torch.randn(2, 4)).sum()
+    assert all(lines_by_op(recording.trace(loss)).values())
+    assert no_listener()
+    assert sys.gettrace() is None
+    assert sys._getframe().f_trace is None

@@ -1,0 +1,164 @@
+"""A loss's terms: names, weights, values, what each trains, and its share of the gradient."""
+
+import pytest
+import torch
+from helpers import Lit, captured, data, mlp, update
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn import functional as F
+
+from lightning_graphviz import record
+
+
+def autoencoder(step, **options):
+    return Lit(step, encoder=mlp(4, 3), decoder=mlp(3, 4), head=mlp(3, 1), **options)
+
+
+def terms_of(model, **options):
+    return {term.name: term for term in captured(model, max_steps=1, **options).graphs[0].terms}
+
+
+def weights(terms):
+    return {name: pytest.approx(term.weight) for name, term in terms.items()}
+
+
+def parts(m, x, y):
+    code = m.encoder(x)
+    return F.l1_loss(m.decoder(code), x), F.mse_loss(m.head(code), y), code.square().mean()
+
+
+def by_operators(m, x, y):
+    rebuild, predict, shrink = parts(m, x, y)
+    return rebuild + predict / 2 - 0.1 * shrink
+
+
+def in_place(m, x, y):
+    rebuild, predict, shrink = parts(m, x, y)
+    loss = rebuild.clone()
+    loss += 0.5 * predict
+    loss -= shrink * 0.1
+    return loss
+
+
+def by_sum_of_a_dict(m, x, y):
+    losses = dict(zip(("rebuild", "predict", "shrink"), parts(m, x, y)))
+    return sum(weight * losses[name] for name, weight in (("rebuild", 1), ("predict", 0.5), ("shrink", -0.1)))
+
+
+def by_stack(m, x, y):
+    rebuild, predict, shrink = parts(m, x, y)
+    return torch.stack([2 * rebuild, predict, -0.2 * shrink]).sum() / 2
+
+
+def by_alpha_and_tensors(m, x, y):
+    rebuild, predict, shrink = parts(m, x, y)
+    return torch.add(rebuild, predict, alpha=0.5) + torch.tensor(-0.1) * shrink
+
+
+def by_attributes(m, x, y):
+    m.rebuild, m.predict, m.shrink = parts(m, x, y)
+    return m.rebuild + 0.5 * (m.predict - 0.2 * m.shrink)
+
+
+@pytest.mark.parametrize(
+    "step", [by_operators, in_place, by_sum_of_a_dict, by_stack, by_alpha_and_tensors, by_attributes]
+)
+def test_each_spelling_of_a_sum_gives_the_same_terms(step):
+    model = autoencoder(step)
+    values = [part.item() for part in parts(model, *next(iter(data())))]
+    terms = terms_of(model)
+    assert weights(terms) == {"rebuild": 1, "predict": 0.5, "shrink": -0.1}
+    assert [terms[name].value for name in ("rebuild", "predict", "shrink")] == pytest.approx(values, rel=1e-5)
+    assert terms["rebuild"].trains == ("encoder", "decoder")
+    assert terms["predict"].trains == ("encoder", "head")
+    assert terms["shrink"].trains == ("encoder",)
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 4}, {"precision": "64-true"}])
+def test_shares_equal_those_of_a_backward_pass_for_each_term(options):
+    model = autoencoder(by_operators)
+    x, y = next(iter(data()))
+    code = model.encoder(x)
+    truth = {
+        "rebuild": F.l1_loss(model.decoder(code), x),
+        "predict": F.mse_loss(model.head(code), y) / 2,
+        "shrink": -0.1 * code.square().mean(),
+    }
+    norms = {name: torch.autograd.grad(term, code, retain_graph=True)[0].norm().item() for name, term in truth.items()}
+    terms = terms_of(model, **options)
+    assert weights(terms) == {"rebuild": 1, "predict": 0.5, "shrink": -0.1}
+    for name, norm in norms.items():
+        assert terms[name].share == pytest.approx(norm / sum(norms.values()), rel=1e-4)
+        assert terms[name].met_at == "the output of encoder"
+
+
+def test_terms_that_meet_only_at_parameters_are_measured_there():
+    def step(m, x, y):
+        fit = F.mse_loss(m.net(x), y)
+        decay = m.net.weight.square().sum()
+        return fit + 0.3 * decay
+
+    model = Lit(step, net=nn.Linear(4, 1))
+    x, y = next(iter(data()))
+    fit = torch.autograd.grad(F.mse_loss(model.net(x), y), model.net.weight)[0].norm().item()
+    decay = 0.6 * model.net.weight.norm().item()
+    terms = terms_of(model)
+    assert terms["decay"].share == pytest.approx(decay / (fit + decay), rel=1e-4)
+    assert "net.weight" in terms["decay"].met_at
+
+
+def test_terms_that_never_meet_have_no_share():
+    def step(m, x, y):
+        left, right = F.mse_loss(m.a(x), y), F.l1_loss(m.b(x), y)
+        return left + right
+
+    assert [term.share for term in terms_of(Lit(step, a=mlp(), b=mlp())).values()] == [None, None]
+
+
+def test_cross_entropy_with_label_smoothing_is_one_term():
+    terms = terms_of(Lit(lambda m, x, y: F.cross_entropy(m.net(x), x.argmax(1), label_smoothing=0.1), net=mlp(4, 4)))
+    assert [term.weight for term in terms.values()] == [1]
+
+
+def test_the_turns_of_a_loop_are_one_term():
+    def step(m, x, y):
+        loss = 0
+        for turn in range(200):
+            x = m.cell(x).tanh()
+            drift = F.mse_loss(x[:, :1], y)
+            loss = loss + drift
+            m.total = (m.total if turn else 0) + drift.item()
+        size = x.abs().mean()
+        return loss / 200 + size
+
+    model = Lit(step, cell=nn.Linear(4, 4))
+    terms = terms_of(model)
+    assert weights(terms) == {"drift": 1 / 200, "size": 1}
+    assert terms["drift"].value == pytest.approx(model.total, rel=1e-4)
+
+
+def test_a_term_without_a_variable_is_named_for_its_module_or_op():
+    model = Lit(lambda m, x, y: m.huber(m.net(x), y) + F.mse_loss(m.net(x), y), net=mlp(), huber=nn.HuberLoss())
+    assert list(terms_of(model)) == ["huber", "MseLoss"]
+
+
+def test_a_loss_that_is_a_local_of_a_running_step_has_its_names():
+    def step(m, x, y):
+        rebuild, predict, shrink = parts(m, x, y)
+        update(m, m.optimizers(), rebuild + predict + 3 * shrink)
+
+    assert weights(terms_of(autoencoder(step, manual=True))) == {"rebuild": 1, "predict": 1, "shrink": 3}
+
+
+@given(st.lists(st.floats(-100, 100).filter(lambda weight: abs(weight) > 1e-3), min_size=1, max_size=5))
+def test_the_terms_add_up_to_the_loss(factors):
+    model, x = mlp(4, 5), torch.randn(8, 4)
+    with record(model) as recording:
+        output = model(x)
+        named = {f"part_{index}": output[:, index].square().mean() for index in range(len(factors))}
+        loss = sum(factor * part for factor, part in zip(factors, named.values()))
+        terms = recording.trace(loss).terms
+    assert [term.name for term in terms] == list(named)
+    assert [term.weight for term in terms] == pytest.approx(factors, rel=1e-6)
+    assert sum(term.weight * term.value for term in terms) == pytest.approx(loss.item(), abs=1e-3)
