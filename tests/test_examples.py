@@ -95,6 +95,24 @@ def test_an_example_runs_and_is_healthy(name):
         assert 4 <= len(svg_boxes(svg)) <= 60
 
 
+TERMS = {
+    "vae": [("recon", 1, {"encoder", "decoder"}), ("kl", 0.1, {"encoder"})],
+    "registration": [
+        ("mismatch", 1, {"encoder", "d_decoder", "a_decoder"}),
+        ("deformation", 0.01, {"encoder", "d_decoder"}),
+        ("affine_drift", 0.01, {"encoder", "a_decoder"}),
+    ],
+}
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("name", TERMS)
+def test_an_examples_terms_are_those_that_it_sums(name):
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    terms = load("lightning_logs").graph().terms
+    assert [(term.name, pytest.approx(term.weight), set(term.trains)) for term in terms] == TERMS[name]
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_the_actors_loss_reaches_the_critic_and_does_not_update_it():
     runpy.run_path(str(EXAMPLES / "sac.py"), run_name="__main__")
