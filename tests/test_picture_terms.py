@@ -17,7 +17,7 @@ from lightning_graphviz.picture.fold import Budget, fold
 from lightning_graphviz.picture.marks import Mark, Marks
 from lightning_graphviz.picture.outline import Outline
 from lightning_graphviz.picture.view import make_view
-from lightning_graphviz.values.graph import Term
+from lightning_graphviz.values.graph import Capture, Finding, Term
 
 X = torch.randn(2, 4)
 
@@ -82,6 +82,13 @@ def test_a_dead_term_says_so_and_has_no_solid_edge():
     dead = next(box for box in view.boxes if box.labels.title.kind == "penalty")
     assert dead.role == "untrained"
     assert [edge.kind for edge in view.edges if dead.part.id in edge] == ["value"]
+
+
+def test_a_dead_term_without_ops_bears_its_finding():
+    graph = split(Net(lambda m, x: {"fit": m.net(x).sum(), "penalty": m.net(x).detach().sum()}, net=mlp()), X)
+    finding = Finding("dead-term", "warning", ("penalty",), "", ((graph.name, len(graph.nodes) - 1),))
+    boxes = svg_boxes(drawn(Capture((graph,), graph.model, (finding,))))
+    assert {box.split()[0] for box in boxes if "! dead-term" in box} == {"penalty", "loss"}
 
 
 def test_a_loop_stays_folded_around_its_terms():

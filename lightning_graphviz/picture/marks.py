@@ -25,6 +25,7 @@ class Marks:
     nodes: dict[int, Mark] = field(default_factory=dict)
     paths: dict[str, Mark] = field(default_factory=dict)  # for modules that have no node
     edges: dict[tuple[int, int], str] = field(default_factory=dict)  # added or removed
+    terms: dict[str, Mark] = field(default_factory=dict)  # by name, for terms that have no op
     quiet: bool = False  # fold away all that has no mark
 
     def of_path(self, path: str) -> Mark | None:
@@ -47,4 +48,6 @@ def mark_findings(graph: Graph, findings: Iterable[Finding]) -> Marks:
         _mark_nodes_by_path(graph, marks)
     for finding in warnings:
         marks.nodes.update((node, Mark("warning", finding.code)) for name, node in finding.places if name == graph.name)
+        if finding.code == "dead-term" and any(name == graph.name for name, _ in finding.places):
+            marks.terms.update((subject, Mark("warning", finding.code)) for subject in finding.subjects)
     return marks

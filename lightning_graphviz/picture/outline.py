@@ -38,7 +38,7 @@ class Item:
     call: int = 0
     children: Sequence[Item] = ()
     start: int = 0  # the rank of its first op
-    mark: Mark | None = None  # of an idle item
+    mark: Mark | None = None  # of an idle item, or a term without ops
     constants: int = -1  # equal for items whose factors and dropout rates are
     term: Term | None = None
 
@@ -159,7 +159,9 @@ class Outline:
         key, start = self._key("term", at), ops[0].start if ops else 0
         if at == SUM:
             return Item("sum", key, key, nodes, uses, children=ops, start=start)
-        return Item("term", key, key, nodes, uses, children=ops, start=start, term=self.graph.terms[at])
+        term = self.graph.terms[at]
+        mark = self.marks.terms.get(term.name)
+        return Item("term", key, key, nodes, uses, children=ops, start=start, mark=mark, term=term)
 
     def _idle(self) -> dict[int, list[Item]]:
         """The idle modules, each under the nearest call that can hold it."""
@@ -204,7 +206,7 @@ class Outline:
         while stack:
             item = stack.pop()
             stack += item.children
-            if item.kind not in GROUPS:
+            if not item.children:
                 found += [self.marks.nodes[n] for n in item.nodes if n in self.marks.nodes] or [item.mark]
         distinct = list(dict.fromkeys(found))
         return PartMarks([mark for mark in distinct if mark], uniform=len(distinct) == 1)
