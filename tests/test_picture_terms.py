@@ -12,7 +12,9 @@ from torch.nn import functional as F
 
 from lightning_graphviz import diff, record
 from lightning_graphviz.compare.union import Union
+from lightning_graphviz.outputs.page.scene import Scene
 from lightning_graphviz.picture.dot import to_dot
+from lightning_graphviz.picture.engine import Engine
 from lightning_graphviz.picture.fold import Budget, fold
 from lightning_graphviz.picture.marks import Mark, Marks
 from lightning_graphviz.picture.outline import Outline
@@ -130,6 +132,26 @@ def test_a_mark_in_a_term_or_in_the_sum_is_shown():
     for node in (graph.terms[1].nodes[0] - 1, len(graph.nodes) - 2):
         view = view_of(graph, 8, Marks({node: Mark("warning", "code")}))
         assert "! code" in to_dot(view)
+
+
+def test_the_page_opens_the_sum_and_finds_a_loss_module_in_its_term():
+    graph = split(vae(), X, kl=0.1)
+    scene = Scene.of_loss(Capture((graph,), graph.model), None, "kind", Engine())
+    start = scene.show(None, "")
+    total = next(name for name, part in start["parts"].items() if part["title"] == "sum of terms")
+    assert "Add" in [part["title"] for name, part in scene.show([total], "")["parts"].items() if name.startswith(total)]
+    found = scene.show(None, "path:criterion")
+    assert found["parts"][found["focus"]]["title"] == "recon"
+
+
+def test_a_closed_term_names_the_parameter_that_only_it_has():
+    def terms(m, x):
+        return {"fit": m.net(x).sum(), "noise": (m.log_sigma.exp() * m.net(x)).sum()}
+
+    graph = split(Net(terms, net=mlp(), log_sigma=nn.Parameter(torch.zeros(1))), X)
+    assert any(
+        box.startswith("noise | 3 ops · Exp, Mul, Sum | with log_sigma") for box in svg_boxes(drawn(graph, max_boxes=6))
+    )
 
 
 def test_a_name_stays_text():

@@ -1,7 +1,5 @@
 """The numbers that a box shows beside its op: `× 0.1`, `Pow 2`, `Softmax dim 1`."""
 
-from collections.abc import Sequence
-
 from ..values.graph import Node, Scalar
 from ..values.ops import op_name
 
@@ -52,9 +50,3 @@ def number_text(value: Scalar | tuple[Scalar, ...]) -> str:
         is_count = value.is_integer() and abs(value) < 1e6  # 65536 is better known than 6.554e+04
         return str(int(value)) if is_count else f"{value:.4g}"
     return str(value)
-
-
-def range_text(texts: Sequence[str]) -> str:
-    """One text for a constant that is not the same in all turns. It names the first, and the last that differs."""
-    last = next((text for text in reversed(texts) if text != texts[0]), None)
-    return f"{texts[0]}, varies" if last is None else f"varies: {texts[0] or 'none'} … {last or 'none'}"

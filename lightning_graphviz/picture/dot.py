@@ -54,7 +54,7 @@ def _frame_lines(box: Box) -> list[str]:
     name, kind = labels.title
     if box.part.term:
         return [kind, *term_labels.figures(box.part.term)]
-    return [kind, joined(clip(name, 36), labels.size), labels.variation] if box.part.period else [name, kind]
+    return [kind, joined(clip(name, 36), labels.size), labels.constants.note] if box.part.period else [name, kind]
 
 
 class _Writer:

@@ -112,6 +112,11 @@ def _need_without_marks(part: Part, budget: Budget) -> _Need:
     return _Need.STRUCTURE if part.kind == "repeat" and not part.is_module else _Need.DETAIL
 
 
+def _precedence(part: Part) -> tuple[int, int]:
+    """Among equal needs: terms from the shortest, as a formula reads best whole; then the rest from the largest."""
+    return (0, len(part.nodes)) if part.term else (1, -len(part.nodes))
+
+
 def _family(part: Part) -> object:
     """Modules of one class open together, or else only the largest does. Containers go by their parent."""
     kind = part.tree.outline.graph.calls[part.body[0].call].kind if part.is_module else ""
@@ -135,7 +140,7 @@ class _Opener:
     def run(self) -> Folding:
         waiting = self._waiting
         while waiting and min(waiting.values()) < _Need.NONE:
-            self._consider(min(waiting, key=lambda part: (waiting[part], -len(part.nodes))))
+            self._consider(min(waiting, key=lambda part: (waiting[part], *_precedence(part))))
         return Folding(self._tree, frozenset(self._opened))
 
     def _consider(self, best: Part) -> None:

@@ -12,7 +12,7 @@ from ..values.opaque import opaque
 from ..values.ops import LAYOUT, MATMULS, op_name
 from ..values.text import bytes_text, clip, listing, params_text, plural, shape_text
 from . import term_labels
-from .constants import attribute_text, factor_text, number_text, range_text
+from .constant_labels import ConstantLabels
 from .outline import Item
 from .parts import Part
 
@@ -39,6 +39,7 @@ class Labels:
         self._graph = self._outline.graph
         self._nodes = [self._graph.nodes[index] for index in part.nodes]
         self._ops = [node for node in self._nodes if node.kind == "op"]
+        self.constants = ConstantLabels(part)
 
     def _op(self, item: Item) -> str:
         if item.kind == "sum":
@@ -72,7 +73,7 @@ class Labels:
         modules = [item for item in part.body if item.path]
         times = f" ×{len(part.items) // part.period}" if part.period else ""
         if len(part.body) == 1 and not modules:
-            return Title("", self._with_constant(self._op(part.body[0])) + times)
+            return Title("", self.constants.title(self._op(part.body[0])) + times)
         if not part.period and len(part.body) != 1:
             return Title("", self._span_title(modules))
         return self._block_title(modules, times)
@@ -82,53 +83,8 @@ class Labels:
         name = paths.summary(self._names(item for copy in self._part.copies for item in copy), 2)
         if len(modules) != 1:
             return Title(name, ("Loop" if self._carries_state() else "Branch") + times)
-        kind = self._with_constant(self._kind(modules[0]))
+        kind = self.constants.title(self._kind(modules[0]))
         return Title(name, kind + times) if kind else Title("", name + times)
-
-    def _with_constant(self, name: str) -> str:
-        """`Pow 2`, `Dropout 0.3`, or a product's factor alone."""
-        if not self._constant_in_title:
-            return name
-        constant = self._constants[0]
-        is_product = self._part.kind == "op" and factor_text(self._nodes[-1])
-        return constant if is_product else f"{name} {constant}"
-
-    @cached_property
-    def _constants(self) -> list[str]:
-        """The constant in each turn, for a box of one op or of a module that is one."""
-        if len(self._part.body) != 1 or self._part.kind in ("term", "sum"):
-            return []
-        texts = [self._constant(turn[0]) for turn in self._part.turns]
-        return texts if any(texts) else []
-
-    def _constant(self, item: Item) -> str:
-        if item.kind == "module":
-            if (rate := self._graph.calls[item.call].rate) is not None:
-                return number_text(rate)
-            if len(item.children) != 1:
-                return ""
-            item = item.children[0]
-        if item.kind != "op":
-            return ""
-        node = self._graph.nodes[item.nodes[-1]]
-        return factor_text(node) or attribute_text(node)
-
-    @cached_property
-    def _varies(self) -> bool:
-        """Do the turns that it stands for differ in a constant?"""
-        return len({tuple(item.constants for item in turn) for turn in self._part.turns}) > 1
-
-    @property
-    def _constant_in_title(self) -> bool:
-        """Beside a repeat's `×12`, a `× 0.1` would be misread."""
-        return bool(self._constants) and not self._varies and not self._part.period
-
-    @property
-    def variation(self) -> str:
-        """What its title does not say of its constants."""
-        if self._varies:
-            return range_text(self._constants) if self._constants else "constants vary"
-        return "" if self._constant_in_title or not self._constants else f"each {self._constants[0]}"
 
     def _carries_state(self) -> bool:
         """Does a repeat's last turn take anything from the turn before?"""
@@ -152,7 +108,8 @@ class Labels:
         if self._part.kind == "sum":
             return term_labels.formula(self._graph.terms)
         if self._part.term:
-            return self._chief(body[0].children)
+            ops = body[0].children
+            return joined(plural(len(ops), "op") if len(ops) > 1 else "", self._chief(ops))
         if terms := [item.term.name for item in body if item.term]:
             return listing(terms)
         if len(body) == 1:
@@ -172,13 +129,14 @@ class Labels:
         """The lines under a box's title and contents."""
         if term := self._part.term:
             weight, value, effect = term_labels.figures(term)
-            return [joined(weight, value), effect]
+            own = listing((node.name for node in self._nodes if node.kind == "parameter" and node.name), 2)
+            return [f"with {own}" if own else "", joined(weight, value), effect]
         if self._part.is_terms:
             return [self.untrained]
         sizes = joined(clip(self.shape, 40), self.size)
         if self.discarded:  # too long to share a line
-            return [sizes, self.variation, self.untrained]
-        return [joined(sizes, self.untrained), self.variation]
+            return [sizes, self.constants.note, self.untrained]
+        return [joined(sizes, self.untrained), self.constants.note]
 
     @property
     def shape(self) -> str:
@@ -273,7 +231,7 @@ class Labels:
             "output": listing(map(shape_text, self._last_node.shapes)) if self._last_node else "",
             "dtype": listing(dtype for node in self._nodes for dtype in node.dtypes if dtype),
             "attributes": self._attributes(),
-            "constant": self.variation,
+            "constant": self.constants.note,
             "parameters": listing(map(_parameter_text, self.parameters), 8),
             "optimizer": self._optimizers(),
             "gradient (RMS)": "" if self.gradient is None else f"{self.gradient:.3g}",
