@@ -93,6 +93,17 @@ def test_a_dead_term_without_ops_bears_its_finding():
     assert {box.split()[0] for box in boxes if "! dead-term" in box} == {"penalty", "loss"}
 
 
+def test_a_term_that_is_a_layers_output_lies_between_it_and_the_sum():
+    model = Net(lambda m, x: {"score": m.a(x), "size": m.b(x).abs()}, a=nn.Linear(4, 1), b=nn.Linear(4, 1))
+    view = view_of(split(model, X))
+    names = {box.part.id: box.labels.title.name or box.labels.title.kind for box in view.boxes}
+    edges = {(names[source], names[target], kind) for source, target, kind in view.edges}
+    assert {edge for edge in edges if edge[0] in ("a", "score")} == {
+        ("a", "score", "flow"),
+        ("score", "sum of terms", "flow"),
+    }
+
+
 def test_a_loop_stays_folded_around_its_terms():
     def rollout(m, h):
         terms = {"fit": [], "size": []}

@@ -1,6 +1,7 @@
 """A folding as labelled boxes, the frames around them, and the edges between them."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from ..values.text import plural
@@ -72,26 +73,38 @@ def _edge_kind(outline: Outline, loops: list[dict[int, int]], source: int, targe
     return "view" if is_base and not outline.marks.quiet else "flow"
 
 
+def _bare_terms(boxes: list[Box]) -> dict[int, str]:
+    """The box of each term that is a layer's output and no more, by that output's node."""
+    bare = [(item.term, box) for box in boxes if box.part.is_terms for item in box.part.body if not item.nodes]
+    return {node: box.part.id for term, box in bare if term for node in term.nodes}
+
+
 def _arrows(folding: Folding, boxes: list[Box]) -> list[Arrow]:
     outline = folding.tree.outline
     box_of = {node: box.part.id for box in boxes for node in box.part.nodes}
     loops = _turns_of_open_loops(folding)
+    bare_terms = _bare_terms(boxes)
+    summing = {node for item in outline.root.children if item.kind == "sum" for node in item.nodes}
     arrows: dict[Arrow, None] = {}
     for target, node in enumerate(outline.graph.nodes):
         for position, source in enumerate(node.inputs):
             if source is not None and box_of[source] != box_of[target]:
                 kind = _edge_kind(outline, loops, source, target, position)
-                arrows[Arrow(box_of[source], box_of[target], kind)] = None
+                via = [bare_terms[source]] if source in bare_terms and target in summing else []
+                stops = dict.fromkeys([box_of[source], *via, box_of[target]])
+                arrows.update((Arrow(start, end, kind), None) for start, end in pairwise(stops))
     for (source, target), kind in outline.marks.edges.items():  # a lost edge may run against today's order
         if box_of[source] != box_of[target]:
             arrows[Arrow(box_of[source], box_of[target], kind)] = None
     return [arrow for arrow in arrows if arrow.kind != "shared" or arrow._replace(kind="flow") not in arrows]
 
 
-def _value_arrows(boxes: list[Box]) -> list[Arrow]:
-    """A term without ops has no edge, and yet is part of the sum."""
+def _value_arrows(boxes: list[Box], arrows: list[Arrow]) -> list[Arrow]:
+    """A term without a graph has no edge, and yet is part of the sum."""
     total = next((box for box in boxes if box.part.kind == "sum"), boxes[-1])
-    return [Arrow(box.part.id, total.part.id, "value") for box in boxes if box.part.is_terms and not box.part.nodes]
+    joined = {arrow.source for arrow in arrows}
+    loose = [box.part.id for box in boxes if box.part.is_terms and box.part.id not in joined]
+    return [Arrow(source, total.part.id, "value") for source in loose]
 
 
 def make_view(folding: Folding, title: str, subtitle: str = "") -> View:
@@ -107,4 +120,5 @@ def make_view(folding: Folding, title: str, subtitle: str = "") -> View:
         if part is not folding.tree.root or not folding.opened:
             (frames if part in folding.opened else boxes).append(Box(part, Labels(part, parameters)))
     subtitle = subtitle or f"{plural(graph.ops, 'op')} and {plural(graph.leaves, 'leaf', 'leaves')}"
-    return View(title, subtitle, boxes, frames, _arrows(folding, boxes) + _value_arrows(boxes))
+    arrows = _arrows(folding, boxes)
+    return View(title, subtitle, boxes, frames, arrows + _value_arrows(boxes, arrows))
