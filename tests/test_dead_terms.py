@@ -35,6 +35,12 @@ def by_a_new_tensor(m, x, y):
     return F.mse_loss(made, y) + extra
 
 
+def by_a_tensor_on_a_device(m, x, y):
+    made, device = m.net(x), x.device
+    extra = made.abs().mean()
+    return F.mse_loss(made, y) + torch.tensor(extra.item(), device=device)  # the cut
+
+
 def by_a_fresh_leaf(m, x, y):
     made = m.net(x)
     extra = made.abs().mean().detach().requires_grad_()  # the cut
@@ -48,7 +54,10 @@ def without_create_graph(m, x, y):
     return F.mse_loss(score, y) + 10 * extra
 
 
-@pytest.mark.parametrize("step", [detached, by_argmax, by_item, by_a_new_tensor, by_a_fresh_leaf, without_create_graph])
+@pytest.mark.parametrize(
+    "step",
+    [detached, by_a_tensor_on_a_device, by_argmax, by_item, by_a_new_tensor, by_a_fresh_leaf, without_create_graph],
+)
 def test_a_dead_term_is_named_with_the_line_of_its_cut(step):
     lines, first = inspect.getsourcelines(step)
     cut = first + next(index for index, line in enumerate(lines) if "# the cut" in line)
@@ -101,9 +110,14 @@ def weighted_by_a_detached_value(m, x, y):
     return weight * F.mse_loss(made, y) + made.abs().mean()
 
 
+def as_a_tensor(m, x, y):
+    made = m.net(x)
+    return F.mse_loss(made, y) + torch.as_tensor(made.square().mean()) + 1.0
+
+
 HEALTHY = constants, of_the_data_alone, td_target, vq_commitment, straight_through, with_create_graph, only_logged
 
 
-@pytest.mark.parametrize("step", [*HEALTHY, weighted_by_a_detached_value])
+@pytest.mark.parametrize("step", [*HEALTHY, as_a_tensor, weighted_by_a_detached_value])
 def test_a_healthy_loss_has_no_dead_term(step):
     assert not captured(Lit(step, net=mlp(4, 8, 1))).warnings

@@ -28,8 +28,10 @@ class Model(Lit):
 @pytest.mark.filterwarnings("error::lightning_graphviz.GraphWarning")
 def test_the_samples_run(name, console):
     names = {"model": Model(), "loader": data(), "x": torch.randn(2, 4)}
-    for sample in SAMPLES[name]:
-        exec(sample, names)
+    for number, sample in enumerate(SAMPLES[name]):
+        script = Path(f"sample_{number}.py").absolute()  # `dead-term` reads the source
+        script.write_text(sample, encoding="utf-8")
+        exec(compile(sample, str(script), "exec"), names)
     for test in [value for key, value in names.items() if key.startswith("test_")] * 2:
         test()
     assert not [line for line in console if "not affected" in line]

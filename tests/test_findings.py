@@ -201,13 +201,18 @@ FAULTS = {
     ),
     "retained state": (lambda: carrying(False, retain=True), "graph-leak", ["state"], "state and through it the loss"),
 }
-OVER_STEPS = {"non-finite-loss", "stale-gradient", "no-update"}  # these are planted in the tests of following
+PLANTED_ELSEWHERE = {
+    "non-finite-loss",
+    "stale-gradient",
+    "no-update",
+    "dead-term",
+}  # these have test files of their own
 NEED_SHAPES = {"mse_loss", "l1_loss", "by hand", "dead ReLU"}
 CASES = [pytest.param(name, marks=[needs_shapes] * (name in NEED_SHAPES)) for name in FAULTS]
 
 
 def test_each_code_has_two_planted_faults():
-    assert all(sum(fault[1] == code for fault in FAULTS.values()) >= 2 for code in set(CODES) - OVER_STEPS)
+    assert all(sum(fault[1] == code for fault in FAULTS.values()) >= 2 for code in set(CODES) - PLANTED_ELSEWHERE)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -409,12 +414,12 @@ def test_a_tiny_gradient_is_not_zero():
     assert not captured(through(lambda m, h: h * 1e-30), max_steps=6).findings
 
 
-def test_two_faults_are_two_warnings_and_one_fault_in_many_blocks_is_one():
+def test_each_fault_is_a_warning_and_one_fault_in_many_blocks_is_one():
     def step(m, x, y):
         return regress(m, m.b(m.a(x)).detach(), y) + m.c(x).detach().sum()
 
     capture = captured(Lit(step, a=mlp(4, 4), b=mlp(4, 4), c=mlp(), net=mlp()))
-    assert [finding.subjects for finding in capture.warnings] == [("a", "b"), ("c",)]
+    assert [finding.subjects for finding in capture.warnings] == [("a", "b"), ("c",), ("m.c(x).detach().sum()",)]
     assert "cut off after b" in capture.warnings[0].message
     stack = Stack(12)
     for block in stack.layers:
@@ -465,7 +470,7 @@ def test_strict_check_and_diff(capsys):
 @pytest.mark.parametrize(("cut", "word"), [(lambda m, h: h.detach(), "detach"), (lambda m, h: h.data, "data")])
 def test_source_lines_name_the_cut(cut, word):
     (finding,) = captured(through(cut), options={"source_lines": True}).warnings
-    assert f"by {word} at {__file__}:{cut.__code__.co_firstlineno}" in finding.message
+    assert f"by {word} at tests/test_findings.py:{cut.__code__.co_firstlineno}" in finding.message
 
 
 def test_it_stops_looking_once_it_is_sure():

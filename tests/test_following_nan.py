@@ -88,7 +88,7 @@ def test_a_nan_gradient_names_the_backward_op_near_the_loss_or_far_from_it(op, d
     assert warning.startswith(f"[non-finite-gradient] At step {BAD} the gradient of encoder has NaN or infinity")
     named = warning.partition("made by ")[2].partition(". ")[0]
     assert f"{op} in middle" in named
-    assert named.count("in middle") == named.count(" in ") <= (1 if depth == 1 else 3)
+    assert named.count("in middle") == named.partition(" unless")[0].count(" in ") <= (1 if depth == 1 else 3)
     assert files_in("out") == ["step=0", f"step={BAD}"]
 
 

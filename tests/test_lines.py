@@ -2,6 +2,8 @@
 
 import inspect
 import sys
+import weakref
+from contextlib import ExitStack
 from pathlib import Path
 
 import torch
@@ -69,3 +71,38 @@ def test_a_recording_leaves_no_tracer_behind():
     assert no_listener()
     assert sys.gettrace() is None
     assert sys._getframe().f_trace is None
+
+
+def test_variables_that_were_read_are_freed_when_deleted():
+    model = mlp()
+    with record(model) as recording:
+        hidden = model(torch.randn(2, 4))
+        recording.trace(hidden.sum())
+        watched = weakref.ref(hidden)
+        del hidden
+        assert watched() is None
+
+
+def test_a_recording_that_is_ended_by_a_finalizer_leaves_the_variables_alone():
+    model, owner, kept = mlp(), torch.ones(2), "kept"
+    with ExitStack() as stack:
+        recording = stack.enter_context(record(model))
+        weakref.finalize(owner, stack.close)
+        recording.trace(model(torch.randn(2, 4)).sum())
+        del owner
+        assert kept == "kept"
+        assert no_listener()
+
+
+def test_a_function_that_ran_often_without_gradients_still_has_its_lines():
+    def act(m, x):
+        return m.net(x).sigmoid()
+
+    def rollout(m, x, y):
+        with torch.no_grad():
+            for _ in range(50):
+                act(m, x)
+        return F.mse_loss(act(m, x), y)
+
+    lines = lines_by_op(captured(Lit(rollout)).graphs[0])
+    assert lines["Sigmoid"].endswith(f":{act.__code__.co_firstlineno + 1}")

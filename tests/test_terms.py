@@ -162,3 +162,19 @@ def test_the_terms_add_up_to_the_loss(factors):
     assert [term.name for term in terms] == list(named)
     assert [term.weight for term in terms] == pytest.approx(factors, rel=1e-6)
     assert sum(term.weight * term.value for term in terms) == pytest.approx(loss.item(), abs=1e-3)
+
+
+def test_a_term_keeps_its_value_when_its_caller_adds_to_it_in_place():
+    def fit(m, x, y):
+        error = F.mse_loss(m.net(x), y) * 2
+        m.seen = error.item()
+        return error
+
+    def step(m, x, y):
+        loss, size = fit(m, x, y), m.net(x).abs().mean()
+        loss += size
+        return loss
+
+    model = Lit(step)
+    error = terms_of(model)["error"]
+    assert error.weight * error.value == pytest.approx(model.seen)

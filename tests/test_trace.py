@@ -301,4 +301,4 @@ def test_source_lines():
     with record(model, source_lines=True) as recording:
         loss, line = model(torch.ones(1, 4)).sum(), sys._getframe().f_lineno
     sources = {node.source for node in recording.trace(loss).nodes if node.kind == "op"}
-    assert sources == {f"{__file__}:{line}"}
+    assert sources == {f"tests/test_trace.py:{line}"}

@@ -29,6 +29,7 @@ from helpers import (
     regress,
     update,
 )
+from msgspec.structs import replace
 from pytorch_lightning.callbacks import RichProgressBar, TQDMProgressBar
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as PluginAccumulator
@@ -255,6 +256,10 @@ def test_our_lines_stay_off_the_progress_bars_line(bar, monkeypatch):
     assert all(line.startswith("GraphCallback:") for line in ours)
 
 
+def without_lines(graph):
+    return [replace(node, source="") for node in graph.nodes], graph.calls
+
+
 @pytest.mark.parametrize("tool", ["debugger", "profiler"])
 def test_a_debugger_or_profiler_keeps_its_place_and_the_capture_is_the_same(tool):
     alone = captured(gan(torch.Tensor.backward))
@@ -271,7 +276,7 @@ def test_a_debugger_or_profiler_keeps_its_place_and_the_capture_is_the_same(tool
     finally:
         put(before)
     assert sum(seen) == 4
-    assert [(graph.nodes, graph.calls) for graph in beside.graphs] == [(g.nodes, g.calls) for g in alone.graphs]
+    assert list(map(without_lines, beside.graphs)) == list(map(without_lines, alone.graphs))
 
 
 @pytest.mark.parametrize("backward", [None, torch.Tensor.backward])

@@ -6,16 +6,19 @@ from collections import Counter
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+import torch
+
 from . import private
 from .interception.frames import Tracer, stack_of
-from .interception.lines import LineWatcher, forget_locals
+from .interception.line_watcher import LineWatcher, forget_locals, refresh_locals
 from .private import never_compiled
-from .terms.scopes import Scopes
+from .scopes import Scopes
 from .user_code import Owner, owner_of, source_text
 
 # Code that makes no op, such as a data set's or a simulator's, is not followed for long.
 _MOST_IDLE_LINES = 2_000
 _MOST_IDLE_CALLS = 20
+_ALWAYS_FOLLOWED = -sys.maxsize
 
 
 class Line(NamedTuple):
@@ -27,16 +30,16 @@ class Line(NamedTuple):
 
 
 class Stretch(NamedTuple):
-    """Ops in a row that one line made, in one turn."""
+    """Ops in a row that one line made, in one run of it."""
 
     line: Line | None = None  # the innermost that is followed
     own_line: Line | None = None  # the innermost of the user's own code
     scope: int = 0  # which call of the function
-    turn: int = 0  # which run of the line
-    is_sealed: bool = False  # made inside one function of torch.nn.functional
+    line_run: int = 0  # which run of the line
+    is_in_functional: bool = False  # made inside one function of torch.nn.functional
 
 
-class _Call:
+class _FrameTracer:
     """The tracer of one frame."""
 
     __slots__ = (
@@ -48,17 +51,19 @@ class _Call:
         "code",
         "is_own",
         "line",
+        "line_run",
         "lines_with_ops",
         "scope",
-        "turn",
+        "was_read",
     )
 
     @never_compiled
-    def __init__(self, lines: "Lines", frame: FrameType, owner: Owner) -> None:
+    def __init__(self, lines: "LineRecorder", frame: FrameType, owner: Owner) -> None:
         self._lines, self._caller, self._first_op, self._idle_lines = lines, lines.running, lines.catch_up(), 0
         self.code, self.line, self.is_own = frame.f_code, frame.f_lineno or 0, owner is Owner.USER
-        self.scope = self.turn = lines.next_turn()
+        self.scope = self.line_run = lines.next_id()
         self._line_op, self.lines_with_ops = self._first_op, set[int]()
+        self.was_read = False
         lines.running = self
 
     @never_compiled
@@ -66,9 +71,11 @@ class _Call:
         lines = self._lines
         if not lines.is_on:
             return
+        if self.was_read:
+            refresh_locals(frame)
         before, now = self._line_op, self.finish_line()
         if event == "line":
-            self.line, self.turn, lines.running = frame.f_lineno or self.line, lines.next_turn(), self
+            self.line, self.line_run, lines.running = frame.f_lineno or self.line, lines.next_id(), self
             self._idle_lines = self._idle_lines + 1 if now == before else 0
             if self._idle_lines > _MOST_IDLE_LINES and now == self._first_op and self._caller:
                 frame.f_trace_lines = False
@@ -86,29 +93,29 @@ class _Call:
 
     @never_compiled
     def stretch(self) -> Stretch:
-        own: _Call | None = self
+        own: _FrameTracer | None = self
         while own and not own.is_own:
             own = own._caller
-        return Stretch(Line(self.code, self.line), Line(own.code, own.line) if own else None, self.scope, self.turn)
+        return Stretch(Line(self.code, self.line), Line(own.code, own.line) if own else None, self.scope, self.line_run)
 
-    def with_callers(self) -> list["_Call"]:
+    def with_callers(self) -> list["_FrameTracer"]:
         calls = [self]
         while caller := calls[-1]._caller:
             calls.append(caller)
         return calls
 
 
-class Lines:
-    """From its making to `stop`, on this thread."""
+class LineRecorder:
+    """Records which line makes each op on this thread, until `stop`."""
 
     def __init__(self) -> None:
         self._next_op = private.op_counter()
         self.scopes = Scopes()
         self.is_on = True
-        self.running: _Call | None = None
+        self.running: _FrameTracer | None = None
         self.last_op = self._next_op()
-        self._turn = 0
-        self._is_sealed = False
+        self._last_id = 0
+        self._is_in_functional = False
         self._firsts: list[int] = [0]  # from each of these ops on, the ops are of the stretch beside it
         self._stretches = [Stretch()]
         self._idle_calls: Counter[int] = Counter()  # in a row, by code
@@ -122,11 +129,15 @@ class Lines:
             self._firsts.append(self.last_op)
             self._stretches.append(Stretch())
             self._watcher.stop()
+            for frame in stack_of(sys._getframe(1)):
+                if isinstance(frame.f_trace, _FrameTracer) and frame.f_trace._lines is self:
+                    frame.f_trace = None
+                    forget_locals(frame)
 
     @never_compiled
-    def next_turn(self) -> int:
-        self._turn += 1
-        return self._turn
+    def next_id(self) -> int:
+        self._last_id += 1
+        return self._last_id
 
     @never_compiled
     def catch_up(self) -> int:
@@ -135,7 +146,7 @@ class Lines:
         if now != self.last_op:
             stretch = self.running.stretch() if self.running else Stretch()
             self._firsts.append(self.last_op)
-            self._stretches.append(stretch._replace(is_sealed=True) if self._is_sealed else stretch)
+            self._stretches.append(stretch._replace(is_in_functional=True) if self._is_in_functional else stretch)
             self.last_op = now
         return now
 
@@ -143,23 +154,26 @@ class Lines:
     def _tracer_for(self, frame: FrameType) -> Tracer | None:
         owner = owner_of(frame)
         if owner is not Owner.FRAMEWORK:
-            return _Call(self, frame, owner) if self._idle_calls[id(frame.f_code)] < _MOST_IDLE_CALLS else None
-        if self._is_sealed or self.running is None or frame.f_globals.get("__name__") != "torch.nn.functional":
+            return _FrameTracer(self, frame, owner) if self._idle_calls[id(frame.f_code)] < _MOST_IDLE_CALLS else None
+        if self._is_in_functional or self.running is None or frame.f_globals.get("__name__") != "torch.nn.functional":
             return None
         self.catch_up()
-        self._is_sealed, frame.f_trace_lines = True, False
+        self._is_in_functional, frame.f_trace_lines = True, False
         return self._in_functional
 
     @never_compiled
     def _in_functional(self, _frame: FrameType, event: str, _argument: object) -> None:
         if event == "return" and self.is_on:
             self.catch_up()
-            self._is_sealed = False
+            self._is_in_functional = False
 
     @never_compiled
-    def returned(self, frame: FrameType, call: _Call, value: object) -> None:
+    def returned(self, frame: FrameType, call: _FrameTracer, value: object) -> None:
         code = id(frame.f_code)
-        self._idle_calls[code] = -sys.maxsize if call.lines_with_ops else self._idle_calls[code] + 1
+        if call.lines_with_ops:
+            self._idle_calls[code] = _ALWAYS_FOLLOWED
+        elif torch.is_grad_enabled():  # a rollout's `forward` makes its ops later
+            self._idle_calls[code] += 1
         self.scopes.note_return(frame, call.scope, call.lines_with_ops, value)
 
     def look_at_running_calls(self) -> None:
@@ -179,6 +193,7 @@ class Lines:
                 if call.scope in making:
                     call.finish_line()
                     self.scopes.note(frame, call.scope, call.lines_with_ops)
+                    call.was_read = True
                     forget_locals(frame)
 
     def stretch_of(self, op: int) -> tuple[Stretch, range]:

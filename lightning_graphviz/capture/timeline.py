@@ -13,7 +13,7 @@ from . import private
 from .cuts import CutWatcher
 from .interception import CallWatcher, OnEnd
 from .inventory import Inventory
-from .lines import Lines, Stretch
+from .lines import LineRecorder, Stretch
 
 # Past this many, the marks of a forward pass that made no op are dropped: a long evaluation must not fill the memory.
 _MOST_IDLE_MARKS = 20_000
@@ -44,7 +44,7 @@ class Timeline:
         self.cuts = CutWatcher() if source_lines else None
         if self.cuts:
             self._undo.callback(self.cuts.stop)
-        self.lines = Lines()
+        self.lines = LineRecorder()
         self._undo.callback(self.lines.stop)
 
     def stop(self) -> None:

@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from ..values.graph import Capture, Finding
 from ..values.measurements import Observed
+from ..values.text import listing
 from .ignore import Ignore
 from .rule import Confirmation, Needs, Rule, Suspicion
 from .rules import CODES, RULES
@@ -65,6 +66,9 @@ def judge(capture: Capture) -> Verdict:
 def _finding(rule: Rule, suspicion: Suspicion, capture: Capture) -> Finding:
     places = tuple((spot.graph, spot.node) for spot in suspicion.spots)
     subjects, message = tuple(suspicion.subjects), suspicion.message
+    lines = (capture.graph(spot.graph).nodes[spot.node].source for spot in suspicion.spots if not suspicion.source)
+    if named_lines := listing(filter(None, lines), 3):
+        message += f" See {named_lines}."
     source = suspicion.source or _line_of(suspicion, capture)
     return Finding(
         rule.code, "note" if suspicion.note else "warning", subjects, message, places, suspicion.step, source

@@ -56,10 +56,10 @@ def _count_trainable(parameters: Iterable[Parameter]) -> Counter[str]:
 
 
 def op_text(graph: Graph, index: int) -> str:
-    """`Sqrt in encoder.norm (model.py:12)`."""
+    """`Sqrt in encoder.norm`."""
     node = graph.nodes[index]
     path = graph.call_of(node).path
-    return op_name(node.name) + (f" in {path}" if path else "") + (f" ({node.source})" if node.source else "")
+    return op_name(node.name) + (f" in {path}" if path else "")
 
 
 def are_few(graph: Graph, ops: Iterable[int]) -> bool:

@@ -30,11 +30,26 @@ class _Arrival(NamedTuple):
     terms: int
 
 
+class _Place(NamedTuple):
+    """Tensors at which the same sets of terms arrive are taken as one, such as a VAE's mean and variance."""
+
+    term_sets: frozenset[int]
+    is_weight: bool
+
+
+def _rank(place: _Place, tensors: Sequence[tuple[int, int]]) -> tuple[int, bool, int]:
+    """Most terms first, then activations before weights, then the nearest to the loss."""
+    return -sum(terms.bit_count() for terms in place.term_sets), place.is_weight, -max(node for node, _ in tensors)
+
+
 def _arrivals(graph: Graph, found: FoundTerms) -> dict[int, dict[int, _Arrival]]:
     """By sending op, and by the position of its input. Only at tensors where some term arrives alone."""
     masks, nodes = found.masks, graph.nodes
     from_sums = {
-        (part.whole.node, part.node): 1 << bit for bit, group in enumerate(found.groups) for part in group if part.whole
+        (part.parent.node, part.node): 1 << bit
+        for bit, group in enumerate(found.groups)
+        for part in group
+        if part.parent
     }
     edges = {}
     for index, node in enumerate(nodes):
@@ -51,9 +66,9 @@ def _arrivals(graph: Graph, found: FoundTerms) -> dict[int, dict[int, _Arrival]]
 
 
 def _place_text(graph: Graph, nodes: Sequence[int]) -> str:
-    leaves = [graph.nodes[index].name or "an input" for index in nodes if graph.nodes[index].kind in LEAF_KINDS]
+    leaves = [graph.nodes[index].name for index in nodes if graph.nodes[index].kind in LEAF_KINDS]
     if leaves:
-        return f"the parameters {paths.summary(leaves, 2)}"
+        return f"the parameters {paths.summary(filter(None, leaves), 2)}" if any(leaves) else "an input"
     return listing((_output_text(graph, index) for index in nodes), 3)
 
 
@@ -114,19 +129,15 @@ class ShareObserver:
         by_tensor: dict[tuple[int, int], dict[int, float | None]] = {}
         for arrival in self._awaited:
             by_tensor.setdefault((arrival.node, arrival.slot), {})[arrival.terms] = norms.get(arrival, 0.0)
-        # Tensors at which the same sets of terms arrive are taken as one, such as a VAE's mean and variance.
-        places: dict[tuple[frozenset[int], bool], list[tuple[int, int]]] = {}
+        places: dict[_Place, list[tuple[int, int]]] = {}
         of_weights = weights(self._graph) if by_tensor else {}
-        for tensor, sizes in by_tensor.items():
+        for (node, slot), sizes in by_tensor.items():
             if len(sizes) > 1:
-                places.setdefault((frozenset(sizes), tensor[0] in of_weights), []).append(tensor)
-        ranked = sorted(
-            places.items(),
-            key=lambda place: (-sum(mask.bit_count() for mask in place[0][0]), place[0][1], -max(place[1])[0]),
-        )
+                places.setdefault(_Place(frozenset(sizes), node in of_weights), []).append((node, slot))
+        ranked = sorted(places, key=lambda place: _rank(place, places[place]))
         shared = list(terms)
         for bit, term in enumerate(terms):
-            tensors = next((tensors for (sets, _), tensors in ranked if 1 << bit in sets), [])
+            tensors = next((places[place] for place in ranked if 1 << bit in place.term_sets), [])
             share = _share(1 << bit, [by_tensor[tensor] for tensor in tensors])
             if share is not None:
                 nodes = [of_weights.get(node, node) for node, _ in tensors]

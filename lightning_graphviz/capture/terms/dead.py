@@ -8,9 +8,9 @@ import ast
 from collections.abc import Iterator, Set
 from typing import NamedTuple
 
+from ..scopes import Kind, Local, Scalar
+from .function_source import callee, key_of, operands, what_it_cuts
 from .lineage import Cut, Lineage
-from .scopes import Kind, Local, Scalar
-from .source import callee, how_it_cuts, key_of, operands
 
 _GATHERING = frozenset({"sum", "stack", "mean", "values", "items", "list", "tuple"})
 _LISTS = (ast.List, ast.Tuple, ast.GeneratorExp, ast.ListComp)
@@ -39,8 +39,8 @@ def _name_of(node: ast.expr) -> str:
 
 
 class Addends:
-    def __init__(self, lineage: Lineage, constants: Set[int]) -> None:
-        """`constants` has the ids of the values that a helper returned without looking at a tensor's values."""
+    def __init__(self, lineage: Lineage, constants: Set[object]) -> None:
+        """`constants` has the addresses of the values that a helper returned without looking at a tensor's values."""
         self._lineage, self._source, self._constants = lineage, lineage.source, constants
 
     def dead_at(self, line: int) -> list[DeadAddend]:
@@ -116,9 +116,9 @@ class Addends:
             return None
         if any(value.lineno > node.lineno for value in self._source.assigned_to(node) or ()):
             return None  # what it held at last, as after `kl = kl.item()` for a log, is not what was summed
-        while how_it_cuts(node) and operands(node):  # `kl.item()` is called kl
-            node = operands(node)[-1]
+        while uncut := what_it_cuts(node):  # `kl.item()` is called kl
+            node = uncut
         local = lineage.local(node)
-        if local and (local.scalar is None or (local.kind is Kind.PLAIN and id(local.identity) in self._constants)):
+        if local and (local.scalar is None or (local.kind is Kind.PLAIN and local.address in self._constants)):
             return None
         return DeadAddend(_name_of(node), addend.weight, local.scalar if local else None, cut)

@@ -12,18 +12,18 @@ from ...values.graph import LEAF_KINDS, Graph, Term
 from ...values.ops import op_name
 from .. import private
 from ..inventory import Inventory
-from ..lines import Line, Lines, Stretch
+from ..lines import Line, LineRecorder, Stretch
 from ..norms import read_all
 from ..private import GradFn, saved_tensors
+from ..scopes import Kind, Named, Scalar, Scope, name_attributes, name_leaves
 from ..timeline import Timeline
 from .dead import Addends, DeadAddend
 from .lineage import Lineage
 from .naming import is_telling, names_for
 from .reach import terms_by_node, trained_by
-from .scopes import Named, Scalar, Scope, name_attributes, name_leaves
+from .recompute import Recomputer
 from .split import Part, Splitter
 from .turns import group_turns
-from .values import Values
 
 _NOISE = 1e-6  # of the terms' sizes: what is left of the loss below this is rounding, or an epsilon
 
@@ -31,7 +31,7 @@ _NOISE = 1e-6  # of the terms' sizes: what is left of the loss below this is rou
 class FoundTerms(NamedTuple):
     terms: tuple[Term, ...]
     groups: list[list[Part]]  # of the terms that have a graph, which come first
-    masks: list[int]
+    masks: list[int]  # for each node, the terms that reach it: one bit for each
 
 
 def _stored(number: float | None) -> float | Literal["non-finite"] | None:
@@ -43,24 +43,26 @@ def _number(scalar: Scalar | None) -> float | None:
 
 
 class TermFinder:
-    def __init__(self, graph: Graph, index: Mapping[GradFn, int], inventory: Inventory, lines: Lines | None) -> None:
+    def __init__(
+        self, graph: Graph, index: Mapping[GradFn, int], inventory: Inventory, lines: LineRecorder | None
+    ) -> None:
         """`index` has the graph's live nodes."""
         self._graph, self._lines = graph, lines
         self._ops = {at: fn for fn, at in index.items() if graph.nodes[at].kind == "op"}
-        self._numbers = {index[fn]: number for fn, number in private.op_numbers(self._ops.values()).items()}
+        self._op_numbers = {index[fn]: number for fn, number in private.op_numbers(self._ops.values()).items()}
         self._scopes: dict[int, Scope] = lines.scopes.by_call if lines else {}
         named = name_attributes(inventory)
         for scope in self._scopes.values():  # a caller has the last word, if it has one
             named |= {op: one for op, one in scope.named.items() if op not in named or is_telling(one.name)}
-        self._named: dict[int, Named] = {at: named[op] for at, op in self._numbers.items() if op in named}
+        self._named: dict[int, Named] = {at: named[op] for at, op in self._op_numbers.items() if op in named}
         leaves = {at: fn.variable for fn, at in index.items() if graph.nodes[at].kind in LEAF_KINDS}
         self._named |= name_leaves(self._scopes.values(), leaves)
         self._names = {at: one.name for at, one in self._named.items() if is_telling(one.name)}
-        self._values = Values(graph, self._ops, leaves | {at: one.value for at, one in self._named.items()})
+        self._values = Recomputer(graph, self._ops, leaves | {at: one.value for at, one in self._named.items()})
 
     def find(self, total: float | None) -> FoundTerms:
         """`total` is the loss's own value."""
-        split = Splitter(self._graph, self._factor_of, self._names.keys(), self._is_sealed).split()
+        split = Splitter(self._graph, self._factor_of, self._names.keys(), self._is_in_functional).split()
         groups = group_turns(self._graph, split.terms, self._names, self._stretch_of)
         masks = terms_by_node(self._graph, groups)
         trains = trained_by(self._graph, masks, len(groups))
@@ -76,10 +78,12 @@ class TermFinder:
         return FoundTerms(tuple(replace(term, name=name) for term, name in zip(terms, names)), groups, masks)
 
     def _stretch_of(self, node: int) -> Stretch:
-        return self._lines.stretch_of(self._numbers[node])[0] if self._lines and node in self._numbers else Stretch()
+        return (
+            self._lines.stretch_of(self._op_numbers[node])[0] if self._lines and node in self._op_numbers else Stretch()
+        )
 
-    def _is_sealed(self, node: int) -> bool:
-        return self._stretch_of(node).is_sealed
+    def _is_in_functional(self, node: int) -> bool:
+        return self._stretch_of(node).is_in_functional
 
     def _factor_of(self, index: int) -> float | None:
         """Of a product or a quotient with one number that has no gradient."""
@@ -144,8 +148,10 @@ class TermFinder:
 
     def _dead_at(self, part: Part, stretch: Stretch) -> Iterator[tuple[DeadAddend, Term]]:
         scope = self._scopes[stretch.scope]
-        helpers = (one for one in self._scopes.values() if one.returned is not None)
-        constants = {id(one.returned) for one in helpers if Lineage(one).returns_a_constant()}
+        helpers = (one for one in self._scopes.values() if one.returned.kind is Kind.PLAIN)
+        constants = {
+            one.returned.address for one in helpers if one.returned.address and Lineage(one).returns_a_constant()
+        }
         for addend in Addends(Lineage(scope), constants).dead_at(stretch.line.number if stretch.line else 0):
             weight = None if addend.weight is None else addend.weight * self._weight_of_statement(part, stretch)
             source = str(Line(scope.code, addend.cut.line))
@@ -153,8 +159,8 @@ class TermFinder:
 
     def _weight_of_statement(self, part: Part, stretch: Stretch) -> float:
         """That of the last op of the same line: the source has told the weights up to there."""
-        while part.whole and self._stretch_of(part.whole.node).turn == stretch.turn:
-            part = part.whole
+        while part.parent and self._stretch_of(part.parent.node).line_run == stretch.line_run:
+            part = part.parent
         return part.weight
 
 
@@ -174,7 +180,7 @@ def find_terms(
     loss: Tensor,
     scale: float = 1.0,
 ) -> FoundTerms:
-    """None are found in what is not one real number. `scale` is by what the trainer has multiplied the loss."""
+    """Finds no terms unless the loss is one real number. `scale` is the trainer's multiplier."""
     if type(loss.detach()) is not Tensor or loss.numel() != 1 or loss.is_complex():
         return FoundTerms((), [], [])
     try:

@@ -4,11 +4,11 @@ import ast
 from itertools import islice
 from typing import NamedTuple
 
-from .scopes import Kind, Local, Scope
-from .source import FunctionSource, callee, how_it_cuts, key_of, operands
+from ..scopes import Kind, Local, Scope
+from .function_source import FunctionSource, callee, how_it_cuts, key_of, operands
 
 _MOST_STEPS = 2_000  # through the expressions of a function, which may be a whole script
-_WITHOUT_STATE = frozenset({"torch", "F", "nn", "np", "numpy", "math", "sum", "abs", "max", "min", "round", "int"})
+_KNOWN_GLOBALS = frozenset({"torch", "F", "nn", "np", "numpy", "math", "sum", "abs", "max", "min", "round", "int"})
 
 
 class Cut(NamedTuple):
@@ -77,7 +77,7 @@ class Lineage:
         for node in pending:
             if how_it_cuts(node) or isinstance(node, ast.Compare):
                 continue
-            if (local := self.local(node)) and not (isinstance(node, ast.Name) and node.id in _WITHOUT_STATE):
+            if (local := self.local(node)) and not (isinstance(node, ast.Name) and node.id in _KNOWN_GLOBALS):
                 if local.kind is not Kind.PLAIN:
                     return False
             elif _is_unknown_name(node):
@@ -104,5 +104,5 @@ class Lineage:
 
 def _is_unknown_name(node: ast.expr) -> bool:
     if isinstance(node, ast.Call) and isinstance(node.func, ast.Name):
-        return callee(node) not in _WITHOUT_STATE and callee(node) != "len"
-    return isinstance(node, ast.Name) and node.id not in _WITHOUT_STATE
+        return callee(node) not in _KNOWN_GLOBALS and callee(node) != "len"
+    return isinstance(node, ast.Name) and node.id not in _KNOWN_GLOBALS

@@ -22,7 +22,7 @@ class Part:
     node: int
     weight: float = 1.0
     reduction: Reduction = ""
-    whole: "Part | None" = None  # that it is a part of
+    parent: "Part | None" = None  # that it is a part of
     parts: list["Part"] = field(default_factory=list)
 
 
@@ -34,10 +34,14 @@ class Split(NamedTuple):
 
 class Splitter:
     def __init__(
-        self, graph: Graph, factor_of: Callable[[int], float | None], named: Set[int], is_sealed: Callable[[int], bool]
+        self,
+        graph: Graph,
+        factor_of: Callable[[int], float | None],
+        named: Set[int],
+        is_in_functional: Callable[[int], bool],
     ) -> None:
-        """`named` nodes have a telling name in the user's code, and sealed ones are inside one of torch's functions."""
-        self._graph, self._factor_of, self._named, self._is_sealed = graph, factor_of, named, is_sealed
+        """`named` nodes have a telling name in the user's code."""
+        self._graph, self._factor_of, self._named, self._is_in_functional = graph, factor_of, named, is_in_functional
         self._uses = [len(consumers) for consumers in graph.consumers()]
 
     def split(self) -> Split:
@@ -48,14 +52,14 @@ class Splitter:
         for part in every:
             part.parts = self._parts_of(part) if self._may_open(part.node) else []
             every += part.parts
-        self._close_wholes(every)
+        self._keep_unsplit(every)
         terms, sums, pending = [], [], [every[0]]
         while pending:
             part = pending.pop()
             pending += reversed(part.parts)
             if not part.parts:
                 terms.append(part)
-            elif self._has_hidden_addend(part):
+            elif self._has_graphless_addend(part):
                 sums.append(part)
         return Split(
             terms, [part for part in sums if not part.reduction or self._name(part.node) == "Stack"], bool(sums)
@@ -71,7 +75,9 @@ class Splitter:
         return shape is None or numel(shape) == 1
 
     def _may_open(self, index: int) -> bool:
-        return self._uses[index] == 1 and not self._is_sealed(index) and not self._is_smoothed_cross_entropy(index)
+        return (
+            self._uses[index] == 1 and not self._is_in_functional(index) and not self._is_smoothed_cross_entropy(index)
+        )
 
     def _is_smoothed_cross_entropy(self, index: int) -> bool:
         """For where no line is known: torch adds a share of the likelihood to a share of the mean log-probability."""
@@ -95,7 +101,7 @@ class Splitter:
             chain.append(below)
         return chain
 
-    def _has_hidden_addend(self, part: Part) -> bool:
+    def _has_graphless_addend(self, part: Part) -> bool:
         name = self._name(part.node)
         return (
             len(part.parts) == 1 if name in _SUMS else name == "Stack" and None in self._graph.nodes[part.node].inputs
@@ -129,7 +135,7 @@ class Splitter:
         factor = self._factor_of(part.node) if name in ("Mul", "Div") else None
         return [] if factor is None else [factor, factor]
 
-    def _close_wholes(self, every: list[Part]) -> None:
+    def _keep_unsplit(self, every: list[Part]) -> None:
         """What its author named, and a reduction, stays one term, unless there is a named part or a stack inside."""
         has_more: dict[Part, bool] = {}
         is_sum: dict[Part, bool] = {}

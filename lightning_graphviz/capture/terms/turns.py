@@ -16,14 +16,14 @@ MOST_TERMS = 64  # past this they are grouped by their op alone; each costs a ta
 def _kinds(graph: Graph, parts: Sequence[Part], stretch_of: Callable[[int], Stretch]) -> list[Hashable]:
     """Equal for what one place in the code makes each time that it runs."""
     kinds: list[Hashable] = []
-    in_turn: Counter[Hashable] = Counter()
+    in_line_run: Counter[Hashable] = Counter()
     for part in parts:
         stretch, op = stretch_of(part.node), telling_op(graph, part.node)
-        in_turn[stretch.turn, op] += 1 if stretch.line else 0  # `f(a) + f(b)` on one line are two
+        in_line_run[stretch.line_run, op] += 1 if stretch.line else 0  # `f(a) + f(b)` on one line are two
         kinds.append(
             (
                 stretch.line,
-                in_turn[stretch.turn, op],
+                in_line_run[stretch.line_run, op],
                 op,
                 paths.pattern(nearest_module(graph, part.node)),
                 part.reduction,

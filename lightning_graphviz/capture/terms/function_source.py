@@ -7,11 +7,14 @@ from types import CodeType
 from typing import NamedTuple
 
 # These take only a tensor's form, and none of its values.
-_FORM = frozenset({"shape", "size", "ndim", "dim", "numel", "device", "dtype", "new_zeros", "new_ones", "new_full"})
-_FORM |= {"len", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "empty_like"}
+_METADATA_ONLY = frozenset(
+    {"shape", "size", "ndim", "dim", "numel", "device", "dtype", "new_zeros", "new_ones", "new_full"}
+)
+_METADATA_ONLY |= {"len", "zeros_like", "ones_like", "full_like", "rand_like", "randn_like", "empty_like"}
 _CONVERSIONS = frozenset({"to", "type_as", "expand_as", "view_as"})  # their arguments give only a form
 _CUTS = {name: f"{name}()" for name in ("detach", "item", "numpy", "tolist", "argmax", "argmin")}
-_CUTS |= {"data": ".data", "tensor": "torch.tensor()", "as_tensor": "torch.as_tensor()", "new_tensor": "new_tensor()"}
+_CUTS |= {"data": ".data", "tensor": "torch.tensor()", "new_tensor": "new_tensor()"}
+_CUTS_OF_ARGUMENT = frozenset({"tensor", "as_tensor", "new_tensor", "float", "grad"})
 _SIMPLE_STATEMENTS = (ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Return, ast.Expr)
 
 
@@ -34,13 +37,24 @@ def how_it_cuts(node: ast.expr) -> str:
         return "" if any(given) else "autograd.grad without create_graph=True"
     if isinstance(node, ast.Call) and name == "float":
         return "float()" if isinstance(node.func, ast.Name) else ""
+    if isinstance(node, ast.Call) and name == "as_tensor":  # of a tensor, it keeps the graph
+        return "torch.as_tensor()" if node.args and isinstance(node.args[0], (ast.List, ast.ListComp)) else ""
     return _CUTS.get(name, "")
+
+
+def what_it_cuts(node: ast.expr) -> ast.expr | None:
+    """`kl`, of both `kl.item()` and `torch.tensor(kl, device=device)`."""
+    if not how_it_cuts(node):
+        return None
+    if isinstance(node, ast.Call) and callee(node) in _CUTS_OF_ARGUMENT:
+        return next(iter(node.args), None)
+    return next(iter(operands(node)), None)
 
 
 def operands(node: ast.AST) -> list[ast.expr]:
     """The expressions whose values a node uses."""
     name = callee(node)
-    if name in _FORM:
+    if name in _METADATA_ONLY:
         return []
     if isinstance(node, ast.Call):
         receiver = [node.func.value] if isinstance(node.func, ast.Attribute) and name != "new_tensor" else []
@@ -73,6 +87,15 @@ def _definition(code: CodeType) -> ast.AST:
     return found[0] if len(found) == 1 else ast.Module([], [])
 
 
+def _own_nodes(definition: ast.AST) -> list[ast.AST]:
+    """Without those of the functions and classes that it defines, whose variables are others."""
+    nodes = list(ast.iter_child_nodes(definition))
+    for node in nodes:
+        if not isinstance(node, (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)):
+            nodes += ast.iter_child_nodes(node)
+    return nodes
+
+
 class _Assignment(NamedTuple):
     key: str | None  # if it is to one key of a dict
     value: ast.expr
@@ -86,9 +109,10 @@ class Statement(NamedTuple):
 class FunctionSource:
     def __init__(self, code: CodeType) -> None:
         self._tree = _definition(code)
+        self._nodes = _own_nodes(self._tree)
         self.parameters = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
         self._assignments: dict[str, list[_Assignment]] = {}
-        for node in ast.walk(self._tree):
+        for node in self._nodes:
             self._note(node)
 
     def _note(self, node: ast.AST) -> None:
@@ -134,13 +158,13 @@ class FunctionSource:
         return [one.value for variable, one in pairs if name in (variable, one.key)]
 
     def results(self) -> list[ast.expr]:
-        return [node.value for node in ast.walk(self._tree) if isinstance(node, ast.Return) and node.value]
+        return [node.value for node in self._nodes if isinstance(node, ast.Return) and node.value]
 
     def statements_at(self, line: int) -> list[Statement]:
         if isinstance(self._tree, ast.Lambda):
             return [Statement(self._tree.body, 1.0)]
         return [
             Statement(node.value, -1.0 if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Sub) else 1.0)
-            for node in ast.walk(self._tree)
+            for node in self._nodes
             if isinstance(node, _SIMPLE_STATEMENTS) and node.value and node.lineno <= line <= (node.end_lineno or line)
         ]

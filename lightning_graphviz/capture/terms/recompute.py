@@ -35,7 +35,7 @@ _LOSSES: dict[str, Callable[..., Tensor]] = {
 }
 
 
-class Values:
+class Recomputer:
     def __init__(self, graph: Graph, ops: Mapping[int, GradFn], known: Mapping[int, Tensor]) -> None:
         """`known` has the values of leaves, and of nodes that a variable holds."""
         self._graph, self._ops, self._known = graph, ops, known

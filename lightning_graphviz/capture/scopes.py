@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from .. import private
-from ..edges import keep_freeing_flat, unwrap
-from ..inventory import Inventory
-from ..private import never_compiled, outside_compiler
+from . import private
+from .edges import keep_freeing_flat, unwrap
+from .inventory import Inventory
+from .private import never_compiled, outside_compiler
 
 _MOST_SCOPES = 256  # the latest: a loss is summed last, and by the outermost functions
 _MOST_MEMBERS = 64  # of one container
@@ -37,7 +37,7 @@ class Local(NamedTuple):
     kind: Kind = Kind.OTHER
     scalar: Scalar | None = None  # if it is one number
     members: Mapping[str, "Local"] | None = None  # of a container, by key or position
-    identity: object = None  # a number or leaf itself, to be known again in the graph or as a helper's result
+    address: object = None  # of that number, to know it again as a leaf or as what a helper returned
 
 
 @dataclass
@@ -48,7 +48,7 @@ class Scope:
     lines_with_ops: Set[int]
     locals: dict[str, Local] = field(default_factory=dict)
     named: dict[int, Named] = field(default_factory=dict)  # by the number of the op that made the value
-    returned: object = None  # if that was one number without a graph
+    returned: Local = field(default_factory=Local)
 
 
 @never_compiled
@@ -82,7 +82,7 @@ def name_value(name: str, value: object, named: dict[int, Named]) -> None:
         keep_freeing_flat({fn: fn.next_functions}, safe_depth=0)  # we may see each link of a chain that is never walked
         for number in private.op_numbers([fn]).values():
             if number not in named or named[number].name.startswith("["):
-                named[number] = Named(name, value.detach())
+                named[number] = Named(name, value.detach().clone())  # a caller may add to it in place
 
 
 def name_attributes(inventory: Inventory) -> dict[int, Named]:
@@ -97,17 +97,20 @@ def name_attributes(inventory: Inventory) -> dict[int, Named]:
 
 def name_leaves(scopes: Iterable[Scope], leaves: Mapping[int, Tensor]) -> dict[int, Named]:
     """By node, those that are one number and were a variable."""
-    names = {id(local.identity): name for scope in scopes for name, local in scope.locals.items()}
-    return {node: Named(names[id(leaf)], leaf.detach()) for node, leaf in leaves.items() if id(leaf) in names}
+    names = {local.address: name for scope in scopes for name, local in scope.locals.items() if local.address}
+    addresses = {node: private.storage_of(leaf) for node, leaf in leaves.items() if _is_small(leaf)}
+    return {node: Named(names[at], leaves[node].detach()) for node, at in addresses.items() if at in names}
 
 
 def _of_tensor(tensor: Tensor) -> Local:
-    scalar = tensor.detach() if _is_small(tensor) and tensor.numel() == 1 else None
-    if not tensor.is_leaf:
-        return Local(Kind.GRAPH, scalar)
-    return Local(
-        Kind.OTHER if tensor.requires_grad else Kind.PLAIN, scalar, identity=None if scalar is None else tensor
-    )
+    """The tensor itself is not kept: one without a graph may get one later."""
+    kind = Kind.PLAIN if not tensor.requires_grad else Kind.OTHER if tensor.is_leaf else Kind.GRAPH
+    if not (_is_small(tensor) and tensor.numel() == 1):
+        return Local(kind)
+    storage = private.storage_of(tensor)
+    if storage is None or storage[1] > tensor.element_size():
+        return Local(kind, tensor.detach().clone())  # or it would keep all of a larger tensor
+    return Local(kind, tensor.detach(), address=storage)
 
 
 def _local(name: str, value: object, named: dict[int, Named], *, nested: bool = False) -> Local:
@@ -115,7 +118,7 @@ def _local(name: str, value: object, named: dict[int, Named], *, nested: bool = 
         name_value(name, value, named)
         return _of_tensor(value)
     if isinstance(value, (int, float)):
-        return Local(Kind.PLAIN, value, identity=value)
+        return Local(Kind.PLAIN, value, address=id(value))
     if isinstance(value, nn.Module):
         return Local(Kind.MODULE)
     members = {} if nested else {key: _local(key, member, named, nested=True) for key, member in members_of(value)}
@@ -148,7 +151,7 @@ class Scopes:
                 variables.sort(key=lambda variable: not isinstance(variable[1], dict))
                 _local("[]", returned if isinstance(returned, dict) else None, scope.named)
                 scope.locals = {name: _local(name, value, scope.named) for name, value in variables}
-                scope.returned = _local("[]", returned, scope.named).identity
+                scope.returned = _local("[]", returned, scope.named)
         except Exception:  # it runs inside the user's step, and costs only some names
             return
         self.by_call.pop(call, None)

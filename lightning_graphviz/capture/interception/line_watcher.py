@@ -6,9 +6,14 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
+from ..private import never_compiled
 from .frames import Both, Tracer, stack_of
 from .table import Subscription
 from .this_thread import this_thread
+
+# Tracers, and finalizers, which may run at any moment, are in these. Only the last are surely called by the user.
+_RUN_IN_EVENTS = ("lightning_graphviz.", "weakref")
+_CALLED_BY_USERS = ("lightning_graphviz.capture.trace", "lightning_graphviz.integrations.check")
 
 
 class LineWatcher:
@@ -49,10 +54,20 @@ class LineWatcher:
         return tracer.second if tracer in self._resumed else tracer
 
 
-def forget_locals(frame: FrameType) -> None:
-    """Before Python 3.13, tracing a function or reading its locals leaves a copy of them that keeps its tensors alive.
+@never_compiled
+def refresh_locals(frame: FrameType) -> None:
+    """Python 3.11 refills an emptied copy at the frame's next event. Reading it drops what was deleted since."""
+    _ = frame.f_locals
 
-    Not for the frame whose own event is being handled: Python would write the emptied copy back.
-    """
-    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED:
+
+def forget_locals(frame: FrameType) -> None:
+    """Before Python 3.13, tracing a function or reading its locals leaves a copy that keeps its tensors alive."""
+    if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not _may_be_in_event(frame):
         frame.f_locals.clear()
+
+
+def _may_be_in_event(frame: FrameType) -> bool:
+    """After a frame's own trace event Python writes the copy back, so emptying it then would delete the variables."""
+    callee = next((inner for inner in stack_of(sys._getframe(1)) if inner.f_back is frame), None)
+    module = str(callee.f_globals.get("__name__")) if callee else None
+    return module is None or (module.startswith(_RUN_IN_EVENTS) and module not in _CALLED_BY_USERS)
