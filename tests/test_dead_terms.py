@@ -2,6 +2,7 @@
 
 import inspect
 
+import numpy as np
 import pytest
 import torch
 from helpers import Lit, captured, mlp
@@ -47,6 +48,26 @@ def by_a_fresh_leaf(m, x, y):
     return F.mse_loss(made, y) + extra
 
 
+def by_numpy(m, x, y):
+    made = m.net(x)
+    extra = made.detach().numpy().std()  # the cut
+    return F.mse_loss(made, y) + extra
+
+
+def in_the_returned_dict(m, x, y):
+    made = m.net(x)
+    extra = np.float64(made.std().item())  # the cut
+    return {"loss": F.mse_loss(made, y) + extra, "error": made.detach().mean()}
+
+
+def in_a_helper(m, x, y):
+    def extra(made):
+        return made.detach().square().mean()  # the cut
+
+    made = m.net(x)
+    return F.mse_loss(made, y) + extra(made) * 10
+
+
 def without_create_graph(m, x, y):
     score = m.net(x.requires_grad_())
     (slope,) = torch.autograd.grad(score.sum(), x, retain_graph=True)  # the cut
@@ -56,7 +77,18 @@ def without_create_graph(m, x, y):
 
 @pytest.mark.parametrize(
     "step",
-    [detached, by_a_tensor_on_a_device, by_argmax, by_item, by_a_new_tensor, by_a_fresh_leaf, without_create_graph],
+    [
+        detached,
+        by_numpy,
+        in_the_returned_dict,
+        in_a_helper,
+        by_a_tensor_on_a_device,
+        by_argmax,
+        by_item,
+        by_a_new_tensor,
+        by_a_fresh_leaf,
+        without_create_graph,
+    ],
 )
 def test_a_dead_term_is_named_with_the_line_of_its_cut(step):
     lines, first = inspect.getsourcelines(step)
@@ -115,9 +147,39 @@ def as_a_tensor(m, x, y):
     return F.mse_loss(made, y) + torch.as_tensor(made.square().mean()) + 1.0
 
 
+def with_a_copy_for_logs(m, x, y):
+    def criterion(made):
+        error, entropy = F.mse_loss(made, y), x.abs().mean()
+        return error * 2 + entropy, made.detach().mean()
+
+    return criterion(m.net(x))[0]
+
+
+def corrected_in_place(m, x, y):
+    made = m.net(x)
+    surrogate, wrong = F.mse_loss(made, y), (made.sign() != y.sign()).float().mean()
+    return surrogate + (wrong - surrogate).detach()
+
+
 HEALTHY = constants, of_the_data_alone, td_target, vq_commitment, straight_through, with_create_graph, only_logged
 
 
-@pytest.mark.parametrize("step", [*HEALTHY, as_a_tensor, weighted_by_a_detached_value])
+@pytest.mark.parametrize(
+    "step", [*HEALTHY, with_a_copy_for_logs, corrected_in_place, as_a_tensor, weighted_by_a_detached_value]
+)
 def test_a_healthy_loss_has_no_dead_term(step):
     assert not captured(Lit(step, net=mlp(4, 8, 1))).warnings
+
+
+def test_a_loss_module_that_cuts_its_result_is_named():
+    class Dice(torch.nn.Module):
+        def forward(self, made, y):
+            return 1.5 - (made.argmax(1) * y[:, 0]).mean()
+
+    def step(m, x, y):
+        made = m.net(x)
+        return F.mse_loss(made[:, :1], y) + m.dice(made, y) + m.head(made).square().mean()
+
+    (finding,) = captured(Lit(step, net=mlp(4, 2), dice=Dice(), head=mlp(2, 1))).warnings
+    assert (finding.code, finding.subjects) == ("dead-term", ("dice",))
+    assert "by argmax()" in finding.message

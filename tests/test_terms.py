@@ -178,3 +178,15 @@ def test_a_term_keeps_its_value_when_its_caller_adds_to_it_in_place():
     model = Lit(step)
     error = terms_of(model)["error"]
     assert error.weight * error.value == pytest.approx(model.seen)
+
+
+def test_no_share_is_measured_where_part_of_a_term_has_already_joined_another():
+    def step(m, x, y):
+        mean = m.encoder(x)
+        spread = m.spread(mean)
+        fit, prior = F.mse_loss(mean + spread.exp(), x), (spread - mean.square()).mean()
+        return fit + prior
+
+    terms = terms_of(Lit(step, encoder=mlp(4, 4), spread=mlp(4, 4))).values()
+    assert {term.met_at for term in terms} == {"the output of spread"}
+    assert sum(term.share for term in terms) == pytest.approx(1)

@@ -174,7 +174,9 @@ class LineRecorder:
             self._idle_calls[code] = _ALWAYS_FOLLOWED
         elif torch.is_grad_enabled():  # a rollout's `forward` makes its ops later
             self._idle_calls[code] += 1
-        self.scopes.note_return(frame, call.scope, call.lines_with_ops, value)
+        self.scopes.note_return(
+            frame, call.scope, self.running.scope if self.running else 0, call.lines_with_ops, value
+        )
 
     def look_at_running_calls(self) -> None:
         """A loss may be a local of a function that has not returned."""
@@ -192,7 +194,7 @@ class LineRecorder:
                 calls.remove(call)
                 if call.scope in making:
                     call.finish_line()
-                    self.scopes.note(frame, call.scope, call.lines_with_ops)
+                    self.scopes.note(frame, call.scope, 0, call.lines_with_ops)
                     call.was_read = True
                     forget_locals(frame)
 

@@ -4,8 +4,9 @@ from collections.abc import Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 from enum import Enum
 from itertools import islice
+from numbers import Real
 from types import CodeType, FrameType, SimpleNamespace
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from torch import Tensor, nn
 
@@ -37,7 +38,7 @@ class Local(NamedTuple):
     kind: Kind = Kind.OTHER
     scalar: Scalar | None = None  # if it is one number
     members: Mapping[str, "Local"] | None = None  # of a container, by key or position
-    address: object = None  # of that number, to know it again as a leaf or as what a helper returned
+    address: object = None  # of that number or a module, to know it again elsewhere
 
 
 @dataclass
@@ -46,6 +47,8 @@ class Scope:
 
     code: CodeType
     lines_with_ops: Set[int]
+    caller: int  # which call
+    last_line: int
     locals: dict[str, Local] = field(default_factory=dict)
     named: dict[int, Named] = field(default_factory=dict)  # by the number of the op that made the value
     returned: Local = field(default_factory=Local)
@@ -117,10 +120,12 @@ def _local(name: str, value: object, named: dict[int, Named], *, nested: bool = 
     if isinstance(value, Tensor):
         name_value(name, value, named)
         return _of_tensor(value)
-    if isinstance(value, (int, float)):
-        return Local(Kind.PLAIN, value, address=id(value))
+    if type(value) in (int, float, bool):
+        return Local(Kind.PLAIN, cast(float, value), address=id(value))
+    if isinstance(value, Real):  # such as NumPy's
+        return Local(Kind.PLAIN, float(value))
     if isinstance(value, nn.Module):
-        return Local(Kind.MODULE)
+        return Local(Kind.MODULE, address=id(value))
     members = {} if nested else {key: _local(key, member, named, nested=True) for key, member in members_of(value)}
     return Local(
         Kind.GRAPH if any(member.kind is Kind.GRAPH for member in members.values()) else Kind.OTHER, members=members
@@ -132,18 +137,18 @@ class Scopes:
         self.by_call: dict[int, Scope] = {}  # the oldest first
 
     @never_compiled
-    def note_return(self, frame: FrameType, call: int, lines_with_ops: Set[int], value: object) -> None:
+    def note_return(self, frame: FrameType, call: int, caller: int, lines_with_ops: Set[int], value: object) -> None:
         """Only a function that returns something small, or makes ops and returns nothing, may have summed a loss."""
         if (
             _is_small(value)
             or type(value) is float
             or (lines_with_ops and (value is None or any(_is_small(m) for _, m in members_of(value))))
         ):
-            self.note(frame, call, lines_with_ops, value)
+            self.note(frame, call, caller, lines_with_ops, value)
 
     @outside_compiler
-    def note(self, frame: FrameType, call: int, lines_with_ops: Set[int], returned: object = None) -> None:
-        scope = Scope(frame.f_code, lines_with_ops)
+    def note(self, frame: FrameType, call: int, caller: int, lines_with_ops: Set[int], returned: object = None) -> None:
+        scope = Scope(frame.f_code, lines_with_ops, caller, frame.f_lineno or 0)
         try:
             with private.subclasses_off():
                 variables = list(frame.f_locals.items())

@@ -36,6 +36,10 @@ class _Place(NamedTuple):
     term_sets: frozenset[int]
     is_weight: bool
 
+    def has_apart(self, term: int) -> bool:
+        """Does all of a term's gradient arrive alone, and none mixed with another's?"""
+        return [terms for terms in self.term_sets if terms & term] == [term]
+
 
 def _rank(place: _Place, tensors: Sequence[tuple[int, int]]) -> tuple[int, bool, int]:
     """Most terms first, then activations before weights, then the nearest to the loss."""
@@ -137,7 +141,7 @@ class ShareObserver:
         ranked = sorted(places, key=lambda place: _rank(place, places[place]))
         shared = list(terms)
         for bit, term in enumerate(terms):
-            tensors = next((places[place] for place in ranked if 1 << bit in place.term_sets), [])
+            tensors = next((places[place] for place in ranked if place.has_apart(1 << bit)), [])
             share = _share(1 << bit, [by_tensor[tensor] for tensor in tensors])
             if share is not None:
                 nodes = [of_weights.get(node, node) for node, _ in tensors]

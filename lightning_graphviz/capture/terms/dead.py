@@ -5,10 +5,10 @@ had a graph. Where the source can't be read, or leaves doubt, nothing is found.
 """
 
 import ast
-from collections.abc import Iterator, Set
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import NamedTuple
 
-from ..scopes import Kind, Local, Scalar
+from ..scopes import Kind, Local, Scalar, Scope
 from .function_source import callee, key_of, operands, what_it_cuts
 from .lineage import Cut, Lineage
 
@@ -38,16 +38,32 @@ def _name_of(node: ast.expr) -> str:
     return name or ast.unparse(node)
 
 
-class Addends:
-    def __init__(self, lineage: Lineage, constants: Set[object]) -> None:
-        """`constants` has the addresses of the values that a helper returned without looking at a tensor's values."""
-        self._lineage, self._source, self._constants = lineage, lineage.source, constants
+def _corrects(node: ast.expr, addends: list[_Weighted]) -> bool:
+    """Is it the second of `soft + (hard - soft).detach()`, which is cut on purpose?"""
+    match what_it_cuts(node):
+        case ast.BinOp(op=ast.Sub(), right=soft):
+            return any(ast.dump(addend.node) == ast.dump(soft) for addend in addends)
+    return False
 
-    def dead_at(self, line: int) -> list[DeadAddend]:
-        addends = (
-            one for value, sign in self._source.statements_at(line) for one in self._flattened(_Weighted(value, sign))
-        )
-        return [dead for one in addends if one.weight != 0 and (dead := self._if_dead(one))]
+
+class Addends:
+    def __init__(self, lineage: Lineage, constants: Set[object], dead_calls: Mapping[str, DeadAddend]) -> None:
+        """`constants` has the addresses of what helpers returned without looking at a tensor's values.
+
+        `dead_calls` has, by name, the helpers that cut their results from the model.
+        """
+        self._lineage, self._source = lineage, lineage.source
+        self._constants, self._dead_calls = constants, dead_calls
+
+    def dead_at(self, line: int) -> Iterator[DeadAddend]:
+        for statement in self._source.statements_at(line):
+            addends = list(self._flattened(_Weighted(statement.value, statement.sign)))
+            if statement.is_added or not all(self._lineage.surely_has_no_graph(one.node) for one in addends):
+                suspects = (one for one in addends if one.weight != 0 and not _corrects(one.node, addends))
+                yield from filter(None, map(self._if_dead, suspects))
+
+    def _dead_call(self, node: ast.expr) -> DeadAddend | None:
+        return self._dead_calls.get(callee(node)) if isinstance(node, ast.Call) else None
 
     def _flattened(self, whole: _Weighted) -> Iterator[_Weighted]:
         pending = [whole]
@@ -100,7 +116,7 @@ class Addends:
             case ast.Div() if not self._lineage.cut_of(node.right):
                 divisor = self._number(node.right)
                 return [_Weighted(node.left, 1 / divisor if divisor else None)]
-            case ast.Mult() if not self._lineage.cut_of(node.left):
+            case ast.Mult() if not (self._lineage.cut_of(node.left) or self._dead_call(node.left)):
                 return [_Weighted(node.right, self._number(node.left))]
             case ast.Mult() if not self._lineage.cut_of(node.right):
                 return [_Weighted(node.left, self._number(node.right))]
@@ -112,6 +128,8 @@ class Addends:
 
     def _if_dead(self, addend: _Weighted) -> DeadAddend | None:
         node, lineage = addend.node, self._lineage
+        if call := self._dead_call(node):
+            return call._replace(weight=addend.weight)
         if not lineage.surely_has_no_graph(node) or (cut := lineage.cut_of(node)) is None:
             return None
         if any(value.lineno > node.lineno for value in self._source.assigned_to(node) or ()):
@@ -122,3 +140,17 @@ class Addends:
         if local and (local.scalar is None or (local.kind is Kind.PLAIN and local.address in self._constants)):
             return None
         return DeadAddend(_name_of(node), addend.weight, local.scalar if local else None, cut)
+
+
+def find_dead_calls(helpers: Iterable[Scope], module_names: Mapping[object, str]) -> dict[str, DeadAddend]:
+    """By the name that each is called by. One that also returned a live value is left out."""
+    dead, alive = {}, set()
+    for helper in helpers:
+        name = helper.code.co_name
+        if name == "forward":
+            name = module_names.get(helper.locals.get("self", Local()).address, name)
+        if cut := Lineage(helper).cut_of_result():
+            dead[name] = DeadAddend(name, 1.0, helper.returned.scalar, cut)
+        else:
+            alive.add(name)
+    return {name: addend for name, addend in dead.items() if name not in alive}

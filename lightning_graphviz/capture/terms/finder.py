@@ -17,7 +17,7 @@ from ..norms import read_all
 from ..private import GradFn, saved_tensors
 from ..scopes import Kind, Named, Scalar, Scope, name_attributes, name_leaves
 from ..timeline import Timeline
-from .dead import Addends, DeadAddend
+from .dead import Addends, DeadAddend, find_dead_calls
 from .lineage import Lineage
 from .naming import is_telling, names_for
 from .reach import terms_by_node, trained_by
@@ -51,6 +51,9 @@ class TermFinder:
         self._ops = {at: fn for fn, at in index.items() if graph.nodes[at].kind == "op"}
         self._op_numbers = {index[fn]: number for fn, number in private.op_numbers(self._ops.values()).items()}
         self._scopes: dict[int, Scope] = lines.scopes.by_call if lines else {}
+        self._module_names: dict[object, str] = {
+            key: path.rpartition(".")[2] for key, (path, _) in inventory.modules.items()
+        }
         named = name_attributes(inventory)
         for scope in self._scopes.values():  # a caller has the last word, if it has one
             named |= {op: one for op, one in scope.named.items() if op not in named or is_telling(one.name)}
@@ -152,9 +155,11 @@ class TermFinder:
         constants = {
             one.returned.address for one in helpers if one.returned.address and Lineage(one).returns_a_constant()
         }
-        for addend in Addends(Lineage(scope), constants).dead_at(stretch.line.number if stretch.line else 0):
+        called = (one for one in self._scopes.values() if one.caller == stretch.scope)
+        addends = Addends(Lineage(scope), constants, find_dead_calls(called, self._module_names))
+        for addend in addends.dead_at(stretch.line.number if stretch.line else 0):
             weight = None if addend.weight is None else addend.weight * self._weight_of_statement(part, stretch)
-            source = str(Line(scope.code, addend.cut.line))
+            source = str(Line(addend.cut.code or scope.code, addend.cut.line))
             yield addend, Term(addend.name, weight, _stored(_number(addend.value)), source=source, cut=addend.cut.how)
 
     def _weight_of_statement(self, part: Part, stretch: Stretch) -> float:

@@ -96,6 +96,13 @@ def _own_nodes(definition: ast.AST) -> list[ast.AST]:
     return nodes
 
 
+def _loss_in(value: ast.expr) -> ast.expr:
+    """Of `loss, logs` or `{"loss": loss}`. The other members are not summed with it."""
+    if isinstance(value, ast.Dict):
+        return next((member for key, member in zip(value.keys, value.values) if key_of(key) == "loss"), value)
+    return value.elts[0] if isinstance(value, ast.Tuple) and value.elts else value
+
+
 class _Assignment(NamedTuple):
     key: str | None  # if it is to one key of a dict
     value: ast.expr
@@ -103,7 +110,8 @@ class _Assignment(NamedTuple):
 
 class Statement(NamedTuple):
     value: ast.expr
-    sign: float  # -1 for `-=`
+    sign: float = 1.0  # -1 for `-=`
+    is_added: bool = False  # to its target
 
 
 class FunctionSource:
@@ -162,9 +170,11 @@ class FunctionSource:
 
     def statements_at(self, line: int) -> list[Statement]:
         if isinstance(self._tree, ast.Lambda):
-            return [Statement(self._tree.body, 1.0)]
+            return [Statement(_loss_in(self._tree.body))]
         return [
-            Statement(node.value, -1.0 if isinstance(node, ast.AugAssign) and isinstance(node.op, ast.Sub) else 1.0)
+            Statement(node.value, -1.0 if isinstance(node.op, ast.Sub) else 1.0, is_added=True)
+            if isinstance(node, ast.AugAssign)
+            else Statement(_loss_in(node.value))
             for node in self._nodes
             if isinstance(node, _SIMPLE_STATEMENTS) and node.value and node.lineno <= line <= (node.end_lineno or line)
         ]

@@ -2,6 +2,7 @@
 
 import ast
 from itertools import islice
+from types import CodeType
 from typing import NamedTuple
 
 from ..scopes import Kind, Local, Scope
@@ -14,6 +15,7 @@ _KNOWN_GLOBALS = frozenset({"torch", "F", "nn", "np", "numpy", "math", "sum", "a
 class Cut(NamedTuple):
     how: str  # empty if the code does not show it
     line: int
+    code: CodeType | None = None  # if it is in another function
 
 
 def _root_of(node: ast.expr) -> ast.expr:
@@ -70,6 +72,13 @@ class Lineage:
             assigned = self.source.assigned_to(node)
             pending += operands(node) if assigned is None else assigned
         return None
+
+    def cut_of_result(self) -> Cut | None:
+        """If the function returned one number without a graph, and its code shows the cut."""
+        if self._scope.returned.kind is not Kind.PLAIN or self._scope.returned.scalar is None:
+            return None
+        cuts = (self.cut_of(statement.value) for statement in self.source.statements_at(self._scope.last_line))
+        return next((cut._replace(code=self._scope.code) for cut in cuts if cut and cut.how), None)
 
     def surely_has_no_graph(self, start: ast.expr) -> bool:
         """Is all that goes into it cut off, a plain number, or a tensor that needs no gradient?"""
