@@ -19,8 +19,8 @@ import time
 import tracemalloc
 import warnings
 from contextlib import redirect_stdout
+from itertools import accumulate
 from pathlib import Path
-from unittest import mock
 from urllib.parse import urlencode
 from urllib.request import urlopen
 
@@ -32,7 +32,6 @@ import torchviz
 from models import MODELS, llama, lstm, mixture, wide_gpt2
 
 from lightning_graphviz import GraphCallback, cli, diff, load, record, trace
-from lightning_graphviz.capture.loss_recorder import LossRecorder
 from lightning_graphviz.picture.complete import complete_dot
 
 PATIENCE = 60  # seconds that `dot` gets for one of torchviz's pictures
@@ -148,18 +147,14 @@ def batch_times(model, callback, steps):
     return [after - before for before, after in zip(clock.marks, clock.marks[1:])]
 
 
-def without_probes():
-    return mock.patch.object(LossRecorder, "observe", lambda *_: None)
-
-
 def bench_callback():
-    header("model", "one step", "the capture", "in steps", "gradient probes", "in steps")
+    header("model", "one step", "the captured batch adds", "in steps", "to the peak of tensor memory")
     for name, build in MODELS.items():
-        callback_row(name, build())
+        callback_row(name, build)
 
 
 def time_in_hooks(model, steps=1, **options):
-    """The training thread's CPU time inside the callback over `steps + 1` batches, and the first batch's whole."""
+    """The training thread's CPU time inside the callback over `steps + 1` batches."""
     callback, spent = GraphCallback(**options), []
 
     def timed(hook):
@@ -172,21 +167,27 @@ def time_in_hooks(model, steps=1, **options):
 
     for name in HOOKS:
         setattr(callback, name, timed(getattr(callback, name)))
-    first, *_ = batch_times(model, callback, steps)
-    return sum(spent), first
+    batch_times(model, callback, steps)
+    return sum(spent)
 
 
-def callback_row(name, model):
-    rounds = []
-    for _ in range(1 if name == "lstm-10000" else 3):
-        with without_probes():
-            hooks, light = time_in_hooks(model)
-        rounds.append((batch_times(model, None, 2)[1], hooks, light, time_in_hooks(model)[1]))
-    step, hooks, light, full = map(min, zip(*rounds))
-    plain, noted = best(model.training_step, lambda: recorded_loss(model), rounds=len(rounds) + 2)
-    capture, probes = hooks + max(0, noted - plain), full - light
-    probed = ["not probed", ""] if name == "lstm-10000" else [ms(probes), f"{probes / step:.2f}"]
-    row(name, ms(step), ms(capture), f"{capture / step:.2f}", *probed)
+def peak_tensor_bytes(model, callback):
+    with torch.profiler.profile(profile_memory=True) as profile:
+        batch_times(model, callback, 0)
+    events = (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def callback_row(name, build):
+    is_huge, model = name == "lstm-10000", build()
+    rounds = [
+        (*batch_times(model, None, 2), *batch_times(model, GraphCallback(), 1)) for _ in range(1 if is_huge else 3)
+    ]
+    first, step, captured = map(min, zip(*rounds))
+    memory = "not measured"
+    if not is_huge:
+        memory = f"{peak_tensor_bytes(build(), GraphCallback()) / peak_tensor_bytes(build(), None) - 1:.1%}"
+    row(name, ms(step), ms(captured - first), f"{(captured - first) / step:.2f}", memory)
 
 
 def bench_follow():
@@ -223,7 +224,7 @@ def mixture_figures(layers, experts):
     for seed in range(2):  # each run chooses other experts
         torch.manual_seed(seed)
         folders.append(f"mixture-{layers}-{experts}-{seed}")
-        spent.append(time_in_hooks(mixture(layers, experts), steps=4, dirpath=folders[-1])[0])
+        spent.append(time_in_hooks(mixture(layers, experts), steps=4, dirpath=folders[-1]))
     old, new = map(load, folders)
 
     def report():

@@ -147,8 +147,8 @@ def find_dead_calls(helpers: Iterable[Scope], module_names: Mapping[object, str]
     dead, alive = {}, set()
     for helper in helpers:
         name = helper.code.co_name
-        if name == "forward":
-            name = module_names.get(helper.locals.get("self", Local()).address, name)
+        if name == "forward" and helper.code.co_argcount:
+            name = module_names.get(helper.locals.get(helper.code.co_varnames[0], Local()).address, name)
         if cut := Lineage(helper).cut_of_result():
             dead[name] = DeadAddend(name, 1.0, helper.returned.scalar, cut)
         else:

@@ -74,11 +74,11 @@ class Lineage:
         return None
 
     def cut_of_result(self) -> Cut | None:
-        """If the function returned one number without a graph, and its code shows the cut."""
+        """If the function returned one number that goes back to the model and has no graph."""
         if self._scope.returned.kind is not Kind.PLAIN or self._scope.returned.scalar is None:
             return None
         cuts = (self.cut_of(statement.value) for statement in self.source.statements_at(self._scope.last_line))
-        return next((cut._replace(code=self._scope.code) for cut in cuts if cut and cut.how), None)
+        return next((cut._replace(code=self._scope.code) for cut in cuts if cut), None)
 
     def surely_has_no_graph(self, start: ast.expr) -> bool:
         """Is all that goes into it cut off, a plain number, or a tensor that needs no gradient?"""
