@@ -23,9 +23,9 @@ EXAMPLES |= {"vae": "VAE", "broken": "Classifier"}
 sys.path += [str(ROOT / "examples"), str(ROOT / "tests")]
 
 
-def capture(model, folder="other"):
+def capture(model, folder="other", steps=1):
     quiet = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu"}
-    trainer = pl.Trainer(callbacks=[GraphCallback()], max_steps=1, default_root_dir=folder, **quiet)
+    trainer = pl.Trainer(callbacks=[GraphCallback()], max_steps=steps, default_root_dir=folder, **quiet)
     trainer.fit(model)
     return load(trainer.log_dir)
 
@@ -34,7 +34,7 @@ def draw_models():
     builders = {**MODELS, **{name: getattr(import_module(name), kind) for name, kind in EXAMPLES.items()}}
     for name, build in builders.items():
         torch.manual_seed(0)
-        found = capture(build())
+        found = capture(build(), steps=9 if name == "sac" else 1)  # its discarded gradient shows in the next batch
         found.save(GALLERY / f"{name}.png", loss="actor" if name == "sac" else None)
         if name == "atari":
             for color in ("gradient", "memory"):

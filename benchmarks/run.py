@@ -172,6 +172,7 @@ def time_in_hooks(model, steps=1, **options):
 
 
 def peak_tensor_bytes(model, callback):
+    gc.collect()  # or earlier runs would be freed in this one
     with torch.profiler.profile(profile_memory=True) as profile:
         batch_times(model, callback, 0)
     events = (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")

@@ -10,8 +10,16 @@ from torch import Tensor
 _SAMPLE_SIZE = 64  # enough that two random initialisations never look alike
 
 
+def _is_plain(tensor: Tensor) -> bool:
+    """As nearly every gradient is. It is asked for each edge of the graph."""
+    is_dense = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_nested
+    return is_dense and tensor.dtype is torch.float32 and not tensor.requires_grad
+
+
 def local_values(tensor: Tensor) -> Tensor:
     """The real numbers that this process holds. `to_local` needs no other rank."""
+    if _is_plain(tensor):
+        return tensor
     tensor = tensor.detach()
     if hasattr(tensor, "to_local"):
         tensor = tensor.to_local()

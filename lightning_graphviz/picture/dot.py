@@ -108,7 +108,7 @@ class _Writer:
             fill, line = paint.fill, paint.line
         return (
             f'subgraph "cluster_{part.id}" {{ id="{part.id}" label=<{label}> tooltip={_details(box)} '
-            f'labeljust=l margin=9 style="rounded,filled" fillcolor="{fill}" '
+            f'labeljust=l labelloc={"b" if part.term else "t"} margin=9 style="rounded,filled" fillcolor="{fill}" '
             f'color="{line}" penwidth={1.6 if part.period else 1}'
         )
 

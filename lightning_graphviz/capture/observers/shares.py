@@ -17,6 +17,7 @@ from ...values.text import listing
 from ..norms import norm_of, read_all
 from ..private import GradFn, outside_compiler
 from ..terms.finder import FoundTerms
+from ..terms.naming import module_ending_at
 
 _MOST_EDGES = 20_000  # each has a hook's work to do
 _MOST_NAMED = 200  # tensors of one place; the text names only a few of them anyway
@@ -77,19 +78,10 @@ def _place_text(graph: Graph, nodes: Sequence[int]) -> str:
 
 
 def _output_text(graph: Graph, index: int) -> str:
-    """The outermost module whose last op it is, short of those that go on to sum the loss."""
+    if module := module_ending_at(graph, index):
+        return f"the output of {module}"
     node = graph.nodes[index]
-    after = next((later for later in graph.nodes[index + 1 :] if later.kind == "op"), graph.nodes[-1])
-    later_calls, call = {0}, after.call
-    while call:
-        later_calls.add(call)
-        call = graph.calls[call].parent
-    call = node.call
-    if call in later_calls:
-        return op_name(node.name) + (f" in {graph.calls[call].path}" if call else "")
-    while graph.calls[call].parent not in later_calls:
-        call = graph.calls[call].parent
-    return f"the output of {graph.calls[call].path}"
+    return op_name(node.name) + (f" in {graph.call_of(node).path}" if node.call else "")
 
 
 class ShareObserver:

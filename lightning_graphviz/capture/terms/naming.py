@@ -50,9 +50,31 @@ def nearest_module(graph: Graph, index: int) -> str:
     return graph.nodes[at].name if call == own and graph.nodes[at].kind == "parameter" else graph.calls[call].path
 
 
+def module_ending_at(graph: Graph, index: int) -> str:
+    """The outermost whose last op it is, short of those that go on to sum the loss. Empty if there is none."""
+    later = (graph.nodes[at] for at in range(index + 1, len(graph.nodes)))
+    call = next((node.call for node in later if node.kind == "op"), 0)
+    still_running = {0}
+    while call:
+        still_running.add(call)
+        call = graph.calls[call].parent
+    call = graph.nodes[index].call
+    if call in still_running:
+        return ""
+    while graph.calls[call].parent not in still_running:
+        call = graph.calls[call].parent
+    return graph.calls[call].path
+
+
+def _module_of(graph: Graph, index: int | None) -> str:
+    if index is None or graph.nodes[index].kind != "op":
+        return ""
+    return module_ending_at(graph, index) or graph.call_of(graph.nodes[index]).path
+
+
 def names_for(graph: Graph, nodes: Sequence[int | None], given: Sequence[str]) -> list[str]:
     """One for each term, all different. A term without a node has a given name."""
-    modules = [graph.call_of(graph.nodes[node]).path if node is not None else "" for node in nodes]
+    modules = [_module_of(graph, node) for node in nodes]
     module_counts = Counter(modules)
     names = [
         name or (module if module and module_counts[module] == 1 else telling_op(graph, node or 0))
