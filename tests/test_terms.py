@@ -5,6 +5,7 @@ import torch
 from helpers import Lit, captured, data, mlp, update
 from hypothesis import given
 from hypothesis import strategies as st
+from test_constants import needs_constants
 from torch import nn
 from torch.nn import functional as F
 
@@ -64,6 +65,7 @@ def by_attributes(m, x, y):
 @pytest.mark.parametrize(
     "step", [by_operators, in_place, by_sum_of_a_dict, by_stack, by_alpha_and_tensors, by_attributes]
 )
+@needs_constants
 def test_each_spelling_of_a_sum_gives_the_same_terms(step):
     model = autoencoder(step)
     values = [part.item() for part in parts(model, *next(iter(data())))]
@@ -76,6 +78,7 @@ def test_each_spelling_of_a_sum_gives_the_same_terms(step):
 
 
 @pytest.mark.parametrize("options", [{}, {"accumulate_grad_batches": 4}, {"precision": "64-true"}])
+@needs_constants
 def test_shares_equal_those_of_a_backward_pass_for_each_term(options):
     model = autoencoder(by_operators)
     x, y = next(iter(data()))
@@ -93,6 +96,7 @@ def test_shares_equal_those_of_a_backward_pass_for_each_term(options):
         assert terms[name].met_at == "the output of encoder"
 
 
+@needs_constants
 def test_terms_that_meet_only_at_parameters_are_measured_there():
     def step(m, x, y):
         fit = F.mse_loss(m.net(x), y)
@@ -121,6 +125,7 @@ def test_cross_entropy_with_label_smoothing_is_one_term():
     assert [term.weight for term in terms.values()] == [1]
 
 
+@needs_constants
 def test_the_turns_of_a_loop_are_one_term():
     def step(m, x, y):
         loss = 0
@@ -143,6 +148,7 @@ def test_a_term_without_a_variable_is_named_for_its_module_or_op():
     assert list(terms_of(model)) == ["huber", "MseLoss"]
 
 
+@needs_constants
 def test_a_loss_that_is_a_local_of_a_running_step_has_its_names():
     def step(m, x, y):
         rebuild, predict, shrink = parts(m, x, y)
@@ -151,6 +157,7 @@ def test_a_loss_that_is_a_local_of_a_running_step_has_its_names():
     assert weights(terms_of(autoencoder(step, manual=True))) == {"rebuild": 1, "predict": 1, "shrink": 3}
 
 
+@needs_constants
 @given(st.lists(st.floats(-100, 100).filter(lambda weight: abs(weight) > 1e-3), min_size=1, max_size=5))
 def test_the_terms_add_up_to_the_loss(factors):
     model, x = mlp(4, 5), torch.randn(8, 4)

@@ -10,7 +10,7 @@ import torch
 
 from . import private
 from .interception.frames import Tracer, stack_of
-from .interception.line_watcher import LineWatcher, forget_locals, refresh_locals
+from .interception.line_watcher import LineWatcher, forget_locals, refresh_locals, restore_tracer
 from .private import never_compiled
 from .scopes import Scopes
 from .user_code import Owner, owner_of, source_text
@@ -131,8 +131,7 @@ class LineRecorder:
             self._watcher.stop()
             for frame in stack_of(sys._getframe(1)):
                 if isinstance(frame.f_trace, _FrameTracer) and frame.f_trace._lines is self:
-                    frame.f_trace = None
-                    forget_locals(frame)
+                    restore_tracer(frame, None)
 
     @never_compiled
     def next_id(self) -> int:

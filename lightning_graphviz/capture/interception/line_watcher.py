@@ -42,8 +42,7 @@ class LineWatcher:
         self._source.refresh()
         for frame in stack_of(sys._getframe(1)) if self._resumed else ():
             if isinstance(frame.f_trace, Both):
-                frame.f_trace = self._without_ours(frame.f_trace)
-                forget_locals(frame)
+                restore_tracer(frame, self._without_ours(frame.f_trace))
         self._resumed = set()
 
     def _without_ours(self, tracer: Any) -> Any:
@@ -64,6 +63,13 @@ def forget_locals(frame: FrameType) -> None:
     """Before Python 3.13, tracing a function or reading its locals leaves a copy that keeps its tensors alive."""
     if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not _may_be_in_event(frame):
         frame.f_locals.clear()
+
+
+def restore_tracer(frame: FrameType, tracer: Any) -> None:
+    """In the frame's own event ours stays, idle: Python 3.10 would go on to call it after it was freed."""
+    if not _may_be_in_event(frame):
+        frame.f_trace = tracer
+        forget_locals(frame)
 
 
 def _may_be_in_event(frame: FrameType) -> bool:
