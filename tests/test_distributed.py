@@ -221,10 +221,10 @@ def train_with_and_without(loop):
     return first.warned, second.warned
 
 
-def assert_same_run(folder, reference):
+def assert_same_run(folder, reference, nodes=lambda graph: graph.nodes):
     ours, theirs = load(folder), load(reference)
     assert (ours.fingerprint, ours.findings, ours.limits) == (theirs.fingerprint, theirs.findings, theirs.limits)
-    assert (ours.graph().nodes, ours.graph().calls[1:]) == (theirs.graph().nodes, theirs.graph().calls[1:])
+    assert (nodes(ours.graph()), ours.graph().calls[1:]) == (nodes(theirs.graph()), theirs.graph().calls[1:])
     assert list(gradients(ours)) == list(gradients(theirs))
     assert files_in(f"{folder}/graphs") == ["step=0"]
     assert files_in(f"{folder}/graphs/step=0") == files_in(f"{reference}/graphs/step=0")
@@ -261,7 +261,9 @@ def test_a_language_model_that_counts_tokens_gives_its_one_process_graph(across_
     assert train_with_and_without(loop) == ([], [])
     loop({}, "alone")
     assert op_names(load("ours-0").graph())[-2:] == ["NllLoss", "Div"]
-    assert_same_run("ours-0", "alone")
+    tokens = [load(folder).graph().nodes[-2].constant for folder in ("ours-0", "alone")]
+    assert tokens in ([160 if across_devices else 80, 80], [None, None])  # old torch shows no divisor
+    assert_same_run("ours-0", "alone", nodes=lambda graph: graph.nodes[:-2])
 
 
 @pytest.mark.parametrize("name", ["FSDPStrategy", "DeepSpeedStrategy"])

@@ -6,11 +6,13 @@ import weakref
 from contextlib import ExitStack
 from pathlib import Path
 
+import lightning_fabric
+import pytest
 import torch
 from helpers import Lit, captured, mlp, no_listener
 from torch.nn import functional as F
 
-from lightning_graphviz import record
+from lightning_graphviz import GraphCallback, record
 from lightning_graphviz.values.ops import op_name
 
 
@@ -106,3 +108,27 @@ def test_a_function_that_ran_often_without_gradients_still_has_its_lines():
 
     lines = lines_by_op(captured(Lit(rollout)).graphs[0])
     assert lines["Sigmoid"].endswith(f":{act.__code__.co_firstlineno + 1}")
+
+
+def test_an_installed_model_has_its_own_lines_and_not_that_of_the_fit(tmp_path):
+    library = {"F": F, "__name__": "library"}
+    exec(compile(inspect.getsource(step), str(tmp_path / "site-packages" / "library.py"), "exec"), library)
+
+    class Installed(Lit):
+        training_step = eval(compile("lambda m, batch, _: step(m, *batch)", "site-packages/base.py", "eval"), library)
+
+    assert lines_by_op(captured(Installed()).graphs[0])["Sigmoid"] == "library.py:3"
+
+
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="a traced frame's variables are copied at each line")
+def test_a_fabric_loop_keeps_nothing_of_its_first_batch():
+    fabric, model = lightning_fabric.Fabric(accelerator="cpu", callbacks=[GraphCallback()]), mlp()
+    model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))
+    outputs = []
+    for _ in range(5):
+        output = model(torch.ones(2, 4))
+        outputs.append(weakref.ref(output))
+        optimizer.zero_grad()
+        fabric.backward(output.sum())
+        optimizer.step()
+    assert [ref() is not None for ref in outputs] == [False] * 4 + [True]

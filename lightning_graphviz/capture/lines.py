@@ -3,6 +3,7 @@
 import sys
 from bisect import bisect_right
 from collections import Counter
+from itertools import takewhile
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
@@ -10,10 +11,10 @@ import torch
 
 from . import private
 from .interception.frames import Tracer, stack_of
-from .interception.line_watcher import LineWatcher, forget_locals, refresh_locals, restore_tracer
+from .interception.line_watcher import LineWatcher, forget_locals, restore_tracer
 from .private import never_compiled
 from .scopes import Scopes
-from .user_code import Owner, owner_of, source_text
+from .user_code import Owner, is_trainer, owner_of, source_text
 
 # Code that makes no op, such as a data set's or a simulator's, is not followed for long.
 _MOST_IDLE_LINES = 2_000
@@ -54,7 +55,6 @@ class _FrameTracer:
         "line_run",
         "lines_with_ops",
         "scope",
-        "was_read",
     )
 
     @never_compiled
@@ -63,7 +63,6 @@ class _FrameTracer:
         self.code, self.line, self.is_own = frame.f_code, frame.f_lineno or 0, owner is Owner.USER
         self.scope = self.line_run = lines.next_id()
         self._line_op, self.lines_with_ops = self._first_op, set[int]()
-        self.was_read = False
         lines.running = self
 
     @never_compiled
@@ -71,8 +70,6 @@ class _FrameTracer:
         lines = self._lines
         if not lines.is_on:
             return
-        if self.was_read:
-            refresh_locals(frame)
         before, now = self._line_op, self.finish_line()
         if event == "line":
             self.line, self.line_run, lines.running = frame.f_lineno or self.line, lines.next_id(), self
@@ -120,7 +117,9 @@ class LineRecorder:
         self._stretches = [Stretch()]
         self._idle_calls: Counter[int] = Counter()  # in a row, by code
         self._texts: dict[tuple[int, int], str] = {}
-        self._watcher = LineWatcher(self._tracer_for)
+        # Not those that started the trainer: the line of `trainer.fit` makes no op.
+        running = list(takewhile(lambda frame: not is_trainer(frame), stack_of(sys._getframe(1))))
+        self._watcher = LineWatcher(self._tracer_for, running[::-1])
 
     def stop(self) -> None:
         if self.is_on:
@@ -194,7 +193,6 @@ class LineRecorder:
                 if call.scope in making:
                     call.finish_line()
                     self.scopes.note(frame, call.scope, 0, call.lines_with_ops)
-                    call.was_read = True
                     forget_locals(frame)
 
     def stretch_of(self, op: int) -> tuple[Stretch, range]:

@@ -20,6 +20,7 @@ _FRAMEWORKS = frozenset(
     {"torch", "pytorch_lightning", "lightning", "lightning_fabric", "lightning_utilities", "lightning_graphviz"}
     | {"accelerate", "torchmetrics", "numpy", "sympy", "tqdm", "rich", "tensorboard", "fsspec", "IPython", "_pytest"}
 )
+_TRAINERS = ("pytorch_lightning.trainer", "lightning.pytorch.trainer", "transformers.trainer")
 _INSTALLED = ("site-packages", "dist-packages")
 _PROJECT_MARKS = (".git", "pyproject.toml", "setup.py")
 _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
@@ -27,7 +28,7 @@ _STANDARD_LIBRARY = sysconfig.get_paths()["stdlib"]
 
 @lru_cache(maxsize=4096)
 def _owner(file: str, module: str) -> Owner:
-    if module.partition(".")[0] in _FRAMEWORKS or module.startswith("transformers.trainer"):
+    if module.partition(".")[0] in _FRAMEWORKS or module.startswith(_TRAINERS):
         return Owner.FRAMEWORK
     if any(folder in file for folder in _INSTALLED):
         return Owner.LIBRARY
@@ -37,6 +38,10 @@ def _owner(file: str, module: str) -> Owner:
 
 def owner_of(frame: FrameType) -> Owner:
     return _owner(frame.f_code.co_filename, str(frame.f_globals.get("__name__", "")))
+
+
+def is_trainer(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_TRAINERS)
 
 
 def _project_of(file: Path, here: Path) -> Path:

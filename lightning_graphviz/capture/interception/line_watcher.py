@@ -1,12 +1,12 @@
 """Has a tracer follow the lines of chosen functions on this thread. Beside a debugger or coverage it does nothing."""
 
+import ctypes
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
-from ..private import never_compiled
 from .frames import Both, Tracer, stack_of
 from .table import Subscription
 from .this_thread import this_thread
@@ -17,16 +17,16 @@ _CALLED_BY_USERS = ("lightning_graphviz.capture.trace", "lightning_graphviz.inte
 
 
 class LineWatcher:
-    """From its making to `stop`, asks for a tracer for each frame: the running ones first, from the outermost."""
+    """From its making to `stop`, asks for a tracer for each frame: first for the `running` ones, in order."""
 
-    def __init__(self, tracer_for: Callable[[FrameType], Tracer | None]) -> None:
+    def __init__(self, tracer_for: Callable[[FrameType], Tracer | None], running: Sequence[FrameType]) -> None:
         self._table, self._source = this_thread.line_table, this_thread.line_source
         self._subscription = Subscription({}, tracer_for=tracer_for)
         self._resumed: set[Both] = set()
         self.is_on = self._source.may_trace_lines()
         if self.is_on:
             self._table.add(self._subscription)
-            for frame in reversed(list(stack_of(sys._getframe(1)))):
+            for frame in running:
                 if tracer := tracer_for(frame):
                     frame.f_trace = resumed = Both(tracer, frame.f_trace)
                     frame.f_trace_lines = True
@@ -53,16 +53,12 @@ class LineWatcher:
         return tracer.second if tracer in self._resumed else tracer
 
 
-@never_compiled
-def refresh_locals(frame: FrameType) -> None:
-    """Python 3.11 refills an emptied copy at the frame's next event. Reading it drops what was deleted since."""
-    _ = frame.f_locals
-
-
 def forget_locals(frame: FrameType) -> None:
     """Before Python 3.13, tracing a function or reading its locals leaves a copy that keeps its tensors alive."""
     if sys.version_info < (3, 13) and frame.f_code.co_flags & inspect.CO_OPTIMIZED and not _may_be_in_event(frame):
         frame.f_locals.clear()
+        # This marks the copy as done with, or the frame's next event would fill it again. With 0 it deletes nothing.
+        ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
 
 
 def restore_tracer(frame: FrameType, tracer: Any) -> None:

@@ -108,6 +108,6 @@ class DiscardObserver(Observer):
     def amend(self, graphs: tuple[Graph, ...]) -> tuple[Graph, ...]:
         if not any(fate.is_used for fate in self._fates):
             return graphs  # a batch that no step uses, such as a trial, tells nothing of the batches that train
-        borrowed = len(graphs) - len(self._fates)  # a capture that began in mid-batch has those first
-        recorded = map(_with_discarded, graphs[borrowed:], map(self._discarded, self._fates))
-        return (*graphs[:borrowed], *recorded)
+        earlier_graphs = len(graphs) - len(self._fates)  # a capture that began in mid-batch has those first
+        recorded = map(_with_discarded, graphs[earlier_graphs:], map(self._discarded, self._fates))
+        return (*graphs[:earlier_graphs], *recorded)

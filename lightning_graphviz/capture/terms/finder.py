@@ -57,16 +57,16 @@ class TermFinder:
         named = name_attributes(inventory)
         for scope in self._scopes.values():  # a caller has the last word, if it has one
             named |= {op: one for op, one in scope.named.items() if op not in named or is_telling(one.name)}
-        self._named: dict[int, Named] = {at: named[op] for at, op in self._op_numbers.items() if op in named}
+        self._variables: dict[int, Named] = {at: named[op] for at, op in self._op_numbers.items() if op in named}
         leaves = {at: fn.variable for fn, at in index.items() if graph.nodes[at].kind in LEAF_KINDS}
-        self._named |= name_leaves(self._scopes.values(), leaves)
-        self._names = {at: one.name for at, one in self._named.items() if is_telling(one.name)}
-        self._values = Recomputer(graph, self._ops, leaves | {at: one.value for at, one in self._named.items()})
+        self._variables |= name_leaves(self._scopes.values(), leaves)
+        self._telling_names = {at: one.name for at, one in self._variables.items() if is_telling(one.name)}
+        self._values = Recomputer(graph, self._ops, leaves | {at: one.value for at, one in self._variables.items()})
 
     def find(self, total: float | None) -> FoundTerms:
         """`total` is the loss's own value."""
-        split = Splitter(self._graph, self._factor_of, self._names.keys(), self._is_in_functional).split()
-        groups = group_turns(self._graph, split.terms, self._names, self._stretch_of)
+        split = Splitter(self._graph, self._factor_of, self._telling_names.keys(), self._is_in_functional).split()
+        groups = group_turns(self._graph, split.terms, self._telling_names, self._stretch_of)
         masks = terms_by_node(self._graph, groups)
         trains = trained_by(self._graph, masks, len(groups))
         amounts = [self._amount(group) for group in groups]
@@ -74,7 +74,9 @@ class TermFinder:
             amounts[amounts.index(None)] = total - sum(filter(None, amounts))
         terms = [self._live_term(group, amount, paths) for group, amount, paths in zip(groups, amounts, trains)]
         if _leaves_a_rest(total, amounts):
-            terms += self._dead_terms(split.sums, live=set(self._names.values()) & {term.name for term in terms})
+            terms += self._dead_terms(
+                split.sums, live=set(self._telling_names.values()) & {term.name for term in terms}
+            )
         names = names_for(
             self._graph, [term.nodes[-1] if term.nodes else None for term in terms], [term.name for term in terms]
         )
@@ -121,7 +123,7 @@ class TermFinder:
             value = None if None in numbers else sum(filter(None, numbers))
         else:
             value = None if amount is None else amount / (weight or 1)
-        name = next((self._names[node] for node in nodes if node in self._names), "")
+        name = next((self._telling_names[node] for node in nodes if node in self._telling_names), "")
         term = Term(name, weight, _stored(value), nodes, trains, source=self._graph.nodes[nodes[-1]].source)
         return term if trains or weight == 0 else self._with_cut(term)
 

@@ -137,21 +137,21 @@ class Splitter:
 
     def _keep_unsplit(self, every: list[Part]) -> None:
         """What its author named, and a reduction, stays one term, unless there is a named part or a stack inside."""
-        has_more: dict[Part, bool] = {}
+        has_named_part_or_stack: dict[Part, bool] = {}
         is_sum: dict[Part, bool] = {}
         for part in reversed(every):
             name = self._name(part.node) if part.parts else ""
-            has_more[part] = name in ("Stack", "Cat") or any(
-                one.node in self._named or has_more[one] for one in part.parts
+            has_named_part_or_stack[part] = name in ("Stack", "Cat") or any(
+                one.node in self._named or has_named_part_or_stack[one] for one in part.parts
             )
             is_sum[part] = name in _SUMS or len(part.parts) > 1 or any(is_sum[one] for one in part.parts)
         whole_loss = self._down_to_first_sum(every[0]) if is_sum[every[0]] else []
         for part in every:
             reduces = not part.reduction and any(one.reduction for one in part.parts)
             if reduces:  # `kl = per_sample.mean()` has nothing inside but its own other name
-                is_whole = not has_more[part] or (part.node in self._named and not is_sum[part])
+                is_whole = not has_named_part_or_stack[part] or (part.node in self._named and not is_sum[part])
             else:
-                is_whole = part.node in self._named and not has_more[part] and part not in whole_loss
+                is_whole = part.node in self._named and not has_named_part_or_stack[part] and part not in whole_loss
             if is_whole:
                 part.parts = []
 
