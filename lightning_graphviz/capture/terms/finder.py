@@ -3,11 +3,13 @@
 import logging
 import math
 from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple
+from functools import cached_property
+from typing import NamedTuple
 
 from msgspec.structs import replace
 from torch import Tensor
 
+from ...values.base import Size, as_size
 from ...values.graph import LEAF_KINDS, Graph, Term
 from ...values.ops import op_name
 from .. import private
@@ -34,8 +36,8 @@ class FoundTerms(NamedTuple):
     masks: list[int]  # for each node, the terms that reach it: one bit for each
 
 
-def _stored(number: float | None) -> float | Literal["non-finite"] | None:
-    return number if number is None or math.isfinite(number) else "non-finite"
+def _stored(number: float | None) -> Size | None:
+    return None if number is None else as_size(number)
 
 
 def _number(scalar: Scalar | None) -> float | None:
@@ -151,14 +153,16 @@ class TermFinder:
         }
         return (pair for pair in stretches.values() if pair[1].scope in self._scopes and pair[0].weight)
 
+    @cached_property
+    def _constant_results(self) -> set[object]:
+        """The addresses of what helpers returned without looking at a tensor's values."""
+        helpers = (one for one in self._scopes.values() if one.returned.kind is Kind.PLAIN)
+        return {one.returned.address for one in helpers if one.returned.address and Lineage(one).returns_a_constant()}
+
     def _dead_at(self, part: Part, stretch: Stretch) -> Iterator[tuple[DeadAddend, Term]]:
         scope = self._scopes[stretch.scope]
-        helpers = (one for one in self._scopes.values() if one.returned.kind is Kind.PLAIN)
-        constants = {
-            one.returned.address for one in helpers if one.returned.address and Lineage(one).returns_a_constant()
-        }
         called = (one for one in self._scopes.values() if one.caller == stretch.scope)
-        addends = Addends(Lineage(scope), constants, find_dead_calls(called, self._module_names))
+        addends = Addends(Lineage(scope), self._constant_results, find_dead_calls(called, self._module_names))
         for addend in addends.dead_at(stretch.line.number if stretch.line else 0):
             weight = None if addend.weight is None else addend.weight * self._weight_of_statement(part, stretch)
             source = str(Line(addend.cut.code or scope.code, addend.cut.line))
