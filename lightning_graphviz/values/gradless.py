@@ -11,6 +11,7 @@ class StandIn(Value, frozen=True, gc=False):
     shape: Shape | None = None  # of the tensor, or of the module's output
     call: Count = 0  # into Graph.calls: the call that it ran in
     before: Count = 0  # the first node that came after it
+    no_grad: bool = False  # the call ran with gradients off
 
 
 class Link(Value, frozen=True, gc=False, array_like=True):
@@ -19,7 +20,7 @@ class Link(Value, frozen=True, gc=False, array_like=True):
     source: Count
     target: Count
     stopped: bool = False  # a detach or no_grad keeps the gradient from a source that could take it
-    indirect: bool = False  # plain ops lie between, which were read from the source code
+    indirect: bool = False  # ops without a gradient lie between
 
 
 class Gradless(Value, frozen=True):

@@ -142,6 +142,7 @@ class Graph(Value, frozen=True, dict=True):
     terms: tuple[Term, ...] = ()  # in the order of the sum; empty if the loss was not split
     regions: tuple[Region, ...] = ()  # no part of the fingerprint
     gradless: Gradless = Gradless()  # the way into it from the batch, where no gradient goes
+    varying: tuple[Count, ...] | None = None  # ops whose constant is data, not a setting; None if that was not measured
 
     def __repr__(self) -> str:
         return f"<Graph {self.name!r}: {self.ops} ops, {self.leaves} leaves>"
@@ -251,6 +252,7 @@ class Capture(Value, frozen=True, dict=True):
     step: Count = 0
     rank: Count = 0
     observed: Observed | None = None  # None if it is not from training, or from the first release
+    run: str = ""  # the identity of its run; empty if it is of none, or was stored without
 
     def __repr__(self) -> str:
         return f"<Capture of step {self.step}: {list(self.graphs)}, {len(self.warnings)} warnings>"
