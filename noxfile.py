@@ -14,6 +14,7 @@ OLDEST = [
     "graphviz==0.20",
     "fsspec==2024.12.0",
     "msgspec==0.18.5",
+    "executing==2.1.0",
     "werkzeug==2.2.0",
     "font-roboto==0.0.1",
     "pygraphviz==2.0.4",

@@ -58,7 +58,7 @@ class GraphCallback(_Callback):
         color: Colour boxes by "kind", "gradient" or "memory".
         all_ranks: Have every rank write its own capture.
         follow: Glance at every step, to explain the first NaN and to notice faults and losses that come later.
-        source_lines: Also note the line of each cut, such as a `detach()`. This can change the captured step's results.
+        source_lines: Has no effect, as lines are always noted.
         max_nodes: Give up on a graph with more ops than this.
         timeout: Seconds that Graphviz may take for one picture.
     """
@@ -130,8 +130,7 @@ class GraphCallback(_Callback):
     @outside_compiler
     def _tell(self, trainer: object, event: Callable[[LightningRun], None]) -> None:
         if (run := self._runs.get(id(trainer))) and not run.monitor.is_idle:
-            with run.monitor.guarded():
-                event(run)
+            run.monitor.guard(event, run)
 
     @outside_compiler
     def on_train_start(self, trainer: Any = None, *_: Any, **__: Any) -> None:
@@ -191,7 +190,7 @@ class GraphCallback(_Callback):
         self._fabric().model_set_up(fabric, module)
 
     @outside_compiler
-    def on_after_optimizer_step(self, strategy: object, optimizer: object) -> None:
+    def on_after_optimizer_step(self, strategy: object, optimizer: Any) -> None:
         self._fabric().optimizer_stepped(strategy, optimizer)
 
     def _fabric(self) -> FabricRuns:

@@ -2,7 +2,6 @@
 
 import copy
 import multiprocessing
-import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -117,10 +116,9 @@ def _run_inherited():
 
 
 def no_listener():
-    """Is nothing of ours left to hear of this thread's calls?"""
-    if sys.version_info >= (3, 12):
-        return "lightning-graphviz" not in map(sys.monitoring.get_tool, range(6))
-    return not any("lightning_graphviz" in repr(slot) for slot in (sys.gettrace(), sys.getprofile()))
+    """Is nothing of ours left on this thread: no dispatch mode, and no wrapper around the backward pass?"""
+    is_unwrapped = torch.autograd._engine_run_backward is torch.autograd.graph._engine_run_backward
+    return is_unwrapped and not torch._C._len_torch_dispatch_stack() and torch._C._is_multithreading_enabled()
 
 
 def limit_file_size(size):

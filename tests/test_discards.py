@@ -9,7 +9,6 @@ from helpers import Lit, adam, captured, fit, gan, mlp
 from torch import nn
 
 from lightning_graphviz import GraphCallback, load, watch
-from lightning_graphviz.capture.observers import discards
 from lightning_graphviz.cli import main
 from lightning_graphviz.monitor.publisher import Publisher
 
@@ -145,15 +144,6 @@ def test_a_step_that_the_scaler_skips_is_no_discard(scale):
     game = Game(scaler)
     nn.init.constant_(game.model.critic[-1].bias, 100)
     assert game.play(f"{CRITIC}, {ACTOR}", batches=6) == [[], ["critic"]]
-
-
-def test_the_device_is_not_read_after_two_batches(monkeypatch):
-    game, reads = Game(), []
-    game.model["spare"] = mlp()  # keeps the inquiry open
-    game.optimizers["spare"] = adam(game.model.spare)
-    monkeypatch.setattr(discards, "read_norms", lambda norms: reads.append(len(norms)) or {})
-    game.play("backward critic, backward actor", batches=8, follow=False)
-    assert sum(map(bool, reads)) == 3  # before each pass of two batches, except the very first
 
 
 @pytest.mark.parametrize(("toggle", "expected"), [(False, ["critic"]), (True, [])])

@@ -21,7 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_graphviz import GraphCallback, load, watch
 from lightning_graphviz.cli import main
-from lightning_graphviz.monitor.following.history import MOST_MODULES, MOST_SPANS, HistoryKeeper
+from lightning_graphviz.monitor.history import MOST_MODULES, MOST_SPANS, HistoryKeeper
 from lightning_graphviz.monitor.reporter import MOST_STRUCTURES
 
 

@@ -1,7 +1,6 @@
 """Guards of harmlessness that an ordinary run never needs. Each test fails if its guard is taken out."""
 
 import gc
-import sys
 import threading
 import weakref
 from contextlib import suppress
@@ -16,7 +15,6 @@ from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 
 from lightning_graphviz import GraphCallback, GraphError, check, watch
-from lightning_graphviz.capture.interception import CallWatcher
 from lightning_graphviz.monitor import worker
 from lightning_graphviz.outputs.tensorboard.eventfile import EventFile
 from lightning_graphviz.storage.files import Place
@@ -90,18 +88,6 @@ def test_after_a_failure_of_ours_nothing_more_is_tried(monkeypatch):
     tries = []
     monkeypatch.setattr("lightning_graphviz.capture.walk.Walk.add_ops", lambda *_: tries.append(1) or 1 / 0)
     assert len(fit(Lit(), GraphCallback(every_n_steps=1)).warned) == len(tries) == 1
-
-
-@pytest.mark.skipif(sys.version_info >= (3, 12), reason="sys.monitoring needs no slot")
-def test_a_listener_that_a_tool_has_put_in_both_slots_leaves_both():
-    def work():
-        sys.settrace(None)
-        watcher = CallWatcher({})
-        sys.setprofile(sys.gettrace())
-        watcher.stop()
-        return no_listener()
-
-    assert in_child(work)
 
 
 @pytest.mark.parametrize("whose", ["named", "found", "another model's"])

@@ -1,7 +1,6 @@
 """Loops that do not keep to one pass and one step for each batch, and the ways in which a run can end."""
 
 import gc
-import sys
 import threading
 import warnings
 from pathlib import Path
@@ -16,26 +15,11 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_graphviz import GraphCallback, GraphError, GraphWarning, TransformersCallback, load, watch
-from lightning_graphviz.integrations import optimizer_search
 from lightning_graphviz.integrations.unasked_end import UnaskedEnd
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_graphviz.GraphWarning")
 
 X = torch.ones(2, 4)
-
-
-def test_a_long_watch_passes_over_a_generator_expression_and_misses_no_pass():
-    model, traced = mlp(), []
-    optimizer, before = adam(model), sys.gettrace()
-    steps = (step for step in range(30))
-    with watch(model, optimizer) as run:
-        for _ in (step for step in range(30)):
-            traced.append(any(sys.gettrace() is not before for _ in range(2)))
-            optimizer.zero_grad()
-            (model(X).sum() * (float("nan") if next(steps) == 25 else 1)).backward()
-            optimizer.step()
-    assert not any(traced[15:25])
-    assert run.capture.step == 25
 
 
 def update(optimizer, loss, backward=torch.Tensor.backward):
@@ -229,7 +213,7 @@ def test_ddp_will_fail_only_with_one_pass_for_each_step(passes, ddp):
 def test_a_finalizer_on_another_thread_leaves_the_end_to_the_exit(monkeypatch):
     at_exit, ends = [], []
     monkeypatch.setattr("atexit.register", at_exit.append)
-    thread = threading.Thread(target=UnaskedEnd(lambda: ends.append(1)))
+    thread = threading.Thread(target=UnaskedEnd(lambda _: ends.append(1)))
     thread.start()
     thread.join()
     assert ends == []
@@ -240,9 +224,10 @@ def test_a_finalizer_on_another_thread_leaves_the_end_to_the_exit(monkeypatch):
 @pytest.mark.parametrize(
     "broken",
     [
-        "capture.timeline.Timeline._starts",
-        "capture.timeline.Timeline._ends",
-        "capture.private.first_argument",
+        "capture.tape.Tape._record",
+        "capture.stack.StackReader.place",
+        "capture.private.called_module",
+        "capture.ledger.Ledger.backward_ends",
         "integrations.fabric._Run.__init__",
         "integrations.fabric._Run.add",
         "integrations.transformers._training_of",
@@ -255,16 +240,6 @@ def test_a_failure_of_ours_in_the_users_calls_does_not_stop_training(broken, mon
     LOOPS[loop](Job(batches=3, options={}), "ours")
     gc.collect()
     assert no_listener()
-
-
-def test_the_search_lists_the_model_once_for_any_number_of_optimizers(monkeypatch):
-    model, listings = nn.Sequential(*(nn.Linear(4, 4) for _ in range(20))), []
-    optimizers = [torch.optim.SGD([parameter], 0.1) for parameter in model.parameters()]
-    monkeypatch.setattr(model, "parameters", lambda: listings.append(1) or nn.Module.parameters(model))
-    found = optimizer_search.Optimizers()
-    found.search(lambda: model)
-    assert [found.identify(optimizer, lambda: model) for optimizer in optimizers] == found.alive() == optimizers
-    assert len(listings) == 1
 
 
 def test_passes_are_no_steps_while_a_remade_optimizer_has_yet_to_step():
@@ -313,11 +288,3 @@ def test_a_mistyped_option_is_refused_with_the_valid_names():
     skip_without_transformers()
     with pytest.raises(GraphError, match=message):
         TransformersCallback(every_n_step=1)
-
-
-def test_without_the_loaders_private_class_batches_go_by_passes(monkeypatch):
-    monkeypatch.delattr("torch.utils.data.dataloader._BaseDataLoaderIter")
-    model = mlp()
-    with watch(model, strict=True) as run:
-        update(adam(model), model(X).sum())
-    assert len(run.capture.graphs) == 1

@@ -1,102 +1,96 @@
-"""Finds the module call that made each op, from a timeline's marks."""
+"""Joins a graph's nodes to the tape's ops, by torch's count of nodes. That gives each its module call and its line."""
 
-import sys
 from bisect import bisect_right
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..values.graph import Call
 from . import private
 from .inventory import Inventory
-from .lines import Stretch
 from .private import GradFn
-from .timeline import Mark, Timeline
+from .stack import RunningCall
+from .tape import Op, Tape
 
-
-class _TreeCall(NamedTuple):
-    """One call of a module, whether or not it left an op in a graph."""
-
-    path: str
-    parent: int
-    no_grad: bool
-    called_at: Stretch = Stretch()
-    in_gradless_checkpoint: bool = False
-
-
-class CallTree:
-    """The calls of a model's own modules. Call 0 is the step itself."""
-
-    def __init__(self, marks: Sequence[Mark], inventory: Inventory) -> None:
-        self.calls = [_TreeCall("", 0, False)]
-        self.in_function: dict[int, list[int]] = {}  # a custom Function's number, and the calls inside its forward
-        self._firsts, self._owners = [0], [0]  # from each of these ops on, the ops are of the call beside it
-        running = [0]
-        for mark in marks:
-            if mark.module is None:
-                running.pop()
-            else:
-                known = inventory.modules.get(mark.module)
-                running.append(self._add(known.path if known else "", running[-1], mark))
-            self._firsts.append(mark.next_op)
-            self._owners.append(running[-1])
-
-    def _add(self, path: str, parent: int, mark: Mark) -> int:
-        if not path or path == self.calls[parent].path:  # a wrapper and what it wraps are one call
-            return parent
-        if mark.in_custom_function:
-            self.in_function.setdefault(mark.next_op - 1, []).append(len(self.calls))
-        self.calls.append(_TreeCall(path, parent, mark.no_grad, mark.called_at, mark.in_gradless_checkpoint))
-        return len(self.calls) - 1
-
-    def maker_of(self, op: int) -> tuple[int, range]:
-        """The call that made an op, and the numbers of the ops that it made in the same stretch."""
-        after = bisect_right(self._firsts, op)
-        stop = self._firsts[after] if after < len(self._firsts) else sys.maxsize
-        counted = self._firsts[-1] > 0  # not without torch's counter
-        return self._owners[after - 1] if counted else 0, range(self._firsts[after - 1], stop)
+# Autograd makes these once the op before them has returned: for a write into a view, and for a tensor subclass.
+_MADE_AFTERWARDS = ("CopySlices", "AliasBackward0")
 
 
 class Origin(NamedTuple):
     call: int = 0  # into Graph.calls
-    hides: tuple[str, ...] = ()
     source: str = ""
-    shared_by: range = range(0)  # the numbers of the ops that have the same origin
+    hides: tuple[str, ...] = ()
+    op: Op | None = None  # for a custom Function, the first inside it
+
+
+def path_of(call: RunningCall | None, inventory: Inventory) -> str | None:
+    """None if it is of no module of the model."""
+    known = inventory.modules.get(id(call.module())) if call else None
+    return known.path if known else None
+
+
+def nearest_path(call: RunningCall | None, inventory: Inventory) -> str:
+    """Of the innermost of the model's modules around a call."""
+    return next(filter(None, (path_of(one, inventory) for one in call.lineage())), "") if call else ""
 
 
 class Attribution:
-    """Gives one graph those of the calls that made its ops."""
+    """Gives one graph those of the model's calls that made its ops."""
 
-    def __init__(self, timeline: Timeline | None, inventory: Inventory, first_mark: int = 0) -> None:
+    def __init__(self, tape: Tape | None, inventory: Inventory) -> None:
         self.calls = [Call("", inventory.kinds.get("", ""))]
-        self._tree = CallTree((timeline.marks(first_mark) if timeline else None) or (), inventory)
-        self._lines = timeline.lines if timeline else None
-        self._kinds = inventory.kinds
-        self._index_of = {0: 0}
+        self.index_of: dict[RunningCall | None, int] = {None: 0}  # each call that has a node in the graph
+        self._inventory = inventory
+        self._ops = tape.ops if tape else []
+        self._first_node = tape.first_node if tape else 0
+        self._next_nodes = [op.next_node for op in self._ops]
+        self._in_function: dict[RunningCall, list[RunningCall]] = {}
+        for call in tape.calls if tape else ():
+            if call.function and call.kind and not self._is_inside_module(call):
+                self._in_function.setdefault(call.function, []).append(call)
 
-    def locate(self, op: int, fn: GradFn) -> Origin:
-        tree = self._tree
-        call, stretch = tree.maker_of(op)
-        hides: tuple[str, ...] = ()
-        if op in tree.in_function and private.is_custom(fn):
-            inside = [inner for inner in tree.in_function[op] if tree.calls[inner].parent == call]
-            hides = tuple(dict.fromkeys(tree.calls[inner].path for inner in inside))
-            if len(inside) == 1:
-                call = inside[0]
-        if call not in self._index_of:
-            self._add_with_ancestors(call)
-        source, shared_by = "", range(0) if tree.in_function else stretch
-        if self._lines:
-            made_by, same_line = self._lines.stretch_of(op)
-            source = self._lines.source_of(made_by)
-            shared_by = range(max(shared_by.start, same_line.start), min(shared_by.stop, same_line.stop))
-        return Origin(self._index_of[call], hides, source, shared_by)
+    def _is_inside_module(self, call: RunningCall) -> bool:
+        """Is it no module of the model, or is there another between it and its Function?"""
+        around = (one for one in call.lineage()[1:] if one.function)
+        return not path_of(call, self._inventory) or any(path_of(one, self._inventory) for one in around)
 
-    def _add_with_ancestors(self, call: int) -> None:
-        missing = []
-        while call not in self._index_of:
-            missing.append(call)
-            call = self._tree.calls[call].parent
-        for call in reversed(missing):
-            path, parent, *_ = self._tree.calls[call]
-            self._index_of[call] = len(self.calls)
-            self.calls.append(Call(path, self._kinds.get(path, ""), self._index_of[parent]))
+    def locate(self, number: int, fn: GradFn) -> Origin:
+        if not self._ops or number < self._first_node:
+            return Origin()
+        at = bisect_right(self._next_nodes, number)
+        op = self._ops[at] if at < len(self._ops) else None
+        if private.is_custom(fn):
+            return self._of_function(number, self._ops[at - 1] if at else None, op)
+        name = type(fn).__name__
+        if at and name in _MADE_AFTERWARDS and (op is None or op.name != "alias"):
+            op = self._ops[at - 1]
+            return Origin(self.index(op.call), str(op.site or ""), op=op if name == "CopySlices" else None)
+        return Origin(self.index(op.call), str(op.site or ""), op=op) if op else Origin()
+
+    def _of_function(self, number: int, before: Op | None, op: Op | None) -> Origin:
+        function = op.call.function if op and op.call else None
+        if op is None or op.next_node != number + 1 or (function is None and op.with_gradients):
+            # It ran no op that a mode sees, as a fused kernel does not. So all we know is what ran around it.
+            earlier = before.call.lineage() if before and before.call else []
+            later = op.call.lineage() if op and op.call else []
+            return Origin(self.index(next((call for call in later if call in earlier), None)))
+        if function is None:
+            return Origin(self.index(op.call), str(op.site or ""), op=op)
+        inside = self._in_function.get(function, [])
+        hides = tuple(dict.fromkeys(nearest_path(call, self._inventory) for call in inside))
+        self.index(function)
+        return Origin(self.index(inside[0] if len(inside) == 1 else function), str(function.site or ""), hides, op)
+
+    def index(self, call: RunningCall | None) -> int:
+        """Into `calls`."""
+        if call and call not in self.index_of:
+            for one in reversed(call.lineage()):
+                if one not in self.index_of:
+                    self._add(one)
+        return self.index_of[call]
+
+    def _add(self, call: RunningCall) -> None:
+        parent, path = self.index_of[call.parent], path_of(call, self._inventory)
+        if not path or path == self.calls[parent].path:  # a wrapper and what it wraps are one call
+            self.index_of[call] = parent
+        else:
+            self.index_of[call] = len(self.calls)
+            self.calls.append(Call(path, self._inventory.kinds[path], parent))

@@ -45,3 +45,7 @@ def describe_batch(batch: object) -> tuple[BatchEntry, ...]:
     with private.subclasses_off():
         entries = islice(batch_entries(batch), _MOST_DESCRIBED)
         return tuple(BatchEntry(name, shape_of(tensor)) for name, tensor in entries)
+
+
+def tensors_in(value: object) -> list[Tensor]:
+    return [tensor for _, tensor in islice(batch_entries(value), _MOST_DESCRIBED)]

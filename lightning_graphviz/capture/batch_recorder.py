@@ -1,29 +1,44 @@
-"""Records one training batch: a graph for each loss, and the observers that go on from there."""
+"""Records one training batch into a Capture that is not yet judged: a graph for each loss, and the model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from ..values.graph import Capture, Graph, has_nan
-from .assembly import Sightings, assemble, trainable_names
+from msgspec.structs import replace
+
+from ..values.base import Size
+from ..values.graph import Capture, Graph, Model, has_nan
+from ..values.measurements import BatchEntry, Observed
+from ..values.opaque import Opaque, limits_of, opaque
+from ..values.settings import by_module
+from ..values.stored_settings import Settings
+from ..values.text import plural
 from .batch_entries import describe_batch
-from .events import Backward, Batch, Loss, Optimizer, Training
+from .cuts import called_without_ops, find_cuts, module_calls
+from .events import Backward, Batch, Loss, Training
 from .inventory import Inventory
+from .leaks import LeakCheck
+from .ledger import Pass
+from .loss_names import loss_names
 from .loss_recorder import LossRecorder
-from .observers import Observer
-from .observers.discards import DiscardObserver
-from .observers.leaks import LeakObserver
-from .observers.movement import MovementObserver
-from .observers.optimizers import OptimizerObserver, optimizers_by_tensor
-from .observers.reach import ReachObserver
-from .settings_reader import SettingsReader
-from .timeline import Timeline
+from .membership import Membership
+from .optimizers import optimizers_by_tensor
+from .settings.reader import SettingsReader
+from .tape import Tape
 
 MOST_GRAPHS = 16  # each costs a walk, files and pictures; more are the turns of an inner loop
 
 
 class Recorded(NamedTuple):
+    """A capture, with what the next batches may add to it."""
+
     capture: Capture
-    observers: list[Observer]
+    rows: tuple[Pass | None, ...] = ()  # of its last graphs, in the ledger
+    leaks: LeakCheck | None = None
+    membership: Membership | None = None
+
+
+def _trainable(inventory: Inventory) -> set[str]:
+    return {name for name, parameter in inventory.named().items() if parameter.requires_grad}
 
 
 def _touches_model(graph: Graph) -> bool:
@@ -31,124 +46,187 @@ def _touches_model(graph: Graph) -> bool:
 
 
 class BatchRecorder:
-    """Takes a batch's events, until `finish` or `close`. It owns the timeline."""
+    """Takes a batch's events, until `finish` or `close`."""
 
     def __init__(
-        self,
-        training: Callable[[], Training],
-        batch: Batch,
-        timeline: Timeline | None,
-        max_nodes: int | None,
-        settings: SettingsReader,
+        self, training: Callable[[], Training], batch: Batch, max_nodes: int | None, settings: SettingsReader
     ) -> None:
-        self._batch, self._settings = batch, settings
-        self._training, self._timeline, self._max_nodes = training, timeline, max_nodes
+        self._training, self._batch, self._max_nodes, self._settings_reader = training, batch, max_nodes, settings
         self._inventory = Inventory(training().model)
-        self._seen = Sightings(trainable_at_start=trainable_names(self._inventory))
+        self._trainable_at_start = _trainable(self._inventory)
+        self._trainable_in_passes: list[set[str]] = []
+        self._losses: dict[LossRecorder, Pass | None] = {}
         self._running: list[LossRecorder] = []
-        self._steps: list[Optimizer] = []
-        self._leaks = LeakObserver(self._inventory, max_nodes)
-        self._discards = DiscardObserver()
-        self._movement: MovementObserver | None = None
-        if timeline:
-            timeline.log.name_batch(batch.data())
-
-    @property
-    def timeline(self) -> Timeline | None:
-        return self._timeline
+        self._leaks = LeakCheck(self._inventory, max_nodes)
+        self._tape: Tape | None = None  # if it has the forward pass of every loss
+        self._tape_end = 0  # at the last backward pass
+        self._has_announced_loss = False
+        self._uncaptured_passes = 0
+        self._scale: float | None = None  # of the gradient scaler
+        self._settings: Settings | None = None  # as they were at the first backward pass
+        self._entries: tuple[BatchEntry, ...] = ()
 
     @property
     def is_in_pass(self) -> bool:
         return bool(self._running)
 
     @property
+    def is_taped(self) -> bool:
+        return self._tape is not None
+
+    @property
     def has_nan(self) -> bool:
         """One that no scaler will skip."""
-        return has_nan([recorder.graph for recorder in self._seen.losses], scaled=self._seen.scale is not None)
+        return has_nan([recorder.graph for recorder in self._losses], scaled=self._scale is not None)
 
-    def backward_begins(self, backward: Backward) -> None:
-        training, seen = self._training(), self._seen
-        self._close_running()
+    def backward_begins(self, backward: Backward, tape: Tape | None, row: Pass | None) -> None:
+        training = self._training()
+        self.close()
         self._leaks.backward_begins(backward)
-        self._discards.backward_begins(backward)
-        if seen.losses and training.one_loss:
+        if self._has_announced_loss and training.one_loss:
             return
-        if len(seen.losses) >= MOST_GRAPHS:
-            seen.uncaptured_passes += 1
+        if len(self._losses) >= MOST_GRAPHS:
+            self._uncaptured_passes += 1
             return
-        self._inventory = Inventory(training.model)
-        for loss in backward.losses():
-            self._add_loss(loss, backward, training)
-        if self._running:
-            seen.trainable_in_passes.append(trainable_names(self._inventory))
-            seen.settings = seen.settings or self._settings.read(training, self._inventory)
-            seen.batch = seen.batch or describe_batch(self._batch.data())
-            seen.marks = self._timeline.marks() if self._timeline else None
-            seen.scale = backward.scaler.get_scale() if backward.scaler else seen.scale
+        is_first, self._inventory = not self._losses, Inventory(training.model)
 
-    def _add_loss(self, loss: Loss, backward: Backward, training: Training) -> None:
-        recorder = LossRecorder(loss, self._inventory, self._timeline, self._max_nodes)
-        if self._is_rerun(recorder.graph, training) or not (backward.announced or _touches_model(recorder.graph)):
-            return
-        self._seen.losses.append(recorder)
-        self._running.append(recorder)
-        self._discards.add_loss()
-        self._leaks.mark(recorder.accumulators.values())
-        recorder.look_at_values(loss, self._inventory, self._batch.data)
-        recorder.observe(None if training.hidden_because else self._inventory)
+        def data() -> object:
+            return tape.keywords if tape and self._batch.is_in_keywords else self._batch.data()
+
+        for loss in backward.losses():
+            recorder = LossRecorder(loss, self._inventory, tape, self._max_nodes)
+            if self._is_of_model(recorder, backward, training) and not self._is_rerun(recorder.graph, training):
+                self._losses[recorder] = row
+                self._add(recorder, loss, training, data)
+        if self._running:
+            self._has_announced_loss |= backward.announced
+            self._trainable_in_passes.append(_trainable(self._inventory))
+            self._settings = self._settings or self._settings_reader.read(training, self._inventory)
+            self._entries = self._entries or describe_batch(data())
+            self._tape, self._tape_end = tape if is_first or self._tape else None, tape.end if tape else 0
+            self._scale = self._scale if backward.scale is None else float(backward.scale)
+
+    def _is_of_model(self, recorder: LossRecorder, backward: Backward, training: Training) -> bool:
+        """Also if it trains only a tensor of an optimizer's, or works on a model's outputs that were cut off."""
+        if backward.announced or _touches_model(recorder.graph):
+            return True
+        held = optimizers_by_tensor(training.optimizers or ())
+        bare = (leaf for at, leaf in recorder.unowned_leaves.items() if recorder.graph.nodes[at].kind == "leaf")
+        return any(id(leaf) in held for leaf in bare) or any(t.nodes and t.cut for t in recorder.graph.terms)
 
     def _is_rerun(self, graph: Graph, training: Training) -> bool:
-        earlier = (recorder.graph for recorder in self._seen.losses)
-        return training.reruns_closure and any(other.fingerprint == graph.fingerprint for other in earlier)
+        return training.reruns_closure and any(other.graph.fingerprint == graph.fingerprint for other in self._losses)
+
+    def _add(self, recorder: LossRecorder, loss: Loss, training: Training, data: Callable[[], object]) -> None:
+        self._running.append(recorder)
+        self._leaks.mark(recorder.accumulators.values())
+        recorder.look_at_values(loss, self._inventory, data)
+        recorder.probe(self._inventory, sees_gradients=not training.hidden_because)
 
     def backward_ends(self) -> None:
-        if not self._running:
-            return
-        training = self._training()
-        if self._timeline and self._timeline.unsharded:  # FSDP2 has put its shards back
-            self._inventory = Inventory(training.model)
+        if self._running and self._tape and self._tape.unsharded:  # FSDP2 has put its shards back
+            self._inventory = Inventory(self._training().model)
         for recorder in self._running:
             recorder.backward_ends(self._inventory, joint=len(self._running) > 1)
-            position = self._seen.losses.index(recorder)
-            self._discards.loss_ends(position, recorder.graph, self._inventory.named(), training)
         self._running = []
-        self._discards.backward_ends()
-        self._movement = self._movement or self._observe_movement(training)
-        self._movement.backward_ends()
-
-    def _observe_movement(self, training: Training) -> MovementObserver:
-        held = {} if training.hidden_because else optimizers_by_tensor(training.optimizers or ())
-        return MovementObserver({name: p for name, p in self._inventory.named().items() if held and id(p) not in held})
-
-    def optimizer_stepped(self, optimizer: Optimizer) -> None:
-        self._steps.append(optimizer)
-        self._discards.optimizer_stepped(optimizer)
-
-    def _close_running(self) -> None:
-        while self._running:
-            self._running.pop().close()
 
     def close(self) -> None:
         """Remove every hook, and let go of every graph."""
-        self._close_running()
-        if self._timeline:
-            self._timeline.stop()
+        while self._running:
+            self._running.pop().close()
 
     def finish(self) -> Recorded | None:
         """None if the batch had no backward pass."""
         self.close()
-        if not self._seen.losses:
+        if not self._losses:
             return None
-        training, inventory = self._training(), self._inventory
-        reach = ReachObserver({} if training.hidden_because else inventory.named())
-        for recorder in self._seen.losses:
-            reach.add_graph(recorder.graph)
-        reach.backward_ends()
-        known = {id(leaf) for recorder in self._seen.losses for leaf in recorder.unowned_leaves.values()}
-        optimizers = () if training.hidden_because else training.optimizers or ()
-        steps = OptimizerObserver(optimizers, known | inventory.parameters.keys())
-        for optimizer in self._steps:
-            steps.optimizer_stepped(optimizer)
-        capture = assemble(self._seen, training, inventory, self._timeline, reach.has_reached)
-        movement = self._movement or self._observe_movement(training)
-        return Recorded(capture, [reach, steps, self._leaks, self._discards, movement])
+        training, model = self._training(), self._model()
+        graphs = self._graphs(model)
+        reached, nonzero = _reached(graphs)
+        trainable = [parameter.name for parameter in model.parameters if parameter.trainable]
+        always_trainable = set.intersection(*self._trainable_in_passes)
+        observed = Observed(
+            cut_short=not all(recorder.has_ended for recorder in self._losses),
+            hidden=bool(training.hidden_because),
+            scale=self._scale,
+            batch=self._entries,
+            loader_batch_size=training.batch_size(),
+            ddp="will fail" if training.ddp_needs_all else "",
+            unreached=tuple(name for name in trainable if name not in reached),
+            only_zeros=() if training.hidden_because else tuple(n for n in trainable if n in reached - nonzero),
+            switched_off=tuple(name for name in trainable if name not in always_trainable),
+        )
+        capture = Capture(graphs, model, limits=self._limits(training), observed=self._with_tape(observed, model))
+        leaves = [recorder.unowned_leaves for recorder in self._losses]
+        membership = Membership(self._inventory, leaves, reached, self._settings_reader)
+        return Recorded(membership.apply(capture, training), tuple(self._losses.values()), self._leaks, membership)
+
+    def _model(self) -> Model:
+        """A parameter that a hook freezes as the batch begins is frozen. One that is toggled off for a while is not."""
+        graphs = [recorder.graph for recorder in self._losses]
+        trainable = {node.name for graph in graphs for node in graph.nodes if node.kind == "parameter"}
+        trainable.update(*self._trainable_in_passes, self._trainable_at_start & _trainable(self._inventory))
+        largest = _largest_gradients(graphs)
+        parameters = tuple(
+            replace(parameter, trainable=parameter.name in trainable, gradient=largest.get(parameter.name))
+            for parameter in graphs[-1].model.parameters
+        )
+        return replace(graphs[-1].model, parameters=parameters, settings=self._settings)
+
+    def _graphs(self, model: Model) -> tuple[Graph, ...]:
+        graphs = [recorder.graph for recorder in self._losses]
+        if any(map(_touches_model, graphs)):
+            graphs = [graph if _touches_model(graph) else _passed_on(graph) for graph in graphs]
+        return tuple(replace(graph, name=name, model=model) for graph, name in zip(graphs, loss_names(graphs)))
+
+    def _with_tape(self, observed: Observed, model: Model) -> Observed:
+        if self._tape is None:
+            return observed
+        ops, inventory = self._tape.between(0, self._tape_end), self._inventory
+        in_eval = {path for path, module in by_module(model).items() if not module.training}
+        if dropouts := {path for path, rate in inventory.dropout_rates().items() if rate and path in in_eval}:
+            observed = replace(observed, dropouts_in_eval=called_without_ops(dropouts, ops, inventory))
+        if not observed.unreached:
+            return observed
+        calls = [call for call in self._tape.calls if call.first < self._tape_end]
+        cuts = find_cuts(ops, set().union(*(recorder.taped for recorder in self._losses)), inventory)
+        return replace(observed, module_calls=tuple(module_calls(calls, inventory)), cuts=cuts)
+
+    def _limits(self, training: Training) -> tuple[str, ...]:
+        limits = [recorder.caveat for recorder in self._losses]
+        if self._uncaptured_passes:
+            passes = plural(self._uncaptured_passes, "more backward pass", "more backward passes")
+            limits.append(f"The batch had {passes}, not captured.")
+        if training.hidden_because:
+            limits.append(f"{training.hidden_because}, so findings about gradients, optimizers and ownership are off.")
+        limits += (limit for recorder in self._losses for limit in limits_of(recorder.graph))
+        return tuple(dict.fromkeys(filter(None, limits)))
+
+
+def _passed_on(graph: Graph) -> Graph:
+    """A loss on outputs that were cut off is not dead if other passes of its batch take its gradient on from there."""
+    return replace(graph, terms=tuple(replace(term, cut=None) if term.nodes else term for term in graph.terms))
+
+
+def _gradients(graphs: list[Graph] | tuple[Graph, ...]) -> Iterator[tuple[str, Size]]:
+    for graph in graphs:
+        for gradient in graph.measured.gradients if graph.measured else ():
+            yield gradient.parameter, gradient.norm
+
+
+def _largest_gradients(graphs: list[Graph]) -> dict[str, Size]:
+    largest: dict[str, Size] = {}
+    for name, new in _gradients(graphs):
+        old = largest.get(name, 0.0)
+        largest[name] = "non-finite" if isinstance(old, str) or isinstance(new, str) else max(old, new)
+    return largest
+
+
+def _reached(graphs: tuple[Graph, ...]) -> tuple[set[str], set[str]]:
+    """The parameters that a loss reached, and those that it gave more than zeros."""
+    reached = {name for name, _ in _gradients(graphs)}
+    for graph in graphs:
+        # Compiled code is linked to all its parameters, also to those that it sends no gradient.
+        sources = {source for node in graph.nodes if opaque(node) is not Opaque.COMPILED for source in node.inputs}
+        reached.update(node.name for at, node in enumerate(graph.nodes) if node.kind == "parameter" and at in sources)
+    return reached, {name for name, size in _gradients(graphs) if size != 0}

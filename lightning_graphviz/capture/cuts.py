@@ -1,97 +1,89 @@
-"""Under `source_lines=True`, notes each place where the user's code takes a tensor out of the graph.
+"""What the tape shows of modules that ran, and of the places where a value was taken out of the graph."""
 
-Any TorchFunctionMode can change results, by turning off torch's fast paths. So this is off by default.
-"""
+import ast
+from collections.abc import Iterator, Sequence, Set
 
-import sys
-import threading
-from collections.abc import Sequence
-from typing import Any, NamedTuple
-
-import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils.weak import WeakIdKeyDictionary
-
-from . import private
-from .interception.frames import stack_of
-from .user_code import Owner, owner_of, source_text
-
-_CUTS = frozenset({"detach", "detach_", "data", "item", "tolist", "numpy", "tensor", "argmax", "argmin"})
-_CUTS |= {"argsort", "long", "int", "bool", "__float__", "__int__"}
+from ..values import paths
+from ..values.measurements import Cut, ModuleCall
+from .attribution import nearest_path, path_of
+from .expressions import expression_at
+from .inventory import Inventory
+from .stack import Role, RunningCall
+from .tape import GRAD, ITEM, Op
 
 
-class CutOp(NamedTuple):
-    op: int  # the number of the op whose result was cut off
-    how: str
-    source: str
+def is_cut(op: Op) -> bool:
+    """Does it take a tensor that requires a gradient, and give one that does not?"""
+    if not op.live or (op.call and op.call.function):
+        return False
+    return op.name in ("detach", GRAD) or not op.with_gradients or not op.is_float
 
 
-def _callers_line() -> str:
-    """Empty if a trainer called torch: its cuts are none of the user's."""
-    for frame in stack_of(sys._getframe(1)):
-        if owner_of(frame) is not Owner.FRAMEWORK:
-            return source_text(frame.f_code.co_filename, frame.f_lineno)
-        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "lightning_graphviz"):
-            break
-    return ""
+def how_it_cuts(op: Op) -> str:
+    """In the user's words."""
+    if op.name == GRAD:
+        return "autograd.grad without create_graph=True"
+    if not op.with_gradients:
+        return "no_grad"
+    match expression_at(op.site) if op.name in ("detach", ITEM, "_to_copy") else None:
+        case ast.Attribute(attr="data"):
+            return ".data"
+        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)) if op.through is Role.TORCH:
+            return f"{name}()"
+    return "item()" if op.name == ITEM else f"{op.name.strip('_')}()"
 
 
-class _Mode(TorchFunctionMode):
-    """One serves all of a thread's watchers, as torch can only take off the mode that came last."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.watchers: list[CutWatcher] = []
-        self._next_op = private.op_counter()
-        # Not by `grad_fn`: torch overflows the stack as it frees a long chain of nodes that Python has seen.
-        self._op_of: Any = WeakIdKeyDictionary()
-
-    @private.never_compiled
-    def __torch_function__(
-        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
-    ) -> Any:
-        if torch.compiler.is_compiling():
-            return func(*args, **(kwargs or {}))
-        first = self._next_op()
-        op = self._op_of.get(args[0]) if args and isinstance(args[0], Tensor) and not args[0].is_leaf else None
-        result = func(*args, **(kwargs or {}))
-        name = getattr(func, "__name__", "")
-        if name == "__get__":
-            name = getattr(func.__self__, "__name__", "")
-        if self._next_op() > first:
-            for tensor in result if isinstance(result, (tuple, list)) else [result]:
-                if isinstance(tensor, Tensor):
-                    self._op_of[tensor] = self._next_op() - 1
-        elif op is not None and (name in _CUTS or (isinstance(result, Tensor) and not torch.is_grad_enabled())):
-            self._note(op, name.strip("_") if name in _CUTS else "no_grad")
-        return result
-
-    def _note(self, op: int, how: str) -> None:
-        if line := _callers_line():
-            for watcher in self.watchers:
-                watcher.found.append(CutOp(op, how, line))
+def find_cuts(ops: Sequence[Op], in_graphs: Set[int], inventory: Inventory) -> tuple[Cut, ...]:
+    """Those in the user's code. A detach of what reaches a loss anyway, as for a log, is no cut."""
+    cuts = []
+    for op in ops:
+        if op.site and op.through is not Role.FRAMEWORK and is_cut(op):
+            for position, source in enumerate(op.takes):
+                if isinstance(source, Op) and op.live >> position & 1 and source.index not in in_graphs:
+                    cuts.append(Cut(nearest_path(source.call, inventory), how_it_cuts(op), str(op.site)))
+    return tuple(dict.fromkeys(cuts))
 
 
-class _ThisThread(threading.local):
-    def __init__(self) -> None:
-        self.mode = _Mode()
+def module_calls(calls: Sequence[RunningCall], inventory: Inventory) -> Iterator[ModuleCall]:
+    for call in calls:
+        path = path_of(call, inventory)
+        if path and path != nearest_path(call.parent, inventory):
+            yield ModuleCall(path, not call.had_gradients, str(call.site or ""), call.is_starved)
 
 
-_thread = _ThisThread()
+def called_without_ops(candidates: Set[str], ops: Sequence[Op], inventory: Inventory) -> tuple[str, ...]:
+    """Of modules that make no op, as a dropout in eval mode: those that code which ran with gradients on would call.
+
+    That is a Sequential that holds one, or a function of its holder that names it.
+    """
+    codes: dict[str, dict[int, tuple[str, ...]]] = {}  # by module, the names in each function that ran in it
+    ran: set[str] = set()
+    for call, site in {(op.call, op.site) for op in ops if op.with_gradients}:
+        holders = [nearest_path(one, inventory) for one in call.lineage()] if call else []
+        ran.update(holders)
+        while site:
+            for holder in ("", *holders):
+                codes.setdefault(holder, {})[id(site.code)] = site.code.co_names
+            site = site.caller
+    found = []
+    for path in candidates:
+        holder = paths.parent(path)
+        if inventory.kinds.get(holder) == "Sequential":
+            if holder in ran:
+                found.append(path)
+            continue
+        if inventory.kinds.get(holder) in ("ModuleList", "ModuleDict"):
+            path_to_name, holder = holder, paths.parent(holder)
+        else:
+            path_to_name = path
+        name = paths.relative(path_to_name, holder)
+        is_of_torch = holder in ran and _is_of_torch(holder, inventory)
+        if is_of_torch or any(name in names for names in codes.get(holder, {}).values()):
+            found.append(path)
+    return tuple(path for path in inventory.kinds if path in found)
 
 
-class CutWatcher:
-    """From its making to `stop`, on this thread."""
-
-    def __init__(self) -> None:
-        self.found: list[CutOp] = []
-        self._mode = _thread.mode
-        if not self._mode.watchers:
-            self._mode.__enter__()  # type: ignore[no-untyped-call]
-        self._mode.watchers.append(self)
-
-    def stop(self) -> None:
-        self._mode.watchers.remove(self)
-        if not self._mode.watchers and self._mode is _thread.mode:
-            self._mode.__exit__(None, None, None)  # type: ignore[no-untyped-call]
+def _is_of_torch(path: str, inventory: Inventory) -> bool:
+    return any(
+        type(module).__module__.startswith("torch.") for own, module in inventory.modules.values() if own == path
+    )

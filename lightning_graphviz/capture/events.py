@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, NamedTuple
 
 from torch import Tensor, distributed, nn
 from torch.optim import LBFGS, Optimizer
@@ -13,7 +13,7 @@ from .edges import unwrap
 from .private import Edge
 from .trace import edge_of, require_gradient
 
-__all__ = ["Backward", "Batch", "Loss", "Optimizer", "Scaler", "Scaling", "Training", "is_distributed"]
+__all__ = ["Backward", "Batch", "Loss", "Optimizer", "Scaling", "Training", "is_distributed"]
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Training:
 
     model: nn.Module
     optimizers: Sequence[Optimizer] | None = None  # None: unknown
+    may_have_more_optimizers: bool = False  # the user named none, so each is known once it has stepped
     one_loss: bool = False  # a batch's further backward passes are reruns by the optimizer
     hidden_because: str = ""  # why gradients and optimizers can't be seen truly, if so
     ddp_needs_all: bool = False  # DDP will fail if a parameter gets no gradient
@@ -40,12 +41,7 @@ class Batch:
     step: int  # optimizer steps before it
     epoch: int = 0
     data: Callable[[], object] = lambda: None  # what the loop passed to the step, where that is known
-
-
-class Scaler(Protocol):
-    def get_scale(self) -> float: ...
-
-    def scale(self, outputs: Tensor) -> Tensor: ...
+    is_in_keywords: bool = False  # it shows only as the keyword arguments of the model's call
 
 
 class Scaling(NamedTuple):
@@ -79,8 +75,13 @@ class Backward:
 
     tensors: Sequence[Tensor]
     scalings: Sequence[Scaling] = ()  # outermost first
-    scaler: Scaler | None = None
+    scale: Tensor | None = None  # of the gradient scaler
     announced: bool = True  # by the trainer. Any other pass may have nothing to do with the model
+
+    @property
+    def passes_gradient_on(self) -> bool:
+        """As `embeddings.backward(gradient)` does, for a loss that is computed in parts."""
+        return any(tensor.numel() > 1 for tensor in self.tensors)
 
     def losses(self) -> list[Loss]:
         """Reading the scale waits for the device."""
@@ -88,7 +89,7 @@ class Backward:
         return [self._own_loss(tensor) for tensor in self.tensors]
 
     def _own_loss(self, tensor: Tensor) -> Loss:
-        edge, scale = edge_of(tensor), self.scaler.get_scale() if self.scaler else 1.0
+        edge, scale = edge_of(tensor), 1.0 if self.scale is None else float(self.scale)
         for scaling in self.scalings:
             if scaling.is_at(edge):
                 edge, scale = unwrap(edge[0].next_functions[0]), scale * scaling.factor

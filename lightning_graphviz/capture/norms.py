@@ -1,13 +1,20 @@
-"""Measures gradients and parameter values, without changing either. What can't be measured has no figure."""
+"""Measures tensors on their device, without changing or copying them, and brings many figures to the host at once.
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+What can't be measured has no figure.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from . import private
+from .interruptions import forgive
+
 _SAMPLE_SIZE = 64  # enough that two random initialisations never look alike
+_WIDE = (torch.float32, torch.float64)  # the norm of a narrower tensor may overflow its own dtype
+_PIECE = 2**15  # elements. A CPU copies what it widens, so that is done piece by piece
+_READABLE = frozenset({"cpu", "cuda", "mps", "xpu"})  # a lazy device would have to compile for each read
 
 
 def _is_plain(tensor: Tensor) -> bool:
@@ -30,6 +37,18 @@ def local_values(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def _pieces(values: Tensor) -> list[Tensor]:
+    pieces, pending = [], [values]
+    while pending:
+        piece = pending.pop()
+        if piece.numel() <= _PIECE:
+            pieces.append(piece)
+        else:
+            dim = next(dim for dim, size in enumerate(piece.shape) if size > 1)
+            pending += piece.split(max(1, _PIECE * piece.shape[dim] // piece.numel()), dim)
+    return pieces
+
+
 def norm_of(tensor: Tensor | None, order: float) -> Tensor | None:
     """Stays on its device, so that the backward pass never waits for it."""
     if tensor is None:
@@ -37,57 +56,86 @@ def norm_of(tensor: Tensor | None, order: float) -> Tensor | None:
     try:
         values = local_values(tensor)
         wider = torch.float32 if values.dtype in (torch.float16, torch.bfloat16) else None
+        if wider and values.is_cpu and values.numel() > _PIECE:
+            values = torch.stack([torch.linalg.vector_norm(piece, order, dtype=wider) for piece in _pieces(values)])
         norm: Tensor = torch.linalg.vector_norm(values, order, dtype=wider)
-    except Exception:  # in a hook it would abort the user's backward pass
+    except Exception as error:  # in a hook it would abort the user's backward pass
+        forgive(error, "a norm")
         return None
-    return norm
+    return norm if type(norm) is Tensor and not norm.is_meta else None
 
 
-def _read(tensors: Sequence[Tensor]) -> Sequence[float | None]:
+def l2_norms(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Of this process's part of each. Plain tensors take a few kernels together."""
+    values = list(tensors.values())
+    dtypes = {tensor.dtype if type(tensor) is Tensor else None for tensor in values}
+    is_wide = dtypes.issubset(_WIDE)
+    if values and (is_wide or (None not in dtypes and not values[0].is_cpu)):
+        try:
+            with torch.no_grad():
+                return dict(zip(tensors, private.l2_norms(values, None if is_wide else torch.float32)))
+        except (RuntimeError, TypeError) as error:  # one is sparse, or does not go with the others
+            forgive(error, "taking norms together")
+    return {name: norm for name, tensor in tensors.items() if (norm := norm_of(tensor, 2)) is not None}
+
+
+def total_of(tensor: Tensor) -> Tensor:
+    """It is finite if the tensor is."""
+    values = local_values(tensor)
+    if values.dtype in _WIDE:
+        return values.sum() if values.ndim else values
+    norm = norm_of(values, 1)
+    return values.sum() if norm is None else norm
+
+
+def can_read(tensor: Tensor) -> bool:
+    if tensor.device.type not in _READABLE:
+        return False
+    if type(tensor) is not Tensor and type(tensor.detach()) is not Tensor and not hasattr(tensor, "to_local"):
+        return False
+    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+
+
+def joined(join: Callable[[list[Tensor]], Tensor], tensors: Sequence[Tensor]) -> Tensor:
     try:
-        return list(torch.stack(list(tensors)).tolist())
-    except Exception:  # they are on the meta device, or of a subclass that has no plain numbers
-        return [None] * len(tensors)
+        return join(list(tensors))
+    except RuntimeError as error:  # they are on several devices; a copy towards an accelerator does not wait
+        forgive(error, "joining figures where they are")
+        device = next((tensor.device for tensor in tensors if not tensor.is_cpu), tensors[0].device)
+        return join([tensor.to(device, non_blocking=True) for tensor in tensors])
 
 
-def read_all(norms: Sequence[Tensor | None]) -> list[float | None]:
-    """One transfer for each device, dtype and class."""
-    groups: dict[object, dict[int, Tensor]] = {}
-    for position, norm in enumerate(norms):
-        if norm is not None:
-            groups.setdefault((norm.device, norm.dtype, type(norm)), {})[position] = norm
-    numbers: list[float | None] = [None] * len(norms)
-    for group in groups.values():
-        for position, number in zip(group, _read(list(group.values()))):
-            numbers[position] = number
-    return numbers
+def read_all(figures: Sequence[Tensor | None]) -> list[float | None]:
+    """In one transfer."""
+    readable = {at: one for at, one in enumerate(figures) if type(one) is Tensor and not one.is_meta}
+    numbers = dict(zip(readable, joined(torch.stack, list(readable.values())).tolist())) if readable else {}
+    return [numbers.get(at) for at in range(len(figures))]
+
+
+class Readings:
+    """Figures that stay on the device until they are read together."""
+
+    def __init__(self) -> None:
+        self._vectors: list[Tensor] = []
+        self.waiting: list[tuple[int, Callable[[list[float]], object]]] = []
+
+    def ask(self, figures: Sequence[Tensor] | Tensor, then: Callable[[list[float]], object]) -> None:
+        """`then` gets their numbers at the next read, in the order of asking."""
+        if len(figures):
+            self._vectors.append(figures if isinstance(figures, Tensor) else joined(torch.stack, figures))
+        self.waiting.append((len(figures), then))
+
+    def read(self) -> None:
+        vectors, waiting, self._vectors, self.waiting = self._vectors, self.waiting, [], []
+        numbers: list[float] = joined(torch.cat, vectors).tolist() if vectors else []
+        start = 0
+        for count, then in waiting:
+            then(numbers[start : start + count])
+            start += count
 
 
 def gradient_of(parameter: Tensor) -> Tensor | None:
     return parameter.grad if parameter.requires_grad and parameter.is_leaf else None
-
-
-class Norms(NamedTuple):
-    """Of one tensor, still on its device."""
-
-    l2: Tensor | None
-    l1: Tensor | None  # for where the squares underflow or overflow
-    share: float  # of the whole tensor's elements that this process holds
-
-
-def norms_of(tensor: Tensor) -> Norms:
-    share = tensor.to_local().numel() / max(1, tensor.numel()) if hasattr(tensor, "to_local") else 1.0
-    return Norms(norm_of(tensor, 2), norm_of(tensor, 1), share)
-
-
-def read_norms(norms: Mapping[str, Norms]) -> dict[str, float]:
-    """The L2 norms, of which zero and infinity are the tensor's own. A shard stands for the whole tensor."""
-    numbers = iter(read_all([norm for both in norms.values() for norm in (both.l2, both.l1)]))
-    found = {}
-    for (name, both), l2, l1 in zip(norms.items(), numbers, numbers):
-        if l2 is not None and l1 is not None and both.share:
-            found[name] = (l2 if 0 < l2 < math.inf else l1) / math.sqrt(both.share)
-    return found
 
 
 def sample(parameter: Tensor) -> list[float]:
@@ -95,5 +143,6 @@ def sample(parameter: Tensor) -> list[float]:
     try:
         values = local_values(parameter).reshape(-1)
         return list(values[:: max(1, len(values) // _SAMPLE_SIZE)][:_SAMPLE_SIZE].float().tolist())
-    except Exception:  # lazy, without storage, or a subclass that has no plain numbers
+    except Exception as error:  # lazy, without storage, or a subclass that has no plain numbers
+        forgive(error, "a sample")
         return []

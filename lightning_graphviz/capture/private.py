@@ -13,10 +13,10 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 
 GradFn = Any  # torch has no usable type for a grad_fn node
 Edge = tuple[GradFn, int]
-Undo = Callable[[], object]
 
 Arguments = ParamSpec("Arguments")
 Function = TypeVar("Function", bound=Callable[..., object])
@@ -119,33 +119,6 @@ def storage_of(tensor: Any) -> tuple[int, int] | None:
         return None
 
 
-def plain_storage(tensor: Tensor) -> torch.UntypedStorage | None:
-    """torch hands out one object for as long as the memory lives. None if the tensor is no plain block of memory."""
-    if type(tensor) not in _PLAIN_TENSORS or tensor.is_nested:
-        return None
-    try:
-        return tensor.untyped_storage() if tensor.data_ptr() else None
-    except RuntimeError:
-        return None
-
-
-def version_of(tensor: Tensor) -> int:
-    """How often it or a view of it was written to. An inference tensor keeps no count."""
-    return 0 if tensor.is_inference() else tensor._version
-
-
-def saved_inputs(fn: GradFn, fields: Iterable[str]) -> list[Tensor]:
-    """The tensors in the fields that no hook has packed. An op's inputs are there as it took them."""
-    found = []
-    for field in fields:
-        try:
-            raw = getattr(fn, field)
-            found += [saved.data for saved in (raw if type(raw) is tuple else (raw,)) if saved.unpack_hook is None]
-        except (RuntimeError, AttributeError):  # freed by a backward pass, or not shown by this torch
-            continue
-    return [tensor for tensor in found if type(tensor) in _PLAIN_TENSORS]
-
-
 def saved_storages(fn: GradFn, fields: Iterable[str]) -> list[tuple[int, int]]:
     """`storage_of` all that `peek_saved` sees in the fields. It is one loop, as it runs for every saved tensor."""
     found = []
@@ -171,6 +144,8 @@ def subclasses_off() -> AbstractContextManager[object]:
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
+    if type(tensor) is Tensor:
+        return tensor._base
     with subclasses_off():
         return getattr(tensor, "_base", None)
 
@@ -183,22 +158,6 @@ def in_custom_forward() -> bool:
     """Is a custom Function's forward running? It turns forward-mode AD off, as `no_grad` does not."""
     enabled = getattr(torch._C, "_is_fwd_grad_enabled", None)
     return enabled is not None and not enabled() and not torch.is_inference_mode_enabled()
-
-
-def checkpoint_code() -> CodeType | None:
-    """That of a call which each reentrant checkpoint goes through. Without it, none is named as a cause."""
-    inner = getattr(sys.modules.get("torch.utils.checkpoint"), "_checkpoint_impl", None)  # where `apply` is built in
-    return getattr(torch.autograd.Function.apply, "__code__", None) or getattr(inner, "__code__", None)
-
-
-def checkpoint_arguments(frame: FrameType) -> tuple[Any, ...]:
-    """The block and its inputs, if this starting call of `checkpoint_code` is a reentrant checkpoint's."""
-    if "use_reentrant" in frame.f_code.co_varnames:
-        given = frame.f_locals
-        return () if given["use_reentrant"] is False else (given["function"], *given["args"])
-    if getattr(first_argument(frame), "__name__", "") != "CheckpointFunction":  # as other libraries call theirs too
-        return ()
-    return tuple(first_argument(frame, after_self=True))
 
 
 def own_members(module: nn.Module) -> tuple[Iterable[tuple[str, Any]], Iterable[tuple[str, Any]]]:
@@ -215,35 +174,19 @@ def scheduler_parts(scheduler: object) -> list[object]:
     return list(parts) if isinstance(parts, (list, tuple)) else []
 
 
-def around_compilation(before: Undo, after: Undo) -> Undo:
-    """Call two functions around each compilation. Without this, one that is watched takes longer."""
-    handler = getattr(sys.modules.get("torch._dynamo.callback"), "callback_handler", None)
-    if handler is None:
-        return lambda: None
-    start, end = (lambda *_: before()), (lambda *_: after())
-    handler.register_start_callback(start)
-    handler.register_end_callback(end)
-
-    def undo() -> None:
-        for callbacks, ours in ((handler.start_callbacks, start), (handler.end_callbacks, end)):
-            if ours in callbacks:  # `torch.compiler.reset` clears them
-                callbacks.remove(ours)
-
-    return undo
-
-
-def never_compiled(function: Function) -> Function:
+def never_compiled(function: Function, *, nor_callees: bool = True) -> Function:
     """Keep `torch.compile` from taking up a function that is called from the middle of compiled code."""
     frames = _FRAME_EVALUATION
     if hasattr(frames, "set_code_exec_strategy"):
         skip = frames._FrameAction.SKIP
-        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+        callees = skip if nor_callees else frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, callees))
     elif hasattr(frames, "skip_code"):
         frames.skip_code(function.__code__)
     return function
 
 
-def outside_compiler(function: Callable[Arguments, None]) -> Callable[Arguments, None]:
+def outside_compiler(function: Callable[Arguments, Any]) -> Callable[Arguments, Any]:
     """As `never_compiled`, for all that the function calls too. Where the compiler inlines it, it does nothing.
 
     `torch.compiler.disable` would break the user's graph there.
@@ -251,12 +194,12 @@ def outside_compiler(function: Callable[Arguments, None]) -> Callable[Arguments,
     set_compiler = getattr(_FRAME_EVALUATION, "set_eval_frame", lambda _: None)
 
     @never_compiled
-    def shielded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+    def shielded(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Any:
         if torch.compiler.is_dynamo_compiling():
-            return
+            return None
         compiler = set_compiler(None)
         try:
-            function(*args, **kwargs)
+            return function(*args, **kwargs)
         finally:
             set_compiler(compiler)
 
@@ -304,44 +247,8 @@ def stamp_of(tensor: Tensor) -> tuple[int, int]:
     return id(tensor), tensor._version
 
 
-def l2_norms(tensors: list[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
-    """Of plain dense tensors, in a few kernels. Without this, one at a time."""
-    several = getattr(torch, "_foreach_norm", None)
-    if several is None or not tensors:
-        return [torch.linalg.vector_norm(tensor, dtype=dtype) for tensor in tensors]
-    norms: Sequence[Tensor] = several(tensors, 2, dtype=dtype)
-    return norms
-
-
 # torch wraps every optimizer's `step` in this.
 STEP_CODE: CodeType = torch.optim.Optimizer.profile_hook_step(print).__code__
-
-
-def fetch_code() -> CodeType | None:
-    """That of the call in which a DataLoader hands out a batch. Without it, batches go by backward passes alone."""
-    iterator = getattr(torch.utils.data.dataloader, "_BaseDataLoaderIter", None)
-    return getattr(getattr(iterator, "__next__", None), "__code__", None)
-
-
-def first_argument(frame: FrameType, *, after_self: bool = False) -> Any:
-    """Of a call that is just starting. It goes by position, as the names of torch's locals may change."""
-    return frame.f_locals[frame.f_code.co_varnames[after_self]]
-
-
-def module_arguments(frame: FrameType) -> tuple[tuple[object, ...], dict[str, object]]:
-    """The positional and keyword arguments of a module call that is just starting."""
-    variables, names = frame.f_locals, frame.f_code.co_varnames
-    return variables[names[1]], variables[names[2]]
-
-
-def may_multiply_by_scale(fn: GradFn, scaler: object) -> bool:
-    """Is a product's other side a gradient scaler's own tensor? True where that can't be seen."""
-    try:
-        other = fn._saved_other if saves_without_hooks(fn) else next(iter(peek_saved(fn, "_raw_saved_other")), PACKED)
-    except (RuntimeError, AttributeError):  # changed in place since, or a product with a number
-        return False
-    scale = storage_of(getattr(scaler, "_scale", None))
-    return other is PACKED or scale is None or storage_of(other) == scale
 
 
 def saved_operand(fn: GradFn, *, left: bool) -> float | None:
@@ -360,7 +267,13 @@ def saved_operand(fn: GradFn, *, left: bool) -> float | None:
 def saved_tensors(fn: GradFn) -> dict[str, Tensor]:
     """By name, those that can be seen without running a hook."""
     seen = ((name, peek_saved(fn, field)) for name, field in saved_fields(type(fn)).tensors)
-    return {name: found[0] for name, found in seen if len(found) == 1 and type(found[0]) in _PLAIN_TENSORS}
+    return {name: found[0] for name, found in seen if len(found) == 1 and _is_readable(found[0])}
+
+
+def _is_readable(tensor: Any) -> bool:
+    """FSDP frees a weight's storage under its views, and reading one of those is a segmentation fault."""
+    storage = storage_of(tensor)
+    return type(tensor) in _PLAIN_TENSORS and (storage is None or storage[1] > 0 or not tensor.numel())
 
 
 def _backward_info(fn: GradFn) -> object:
@@ -431,10 +344,109 @@ class Rerun(NamedTuple):
     outputs: Sequence[Any]
 
 
-def checkpoint_rerun(frame: FrameType) -> Rerun | None:
-    """For a call of `torch.autograd.backward` that is just starting, if it is such a checkpoint's and shows these."""
-    caller = frame.f_back
-    if caller is None or caller.f_code.co_name != "backward" or "detached_inputs" not in caller.f_code.co_varnames:
+def checkpoint_rerun(caller: FrameType) -> Rerun | None:
+    """If this is the frame of such a checkpoint's `backward`, as that starts its inner pass."""
+    if caller.f_code.co_name != "backward" or "detached_inputs" not in caller.f_code.co_varnames:
         return None
     found: list[Any] = [caller.f_locals.get(name) for name in ("ctx", "detached_inputs", "outputs")]
     return Rerun(*found) if is_custom(found[0]) and all(type(one) in (tuple, list) for one in found[1:]) else None
+
+
+def checkpoint_block(forward: FrameType) -> tuple[object, bool] | None:
+    """In a reentrant checkpoint's `forward`: what it runs, and whether any input requires a gradient."""
+    if "run_function" not in forward.f_code.co_varnames:
+        return None
+    variables = forward.f_locals
+    return variables.get("run_function"), any(getattr(variables.get("ctx"), "needs_input_grad", [True]))
+
+
+# Each module call runs these two, the first around the second.
+CALL_CODE: CodeType = nn.Module.__call__.__code__
+INNER_CALL_CODE: CodeType = nn.Module._call_impl.__code__
+
+
+def called_module(call: FrameType) -> tuple[nn.Module, tuple[object, ...], dict[str, object]]:
+    """With its arguments. They go by position, as the names of torch's variables may change."""
+    variables, names = call.f_locals, call.f_code.co_varnames
+    return variables[names[0]], variables[names[1]], variables[names[2]]
+
+
+def bound_forward(inner_call: FrameType) -> object:
+    """Python binds it anew for each call. Without it, calls in a row from one place are taken for one."""
+    return inner_call.f_locals.get("forward_call")
+
+
+def engine() -> Callable[..., Any]:
+    """What `backward` and `autograd.grad` go through, under any of their names."""
+    return torch.autograd._engine_run_backward  # type: ignore[attr-defined]
+
+
+def set_engine(function: Callable[..., Any]) -> None:
+    torch.autograd._engine_run_backward = function  # type: ignore[attr-defined]
+
+
+def in_backward_pass() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+class WatchingMode(TorchDispatchMode):
+    """A dispatch mode under which torch compiles as it would without one."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # `never_compiled` does the same, at no cost for each op
+
+
+def mode_would_stop_compiling() -> bool:
+    """Older torch runs compiled code eagerly under any mode. It lists each backend that `torch.compile` was given."""
+    if hasattr(TorchDispatchMode, "ignore_compile_internals"):
+        return False
+    evaluation = sys.modules.get("torch._dynamo.eval_frame")
+    return evaluation is not None and any(getattr(evaluation, "cached_backends", {0: "unknown"}).values())
+
+
+count_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+
+
+def take_modes() -> list[Any]:
+    """Empty this thread's stack of dispatch modes. The lowest comes first."""
+    return [torch._C._pop_torch_dispatch_stack(None) for _ in range(count_modes())][::-1]
+
+
+def push_modes(modes: Iterable[Any]) -> None:
+    for mode in modes:
+        torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def is_dispatching() -> bool:
+    """Is some op on its way through the dispatcher? Only then is there a snapshot to restore."""
+    try:
+        with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
+            return True
+    except RuntimeError:
+        return False
+
+
+is_multithreading: Callable[[], bool] = torch._C._is_multithreading_enabled
+set_multithreading: Callable[[bool], None] = torch._C._set_multithreading_enabled
+
+
+def op_name_of(function: Any) -> tuple[str, bool]:
+    """The name of what a mode is given, such as `add_`, and whether it writes to its first argument."""
+    if isinstance(function, str):
+        return function, False
+    arguments = getattr(getattr(function, "_schema", None), "arguments", None)
+    alias = arguments[0].alias_info if arguments else None
+    return str(function.__name__).partition(".")[0], bool(alias and alias.is_write)
+
+
+def l2_norms(tensors: list[Tensor], dtype: torch.dtype | None) -> Sequence[Tensor]:
+    """Of plain dense tensors, in a few kernels."""
+    norms: Sequence[Tensor] = torch._foreach_norm(tensors, 2, dtype=dtype)
+    return norms

@@ -8,19 +8,16 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from ..values.errors import GraphError
-from ..values.gc_pause import collector_paused
 from ..values.graph import Graph
 from . import private
 from .edges import unwrap
-from .gradless.links import with_gradless
-from .interception import calls_unwatched
 from .inventory import Inventory, find_tensors
+from .mode import own_work, this_thread
 from .private import Edge
-from .regions.compiled import with_compiled_regions
+from .reading import read_graph
 from .settings.modules import read_model
-from .terms.finder import find_terms
+from .tape import Tape
 from .terms.inside import with_inner_terms
-from .timeline import Timeline
 from .walk import Walk
 
 
@@ -57,8 +54,7 @@ def require_module(model: object) -> nn.Module:
     return model
 
 
-@collector_paused()  # until the walk is dropped, so that its scraps are never scanned
-def _trace(outputs: object, model: nn.Module | None, timeline: Timeline | None) -> Graph:
+def _trace(outputs: object, model: nn.Module | None, tape: Tape | None) -> Graph:
     named = require_tensors(outputs)
     tensors = [tensor for _, tensor in named]
     require_gradient(tensors)
@@ -66,7 +62,7 @@ def _trace(outputs: object, model: nn.Module | None, timeline: Timeline | None) 
     every = {id(tensor): tensor for tensor in (*tensors, *bases) if tensor is not None}
     edges = {key: edge_of(tensor) for key, tensor in every.items()}
     inventory = Inventory(model)
-    walk = Walk(inventory, timeline)
+    walk = Walk(inventory, tape)
     walk.add_ops([fn for fn, _ in edges.values()])
     names = {id(tensor): name for name, tensor in named}
     added: dict[int, int] = {}
@@ -76,14 +72,10 @@ def _trace(outputs: object, model: nn.Module | None, timeline: Timeline | None) 
             added[key] = walk.add_output(names.get(key, ""), base, edges[key], "output" if key in names else "base")
         if (key := id(tensor)) not in added:
             added[key] = walk.add_output(names[key], tensor, edges[key], base=added.get(id(base)))
-    graph = with_compiled_regions(walk.graph(), walk.index, inventory)
-    graph = with_gradless(graph, walk.index, inventory, timeline)
+    graph, _ = read_graph(walk, inventory, tape, tensors[0] if tape and len(tensors) == 1 else None)
     if model is not None:
         graph = replace(graph, model=replace(graph.model, settings=read_model(inventory)))
-    if timeline is None or len(tensors) > 1:
-        return graph
-    terms = find_terms(graph, walk.index, inventory, timeline, tensors[0]).terms
-    return with_inner_terms(replace(graph, terms=terms))
+    return with_inner_terms(graph)
 
 
 def trace(outputs: object, model: nn.Module | None = None) -> Graph:
@@ -97,26 +89,23 @@ def trace(outputs: object, model: nn.Module | None = None) -> Graph:
 class Recording:
     """What `record` saw of a model's module calls."""
 
-    def __init__(self, model: nn.Module, timeline: Timeline) -> None:
+    def __init__(self, model: nn.Module, tape: Tape) -> None:
         self._model = model
-        self._timeline = timeline
+        self._tape = tape
 
     def trace(self, outputs: object) -> Graph:
         """As `trace`, with the module call and the line that made each op, and the terms of a loss."""
-        with calls_unwatched():
-            self._timeline.lines.look_at_running_calls()
-            return _trace(outputs, self._model, self._timeline)
+        return own_work(_trace, outputs, self._model, self._tape if self._tape.is_whole else None)
 
 
 @contextmanager
 def record(model: nn.Module, *, source_lines: bool = False) -> Iterator[Recording]:
-    """Note which module and which line make each op while the block runs.
-
-    `source_lines` adds the lines of cuts, such as a `detach()`. It can change results, by turning off fast paths.
-    """
+    """Note which module and which line make each op while the block runs. `source_lines` has no effect."""
     require_module(model)
-    timeline = Timeline(source_lines=source_lines)
+    this_thread.mode.begin_afresh()
+    tape = Tape()
     try:
-        yield Recording(model, timeline)
+        yield Recording(model, tape)
     finally:
-        timeline.stop()
+        tape.stop()
+        this_thread.mode.leave()

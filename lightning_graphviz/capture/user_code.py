@@ -1,7 +1,9 @@
 """Tells the user's own code from libraries' and frameworks', and names its files without telling a home folder."""
 
 import os
+import sys
 import sysconfig
+from collections.abc import Iterator
 from enum import Enum
 from functools import lru_cache
 from pathlib import Path
@@ -11,7 +13,7 @@ from ..values.text import printable
 
 
 class Owner(Enum):
-    FRAMEWORK = "its lines are never followed"
+    FRAMEWORK = "its lines are never shown"
     LIBRARY = "it may hold a model and its loss"
     USER = "not installed, so the user's own"
 
@@ -59,9 +61,18 @@ def _project_of(file: Path, here: Path) -> Path:
     return next(installed, None) or next(marked, None) or (here if here in folders else file.parent)
 
 
+def _cell_name(file: str) -> str:
+    """`Cell In[3]`, as a notebook's tracebacks have it. The file of a cell is a temporary one, named by a hash."""
+    shell = sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+    format_name = getattr(getattr(shell, "compile", None), "format_code_name", None)
+    return " ".join(format_name(file) or ()) if format_name else ""
+
+
 @lru_cache(maxsize=4096)
 def _relative(file: str, here: str) -> str:
-    if file.startswith("<"):  # typed in, or a notebook's cell
+    if cell := _cell_name(file):
+        return cell
+    if file.startswith("<"):  # typed in
         return printable(file)
     path = Path(os.path.normpath(os.path.join(here, file)))
     return printable(path.relative_to(_project_of(path, Path(here))).as_posix())
@@ -70,3 +81,10 @@ def _relative(file: str, here: str) -> str:
 def source_text(file: str, line: int) -> str:
     """`models/vae.py:31`, from the project's root; failing that from here, or by the file's name alone."""
     return f"{_relative(file, os.getcwd())}:{line}"
+
+
+def stack_of(frame: FrameType | None) -> Iterator[FrameType]:
+    """A frame and its callers, innermost first. Keep none of them, as that would keep its tensors."""
+    while frame is not None:
+        yield frame
+        frame = frame.f_back

@@ -7,7 +7,6 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from ..values.gc_pause import collector_paused
 from ..values.graph import Call, Graph, Kind, Node
 from . import private
 from .attribution import Attribution, Origin
@@ -15,7 +14,7 @@ from .edges import Edges, discover
 from .grad_fn_reader import OutputReader, SavedStorages, classes_of, read_constant
 from .inventory import Inventory
 from .private import Edge, GradFn
-from .timeline import Timeline
+from .tape import Op, Tape
 
 
 class PlacedNode(Struct):
@@ -37,7 +36,7 @@ def _place(edges: Edges, index: dict[GradFn, int], first: int, attribution: Attr
         fn = pending.pop()
         if fn in index:
             continue
-        if attribution and numbers and numbers[fn] not in origin.shared_by:
+        if attribution and numbers:
             origin = attribution.locate(numbers[fn], fn)
         inputs: list[int | None] = []
         slots: tuple[int, ...] = ()
@@ -69,23 +68,26 @@ def _slots(incoming: Sequence[Edge]) -> tuple[int, ...]:
 class Walk:
     """Builds one Graph. `index` maps live nodes to their places in it, so drop the walk when done."""
 
-    def __init__(self, inventory: Inventory, timeline: Timeline | None = None, first_mark: int = 0) -> None:
-        """Module calls before the timeline's `first_mark` are passed over."""
+    def __init__(self, inventory: Inventory, tape: Tape | None = None) -> None:
         self.index: dict[GradFn, int] = {}
+        self.taped: dict[int, Op] = {}  # by node
         self._nodes: list[Node] = []
-        self._inventory = inventory
-        self._parameters = inventory.with_unsharded(timeline.unsharded) if timeline else inventory.parameters
+        self._inventory, self._tape = inventory, tape
+        self._parameters = inventory.with_unsharded(tape.unsharded) if tape else inventory.parameters
         self._outputs = OutputReader()
         self._storages = SavedStorages(self._parameters)
-        self._timeline = timeline
-        self._attribution = Attribution(timeline, inventory, first_mark)
+        self._attribution = Attribution(tape, inventory)
+        self.calls = self._attribution.index_of  # the tape's calls that have a node, with their places in Graph.calls
         self._doubtful: list[int] = []  # custom Functions with several outputs
 
     def add_ops(self, roots: Sequence[GradFn], limit: int | None = None) -> None:
         """Add the ops and leaves that the roots reach."""
-        with collector_paused(), private.subclasses_off():
+        with private.subclasses_off():
             edges = discover(roots, limit)
-            places = _place(edges, self.index, len(self._nodes), self._attribution if self._timeline else None)
+            places = _place(edges, self.index, len(self._nodes), self._attribution if self._tape else None)
+            # Where an op has remade a view that it takes, its own node is the later one.
+            taped = {id(op): (at, op) for at, one in enumerate(places, len(self._nodes)) if (op := one.origin.op)}
+            self.taped.update(taped.values())
             self._add_nodes(places)
 
     def _add_nodes(self, places: list[PlacedNode]) -> None:
@@ -148,7 +150,7 @@ class Walk:
 
     def _calls(self) -> tuple[Call, ...]:
         """On the CPU a dropout is a product with a mask, so its rate is known only to its module."""
-        rates = self._inventory.dropout_rates() if self._timeline else {}
+        rates = self._inventory.dropout_rates() if self._tape else {}
         calls = self._attribution.calls
         return tuple(replace(call, rate=rates[call.path]) if call.path in rates else call for call in calls)
 

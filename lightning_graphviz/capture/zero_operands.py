@@ -32,12 +32,11 @@ def _products(graph: Graph) -> Iterator[tuple[int, Node]]:
 
 
 def _readable(fn: GradFn) -> dict[str, Tensor]:
-    """Not what a hook packed, nor a weight whose storage FSDP has freed until the pass: reading that would crash."""
+    """Not what a hook packed."""
     saved = {} if private.is_custom(fn) else private.saved_tensors(fn)
     if not saved or not private.saves_without_hooks(fn):
         return {}
-    storages = {name: private.storage_of(tensor) or (0, 0) for name, tensor in saved.items()}
-    return {name: saved[name] for name, (_, size) in storages.items() if size and saved[name].numel()}
+    return {name: tensor for name, tensor in saved.items() if tensor.numel()}
 
 
 def zero_operands(graph: Graph, ops: Mapping[int, GradFn]) -> tuple[tuple[int, int], ...]:

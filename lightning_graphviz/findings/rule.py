@@ -61,4 +61,4 @@ class Rule:
     find: Callable[[Capture, Observed], Iterable[Suspicion]]
     needs: Needs
     confirmed_by: Confirmation
-    explains_nan: bool = False  # only these judge a capture that was taken because of a NaN
+    explains_nan: bool = False  # only these judge a capture that was taken because of a NaN or an error

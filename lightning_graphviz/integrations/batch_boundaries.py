@@ -1,4 +1,6 @@
-"""Tells where a batch begins, in a loop that does not say."""
+"""Tells where a batch begins, in a loop that does not say. docs/loops.md has the rules in words."""
+
+from __future__ import annotations
 
 from collections.abc import Sequence, Set
 from types import FrameType
@@ -8,21 +10,26 @@ from torch import nn
 
 from ..capture.edges import discover, is_leaf
 from ..capture.events import Backward, Optimizer
-from ..capture.interception.frames import stack_of
-from ..capture.observers.optimizers import optimizers_by_tensor
+from ..capture.optimizers import optimizers_by_tensor
 from ..capture.private import STEP_CODE
+from ..capture.user_code import stack_of
+from .backward_calls import CallSite, call_site
 
 _MOST_PASSES = 64  # a batch that seems to have more has an end that we can't see
 
-_Site = tuple[tuple[int, int], ...]  # the code and instruction of each caller
 
+class Sighting(NamedTuple):
+    """What is known of a pass. Between captures no graph is walked and no fetch is seen, and those are None."""
 
-class _Pass(NamedTuple):
-    """What it reaches is None if its graph was not walked."""
+    site: CallSite
+    reached: Set[int] | None  # the ids of its parameters
+    follows_fetch: bool | None  # of a DataLoader
+    is_in_closure: bool
 
-    site: _Site
-    parameters: Set[int] | None
-    optimizers: Set[int] | None
+    @classmethod
+    def of(cls, frame: FrameType, reached: Set[int] | None, follows_fetch: bool | None) -> Sighting:
+        is_in_closure = any(caller.f_code is STEP_CODE for caller in stack_of(frame))
+        return cls(call_site(frame), reached, follows_fetch, is_in_closure)
 
 
 def reached_parameters(backward: Backward) -> frozenset[int]:
@@ -32,65 +39,56 @@ def reached_parameters(backward: Backward) -> frozenset[int]:
     return frozenset(id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter))
 
 
-def _holders(parameters: Set[int], optimizers: Sequence[Optimizer]) -> set[int]:
-    holders = optimizers_by_tensor(optimizers)
-    return {index for parameter in parameters for index in holders.get(parameter, ())}
-
-
 class BatchBoundaries:
-    """docs/loops.md has the rules in words."""
-
     def __init__(self) -> None:
-        self._passes: list[_Pass] = []  # of this batch
-        self._passes_since_step: list[_Pass] = []
+        self._passes: list[Sighting] = []  # of this batch
+        self._passes_since_step: list[Sighting] = []
         self._stepped: set[int] = set()
-        self._in_closure = False
-        self._fetched = False  # since the last pass
-        self._began_with_fetch = False
-        self._shared_sites: set[_Site] = set()  # that have taken several losses in turn
-
-    def data_fetched(self) -> None:
-        self._fetched = True
+        self._in_closure = self._loop_fetches = False
+        self._shared_sites: set[CallSite] = set()  # that have taken several losses in turn
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self._stepped.add(id(optimizer))
         self._passes_since_step, self._in_closure = [], False
 
-    def begins_batch(self, frame: FrameType, reached: Set[int] | None, optimizers: Sequence[Optimizer]) -> bool:
-        """For a call of `backward`, with its `reached_parameters` if they are known."""
-        callers = list(stack_of(frame))
-        in_closure = any(caller.f_code is STEP_CODE for caller in callers)
-        if in_closure and self._in_closure:
+    def batch_ended(self) -> None:
+        self._passes, self._passes_since_step, self._stepped = [], [], set()
+
+    def begins_batch(self, this: Sighting, optimizers: Sequence[Optimizer], unclaimed: Set[int]) -> bool:
+        """`unclaimed` has the ids of the parameters whose optimizer may yet show itself."""
+        if this.is_in_closure and self._in_closure:
             return False  # the optimizer runs its closure again
-        self._in_closure = in_closure
-        site = tuple((id(caller.f_code), caller.f_lasti) for caller in callers[1:])
-        this = _Pass(site, reached, None if reached is None else _holders(reached, optimizers))
-        if begins := not 0 < len(self._passes) < _MOST_PASSES or self._is_boundary(this, optimizers):
-            self._passes, self._passes_since_step, self._stepped = [], [], set()
-            self._began_with_fetch = self._fetched
-        elif any(other.site == site and other.parameters != reached for other in self._passes):
-            self._shared_sites.add(site)
+        self._in_closure = this.is_in_closure
+        begins = not 0 < len(self._passes) < _MOST_PASSES or self._is_boundary(this, optimizers, unclaimed)
+        if begins:
+            self.batch_ended()
+            self._loop_fetches = self._loop_fetches if this.follows_fetch is None else this.follows_fetch
+        elif any(other.site == this.site and other.reached != this.reached for other in self._passes):
+            self._shared_sites.add(this.site)
         self._passes.append(this)
         self._passes_since_step.append(this)
-        self._fetched = False
         return begins
 
-    def _is_boundary(self, this: _Pass, optimizers: Sequence[Optimizer]) -> bool:
+    def _is_boundary(self, this: Sighting, optimizers: Sequence[Optimizer], unclaimed: Set[int]) -> bool:
         if same_line := [other for other in self._passes_since_step if other.site == this.site]:
             # The next turn of an accumulation, or else the next of several losses.
-            is_turn = any(self._reach_the_same(this.site, this.parameters, other.parameters) for other in same_line)
-            return is_turn or self._fetched or not optimizers
+            return bool(this.follows_fetch) or any(self._repeats(this, other, ()) for other in same_line)
         all_stepped = bool(self._stepped) and self._stepped.issuperset(map(id, optimizers))
-        if len(optimizers) > 1 and self._began_with_fetch and not self._fetched:
+        has_more = bool(unclaimed - {key for other in self._passes for key in other.reached or ()})
+        if (len(optimizers) > 1 or has_more) and self._loop_fetches and this.follows_fetch is False:
             # An inner loop, unless the whole round starts again on data that was fetched long ago.
-            return all_stepped and self._repeats(this, self._passes[0])
-        return all_stepped or any(self._repeats(this, other) for other in self._passes)
+            return all_stepped and not has_more and self._repeats(this, self._passes[0], optimizers)
+        if all_stepped and (this.follows_fetch or unclaimed.isdisjoint(this.reached or ())):
+            return True
+        return any(self._repeats(this, other, optimizers) for other in self._passes)
 
-    def _repeats(self, this: _Pass, other: _Pass) -> bool:
-        return this.site == other.site and self._reach_the_same(this.site, this.optimizers, other.optimizers)
-
-    def _reach_the_same(self, site: _Site, one: Set[int] | None, other: Set[int] | None) -> bool:
-        """Between captures no graph is walked, so it goes by what that line did before."""
-        if one is None or other is None:
-            return self._fetched or site not in self._shared_sites
-        return one == other
+    def _repeats(self, this: Sighting, other: Sighting, optimizers: Sequence[Optimizer]) -> bool:
+        """Is it from the same line, and does it reach the same optimizers; or, without any, the same parameters?"""
+        if this.site != other.site:
+            return False
+        if this.reached is None or other.reached is None:  # so it goes by what that line did before
+            return bool(this.follows_fetch) or this.site not in self._shared_sites
+        if not optimizers:
+            return this.reached == other.reached
+        holders = optimizers_by_tensor(optimizers)
+        return {holders.get(key) for key in this.reached} == {holders.get(key) for key in other.reached}

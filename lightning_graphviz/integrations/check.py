@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..capture.events import Backward, Batch, Training
-from ..capture.own_work import own_work
+from ..capture.mode import own_work, this_thread
 from ..capture.trace import require_module, require_tensors
 from ..monitor import console
 from ..monitor.monitor import Monitor
@@ -37,7 +37,7 @@ def check(
     if not callable(step):
         raise GraphError(f"step must be a function that returns the loss, not a {type(step).__name__}")
     options = MonitorOptions(ignore=ignore, source_lines=source_lines, max_nodes=None, follow=False)
-    monitor = Monitor(options, lambda: training, quiet=True)
+    monitor = Monitor(options, lambda: training, quiet=True, patient=True)
     before = [(parameter, parameter.grad) for parameter in model.parameters()]
     try:
         for batch in range(batches):
@@ -45,15 +45,16 @@ def check(
             _run_batch(monitor, Batch(batch), step)
             if monitor.is_done:
                 break
-        monitor.conclude()
-    except RuntimeError as error:
-        monitor.conclude(error)
+        own_work(monitor.conclude)
+    except Exception as error:
+        own_work(monitor.conclude, error)
         if not any(finding.code == "graph-leak" for finding in _warnings(monitor)):  # which explains the error
             for finding in _warnings(monitor):  # they can't be returned, and may say why
                 console.warn(printable(str(finding)))
             raise
     finally:
         monitor.stop()
+        this_thread.mode.leave()
         for parameter, gradient in before:
             parameter.grad = gradient
     return _warnings(monitor)
@@ -65,13 +66,10 @@ def _warnings(monitor: Monitor) -> list[Finding]:
 
 def _run_batch(monitor: Monitor, batch: Batch, step: Callable[[], object]) -> None:
     """Not under the monitor's guard: here a failure is the caller's to see."""
-    monitor.batch_begins(batch)
+    own_work(monitor.batch_begins, batch)
     losses = [loss for _, loss in require_tensors(step())]
     for loss in losses:
-        with own_work():
-            monitor.backward_begins(Backward([loss]))
+        own_work(monitor.backward_begins, Backward([loss]))
         loss.backward(retain_graph=loss is not losses[-1])
-        with own_work():
-            monitor.backward_ends()
-    with own_work():
-        monitor.batch_ends()
+        own_work(monitor.backward_ends)
+    own_work(monitor.batch_ends)

@@ -1,11 +1,15 @@
 """The adapter for Lightning's Trainer, of `lightning.pytorch` or of `pytorch_lightning`."""
 
+import sys
+from types import FrameType
+
 import pytorch_lightning as pl
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from ..capture.events import Backward, Batch, Optimizer, Scaler, Scaling, Training
-from ..capture.optimizer_steps import OptimizerSteps
+from ..capture.events import Backward, Batch, Optimizer, Scaling, Training
+from ..capture.optimizers import OptimizerSteps
 from ..monitor.monitor import Monitor
 from ..monitor.options import MonitorOptions
 from ..monitor.reporter import Destination
@@ -36,8 +40,9 @@ class LightningRun:
     def __init__(self, trainer: pl.Trainer, options: MonitorOptions) -> None:
         self._trainer, self._options = trainer, options
         self.monitor = monitor = Monitor(options, self._training, trainer.global_rank, advice=_ADVICE)
-        # With manual optimization the user may call `backward` and a scaler without Lightning.
-        self._raw = BackwardCalls(monitor, lambda backward, _: monitor.backward_begins(backward), monitor.backward_ends)
+        # The user may call `backward` and a scaler without Lightning.
+        self._raw = BackwardCalls(monitor, self._raw_backward_begins, self._raw_backward_ends)
+        self._takes_raw_pass = self._has_raw_passes = False
         self._steps: OptimizerSteps | None = None
 
     @property
@@ -59,9 +64,9 @@ class LightningRun:
             batch_size=lambda: _batch_size(trainer.train_dataloader),
         )
 
-    def _scaler(self) -> Scaler | None:
+    def _scale(self, loss: Tensor) -> Tensor | None:
         scaler = getattr(self._trainer.precision_plugin, "scaler", None)
-        return scaler if scaler is not None and scaler.is_enabled() else None
+        return scaler.scale(torch.ones((), device=loss.device)) if scaler is not None and scaler.is_enabled() else None
 
     def begin(self) -> None:
         trainer, dirpath = self._trainer, self._options.dirpath
@@ -79,21 +84,33 @@ class LightningRun:
 
     def backward_begins(self, loss: Tensor) -> None:
         division = [Scaling("Div", self._trainer.accumulate_grad_batches)] if self._is_automatic else []
-        if scaler := self._scaler():
-            backward = Backward([loss], [Scaling("Mul"), *division], scaler)
+        if (scale := self._scale(loss)) is not None:
+            backward = Backward([loss], [Scaling("Mul"), *division], scale)
+        elif self._is_automatic or not loss.requires_grad:
+            backward = Backward([loss], division)
         else:
-            backward = self._raw.describe([loss], division, announced=True)
-        self._raw.announced_pass_begins()
+            backward = self._raw.describe([loss], division, sys._getframe(), announced=True)
+        self._raw.is_in_announced_pass = True
         self.monitor.backward_begins(backward)
 
     def backward_ends(self) -> None:
-        self._raw.announced_pass_ends()
+        self._raw.is_in_announced_pass = False
         self.monitor.backward_ends()
+
+    def _raw_backward_begins(self, backward: Backward, _frame: FrameType) -> None:
+        """With automatic optimization the loss is the one that is returned, unless it is computed in parts."""
+        self._takes_raw_pass = not self._is_automatic or backward.passes_gradient_on
+        if self._takes_raw_pass:
+            self._has_raw_passes = True
+            self.monitor.backward_begins(backward)
+
+    def _raw_backward_ends(self) -> None:
+        if self._takes_raw_pass:
+            self.monitor.backward_ends()
 
     def _optimizer_stepped(self, optimizer: Optimizer) -> None:
         if not self.monitor.is_done:
-            with self.monitor.guarded():
-                self.monitor.optimizer_stepped(optimizer)
+            self.monitor.guard(self.monitor.optimizer_stepped, optimizer)
 
     def batch_ends(self) -> None:
         self.monitor.batch_ends()
@@ -104,9 +121,9 @@ class LightningRun:
         self._watch_raw_passes()
 
     def _watch_raw_passes(self) -> None:
-        self._raw.announced_pass_ends()
-        if not self._is_automatic and (self.monitor.is_attentive or self._raw.has_seen_any):
-            self._raw.keep_watching()
+        self._raw.is_in_announced_pass = False
+        if self._has_raw_passes or not self._is_automatic or self.monitor.tape:
+            self._raw.listen()
         else:
             self._raw.stop()
 

@@ -3,24 +3,24 @@
 from collections.abc import Callable
 from types import FrameType
 
-from torch import nn
+from torch import Tensor, nn
 
+from ..capture import private
 from ..capture.events import Backward, Batch, Optimizer, Training
-from ..capture.optimizer_steps import OptimizerSteps
+from ..capture.norms import sample
+from ..capture.optimizers import OptimizerSteps, optimizers_by_tensor
 from ..monitor import console
 from ..monitor.monitor import Monitor
 from ..monitor.options import MonitorOptions
 from ..monitor.reporter import Destination
 from .backward_calls import BackwardCalls
-from .batch_boundaries import BatchBoundaries, reached_parameters
-from .optimizer_search import Optimizers, unwrapped
+from .batch_boundaries import BatchBoundaries, Sighting, reached_parameters
+from .optimizers import Optimizers
 from .strategies import why_hidden
-
-_STEPS_TO_FIND_A_ROUTE = 32  # a loss that comes less often than this, from new code, is not worth the slower steps
 
 
 class PlainLoop:
-    """From `begin` to `end`, on one thread. A batch is known to have ended only when the next one's pass begins."""
+    """From `begin` to `end`, on one thread. A batch ends as its one optimizer steps, or else as the next begins."""
 
     def __init__(
         self,
@@ -32,24 +32,20 @@ class PlainLoop:
         strategy: object = None,
     ) -> None:
         """`ddp_needs_all` says whether DDP would fail on an unused parameter, given one pass for each step."""
-        self.first_reached: frozenset[int] | None = None  # the ids of the first pass's parameters, once it begins
         self.monitor = Monitor(options, self._training, rank, on_raise=self.end)
+        self.has_trained = False
         self._options, self._model, self._optimizers, self._strategy = options, model, optimizers, strategy
         self._ddp_needs_all = ddp_needs_all
         self._boundaries = BatchBoundaries()
-        self._calls = BackwardCalls(
-            self.monitor,
-            self._backward_begins,
-            self._backward_ends,
-            self._scaler_stepped,
-            self._boundaries.data_fetched,
-        )
+        self._calls = BackwardCalls(self.monitor, self.backward_begins, self._backward_ends)
         self._hook: OptimizerSteps | None = None
-        self._step = 0
-        self._passes_less_steps = 0
-        self._stepped: set[int] = set()  # the ids of the optimizers that have, ever
+        self._step = self._passes_less_steps = 0
         self._stepped_since_pass: set[int] = set()
-        self._searching_until = -1  # the step up to which a new route to `backward` is sought
+        self._fetches: tuple[object, int] = None, 0  # of a tape, at the last pass
+        self._last_scale: tuple[Tensor, tuple[int, int]] | None = None  # with its stamp at the last pass
+        self._unclaimed: set[int] = set()
+        self._first_weight: tuple[Tensor, list[float]] | None = None
+        self._updates_by_hand = False
 
     def _training(self) -> Training:
         model, optimizers = self._model(), self._optimizers.alive()
@@ -57,6 +53,7 @@ class PlainLoop:
         return Training(
             model,
             [*optimizers, *self._optimizers.neighbours()] if optimizers else None,
+            may_have_more_optimizers=not self._optimizers.were_named,
             hidden_because=why_hidden(self._strategy, *model.modules()),
             ddp_needs_all=one_pass and self._ddp_needs_all(),
             schedulers=self._optimizers.schedulers,
@@ -73,71 +70,102 @@ class PlainLoop:
         """What the latest backward pass raised."""
         return self._calls.last_error
 
-    def begin(self, destination: Callable[[], Destination], first_step: int = 0) -> None:
+    def begin(self, destination: Callable[[], Destination] | None, first_step: int = 0) -> None:
+        """Without a destination, the monitor is given one later."""
         self._step = first_step
         if self._options.every_n_epochs:
             console.warn("every_n_epochs has no effect, as this loop does not tell of epochs. Use every_n_steps.")
-        with self.monitor.guarded():
-            self.monitor.run_begins(destination(), first_step)
-            self._hook = OptimizerSteps(self._optimizer_stepped)
-            self._expect_batch()
+        if destination:
+            self.monitor.guard(lambda: self.monitor.run_begins(destination(), first_step))
+        self._hook = OptimizerSteps(self.optimizer_stepped)
+        self.monitor.guard(self._expect_batch)
 
     def _expect_batch(self) -> None:
         """The next batch's forward pass may follow any backward pass or step."""
         self.monitor.batch_expected(Batch(self._step))
-        self._calls.keep_watching(seek_new_routes=self._step < self._searching_until)
+        self._calls.listen()
 
-    def _backward_begins(self, backward: Backward, frame: FrameType) -> None:
-        monitor = self.monitor
+    def backward_begins(self, backward: Backward, frame: FrameType) -> None:
+        monitor, self.has_trained = self.monitor, True
+        self._count_unseen_step()
+        self._last_scale = None if backward.scale is None else (backward.scale, private.stamp_of(backward.scale))
         reached = reached_parameters(backward) if monitor.is_attentive else None  # too slow for every step
-        if self.first_reached is None:
-            self.first_reached = reached or frozenset()
-        self._optimizers.search(self._model)
-        if reached:
-            self._optimizers.find_neighbours(reached)
-        if self._boundaries.begins_batch(frame, reached, self._optimizers.alive()):
+        if reached is not None:
+            self._note_reached(reached)
+        sighting = Sighting.of(frame, reached, self._follows_fetch())
+        if self._boundaries.begins_batch(sighting, self._optimizers.alive(), self._unclaimed):
             monitor.batch_ends()
             monitor.batch_begins(Batch(self._step))
         self._stepped_since_pass = set()
         monitor.backward_begins(backward)
 
+    def start_batch_anew(self) -> None:
+        """With the next pass, dropping what was recorded of the running one."""
+        self._boundaries.batch_ended()
+        self.monitor.batch_begins(Batch(self._step))
+
+    def _follows_fetch(self) -> bool | None:
+        (last_tape, before), tape = self._fetches, self.monitor.tape
+        self._fetches = id(tape), tape.fetches if tape else 0
+        return None if tape is None else tape.fetches > (before if last_tape == id(tape) else 0)
+
+    def _note_reached(self, reached: frozenset[int]) -> None:
+        trainable = {id(parameter) for parameter in self._model().parameters() if parameter.requires_grad}
+        if not reached.isdisjoint(trainable):
+            self._optimizers.note_loss(reached)
+        if not self._optimizers.were_named:
+            self._unclaimed = trainable - optimizers_by_tensor(self._optimizers.alive()).keys()
+
+    def _count_unseen_step(self) -> None:
+        """One that a scaler skipped counts, as it does in Lightning. So does an update by hand."""
+        if self._stepped_since_pass:
+            return
+        if self._last_scale and private.stamp_of(self._last_scale[0]) != self._last_scale[1]:
+            self._step += 1
+            self._passes_less_steps = 0
+            self._boundaries.batch_ended()
+        elif self._first_weight and not self._optimizers.has_had_any:
+            weight, values = self._first_weight
+            self._updates_by_hand = self._updates_by_hand or repr(sample(weight)) != repr(values)
+            self._step += self._updates_by_hand
+
     def _backward_ends(self) -> None:
         self.monitor.backward_ends()
         self._passes_less_steps += 1
-        if not self._optimizers.has_had_any:
-            self._step += 1  # the user updates by hand
+        if self._first_weight is None and not self._optimizers.has_had_any and not self.monitor.is_done:
+            trained = [parameter for parameter in self._model().parameters() if parameter.grad is not None]
+            self._first_weight = (trained[-1], sample(trained[-1])) if trained else None
         self._expect_batch()
 
-    def _optimizer_stepped(self, stepping: Optimizer) -> None:
-        if self.monitor.is_done:
-            return
-        with self.monitor.guarded():
-            if optimizer := self._optimizers.identify(stepping, self._model):
-                self.monitor.optimizer_stepped(optimizer)
-                self._count_step(optimizer)
-            elif self._optimizers.is_neighbour(stepping):
+    def optimizer_stepped(self, stepping: Optimizer, *, claim: bool = False) -> None:
+        if not self.monitor.is_done and self.has_trained:
+            self.monitor.guard(self._note_step, stepping, claim)
+
+    def _note_step(self, stepping: Optimizer, claim: bool) -> None:
+        optimizer = self._optimizers.identify(stepping, self._model, claim=claim)
+        if optimizer is None:
+            if stepping in self._optimizers.neighbours():
                 self.monitor.optimizer_stepped(stepping)
-
-    def _scaler_stepped(self, optimizer: Optimizer) -> None:
-        """A step that the scaler skips counts too, as it does in Lightning."""
-        if known := self._optimizers.identify(unwrapped(optimizer), self._model):
-            self._count_step(known)
-
-    def _count_step(self, optimizer: Optimizer) -> None:
-        key = id(optimizer)
-        if key in self._stepped_since_pass:
-            return  # a wrapper or a scaler tells of the same step
-        if self._stepped_since_pass and key not in self._stepped:
-            self._searching_until = self._step + _STEPS_TO_FIND_A_ROUTE  # we may have missed this one's loss
-        self._step += 1
+            return
+        if id(optimizer) in self._stepped_since_pass:
+            return  # a wrapper tells of the same step
+        self.monitor.optimizer_stepped(optimizer)
+        self._step += not self._stepped_since_pass or not private.in_backward_pass()
         self._passes_less_steps -= 1
-        self._stepped.add(key)
-        self._stepped_since_pass.add(key)
+        self._stepped_since_pass.add(id(optimizer))
         self._boundaries.optimizer_stepped(optimizer)
+        if self._unclaimed:
+            self._unclaimed -= optimizers_by_tensor([optimizer]).keys()
+        if private.in_backward_pass():
+            return
+        if len(self._optimizers.alive()) == 1 and not self._unclaimed and not self._optimizers.neighbours():
+            self._boundaries.batch_ended()
+            self.monitor.batch_ends()
         self._expect_batch()
 
     def end(self, error: BaseException | None = None) -> None:
         self._calls.stop()
         if self._hook:
             self._hook.stop()
+        self._first_weight = self._last_scale = None
         self.monitor.run_ends(error, with_batch=True)

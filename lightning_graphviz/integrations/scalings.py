@@ -3,7 +3,7 @@
 from types import FrameType
 
 from ..capture.events import Scaling
-from ..capture.interception.frames import stack_of
+from ..capture.user_code import stack_of
 
 
 def _of_transformers(training_step: FrameType) -> list[Scaling]:

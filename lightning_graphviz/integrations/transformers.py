@@ -1,15 +1,18 @@
 """`TransformersCallback`: the adapter for the Transformers Trainer, which is imported only for its users."""
 
+from __future__ import annotations
+
 import sys
 import threading
+import weakref
+from dataclasses import replace
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from ..capture.events import Batch, Optimizer, Training
-from ..capture.interception.frames import stack_of, when_freed
-from ..capture.interception.line_watcher import forget_locals
-from ..capture.optimizer_steps import OptimizerSteps
+from ..capture.events import Backward, Batch, Training
+from ..capture.optimizers import OptimizerSteps
 from ..capture.private import outside_compiler
+from ..capture.user_code import stack_of
 from ..monitor.monitor import Monitor
 from ..monitor.options import MonitorOptions
 from ..monitor.reporter import Destination
@@ -20,7 +23,7 @@ from ..values.errors import GraphError
 from ..values.graph import Capture
 from .arguments import checked_options
 from .backward_calls import BackwardCalls
-from .optimizer_search import unwrapped
+from .optimizers import unwrapped
 from .strategies import ddp_needs_all_within, why_hidden
 from .unasked_end import UnaskedEnd
 
@@ -50,25 +53,12 @@ def _event_file(output_dir: str) -> EventFile:
     return EventFile(Place(output_dir))
 
 
-def _inputs() -> object:
-    """Those of the running `training_step`. It deletes its own name for them, but its caller has one."""
-    for frame in stack_of(sys._getframe()):
-        if frame.f_globals.get("__name__") == "transformers.trainer":
-            inputs = frame.f_locals.get("inputs")
-            forget_locals(frame)
-            if inputs is not None:
-                return inputs
-    return None
-
-
-def _training_of(args: "TrainingArguments", parts: dict[str, Any], trainer: object) -> Training:
+def _training_of(args: TrainingArguments, parts: dict[str, Any]) -> Training:
     model, optimizer, scheduler = parts["model"], parts.get("optimizer"), parts.get("lr_scheduler")
-    wrapped = getattr(trainer, "model_wrapped", model)
     return Training(
         model,
         [unwrapped(optimizer)] if optimizer else None,
         hidden_because=why_hidden(optimizer, *model.modules()),
-        ddp_needs_all=args.gradient_accumulation_steps == 1 and ddp_needs_all_within(wrapped),
         schedulers=lambda: scheduler and [getattr(scheduler, "scheduler", scheduler)],  # Accelerate may wrap it
         options=lambda: {name: getattr(args, name) for name in _TRAINER_OPTIONS},
         batch_size=lambda: args.train_batch_size,
@@ -80,28 +70,28 @@ class _Run:
 
     _training: Training  # from `begin` on
 
-    def __init__(self, options: MonitorOptions, state: "TrainerState", rank: int) -> None:
+    def __init__(self, options: MonitorOptions, state: TrainerState, rank: int) -> None:
         self.monitor = monitor = Monitor(options, lambda: self._training, rank, on_raise=self.end)
-        self._options, self._state, self._rank = options, state, rank
-        self._calls = BackwardCalls(
-            monitor, lambda backward, _: monitor.backward_begins(backward), monitor.backward_ends
-        )
-        self._steps = OptimizerSteps(self._optimizer_stepped)
+        self._options, self._rank = options, rank
+        self._calls = BackwardCalls(monitor, self._backward_begins, monitor.backward_ends)
+        self._steps = OptimizerSteps(lambda optimizer: monitor.guard(monitor.optimizer_stepped, optimizer))
+        # The Trainer tells of no exception. After one, the run ends with the Trainer, with Python, or on request.
         self._unasked_end = UnaskedEnd(self.end_interrupted)
+        self._state = weakref.ref(state, lambda _: self._unasked_end())
         self._thread = threading.get_ident()
         self._loop: tuple[int, CodeType] | None = None  # the id and code of the training loop's frame
+        self._may_need_all = False
 
-    def begin(self, args: "TrainingArguments", parts: dict[str, Any]) -> None:
+    def begin(self, args: TrainingArguments, state: TrainerState, parts: dict[str, Any]) -> None:
         # The handler's `on_train_begin` calls it, and the training loop calls that.
         _, _, loop, *_ = stack_of(_dispatching_frame())
         self._loop = id(loop), loop.f_code
-        when_freed(loop, self._unasked_end)
-        self._training = _training_of(args, parts, loop.f_locals.get("self"))
+        self._training, self._may_need_all = _training_of(args, parts), args.gradient_accumulation_steps == 1
         home = str(args.output_dir)
         destination = Destination.choose(
             self._options.dirpath, lambda: Place(home), lambda: [TensorBoardSink(_event_file(home))], self._rank
         )
-        self.monitor.run_begins(destination, self._state.global_step)
+        self.monitor.run_begins(destination, state.global_step)
 
     @property
     def was_interrupted(self) -> bool:
@@ -109,17 +99,21 @@ class _Run:
         is_running = any((id(frame), frame.f_code) == self._loop for frame in stack_of(sys._getframe()))
         return threading.get_ident() == self._thread and not is_running
 
-    def batch_begins(self) -> None:
-        self.monitor.batch_begins(Batch(self._state.global_step, int(self._state.epoch or 0), _inputs))
-        self._calls.keep_watching()
+    def batch_begins(self, state: TrainerState) -> None:
+        self.monitor.batch_begins(Batch(state.global_step, int(state.epoch or 0), is_in_keywords=True))
+        self._calls.listen()
+
+    def _backward_begins(self, backward: Backward, _frame: FrameType) -> None:
+        if self._may_need_all and (tape := self.monitor.tape):  # the model that the Trainer calls may be DDP's
+            called = (call.module() for call in tape.calls if call.parent is None)
+            self._training = replace(
+                self._training, ddp_needs_all=any(one and ddp_needs_all_within(one) for one in called)
+            )
+        self.monitor.backward_begins(backward)
 
     def batch_ends(self) -> None:
         self.monitor.batch_ends()
-        self._calls.keep_watching()
-
-    def _optimizer_stepped(self, optimizer: Optimizer) -> None:
-        with self.monitor.guarded():
-            self.monitor.optimizer_stepped(optimizer)
+        self._calls.listen()
 
     def end(self, error: BaseException | None = None) -> None:
         self._unasked_end.cancel()
@@ -127,9 +121,10 @@ class _Run:
         self._steps.stop()
         self.monitor.run_ends(error)
 
-    def end_interrupted(self) -> None:
-        """If it has not ended by now, an exception has ended the training. We see only those of a backward pass."""
-        self.end(self._calls.last_error or RuntimeError("training was interrupted"))
+    def end_interrupted(self, error: BaseException | None = None) -> None:
+        """If it has not ended by now, an exception has ended the training."""
+        seen = self._calls.last_error or self.monitor.last_op_error
+        self.end(error or seen or RuntimeError("training was interrupted"))
 
 
 class TransformersCallback(TrainerCallback):
@@ -150,37 +145,34 @@ class TransformersCallback(TrainerCallback):
 
     @property
     def capture(self) -> Capture | None:
-        """The latest, or None."""
+        """The latest, or None. After an exception has ended the training, this also waits for the files."""
+        for run in list(self._runs.values()):
+            if run.was_interrupted:
+                run.end_interrupted()
         captures = (run.monitor.capture for run in reversed(list(self._runs.values())))
         return next(filter(None, captures), self._capture)
 
     @outside_compiler
-    def on_train_begin(self, args: "TrainingArguments", state: "TrainerState", control: object, **parts: Any) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: object, **parts: Any) -> None:
         for key, earlier in list(self._runs.items()):
             if earlier.monitor.has_ended or earlier.was_interrupted:
                 self._runs.pop(key, earlier).end_interrupted()
         run = self._runs[id(state)] = _Run(self._options, state, args.process_index)
-        with run.monitor.guarded():
-            run.begin(args, parts)
+        run.monitor.guard(run.begin, args, state, parts)
 
     @outside_compiler
-    def on_step_begin(self, args: object, state: object, control: object, **parts: object) -> None:
+    def on_step_begin(self, args: object, state: TrainerState, control: object, **parts: object) -> None:
         if run := self._runs.get(id(state)):
-            with run.monitor.guarded():
-                run.batch_begins()
+            run.monitor.guard(run.batch_begins, state)
 
-    @outside_compiler
-    def on_substep_end(self, args: object, state: object, control: object, **parts: object) -> None:
-        if run := self._runs.get(id(state)):
-            with run.monitor.guarded():
-                run.batch_ends()
-                run.batch_begins()
+    def on_substep_end(self, args: object, state: TrainerState, control: object, **parts: object) -> None:
+        self.on_step_end(args, state, control)
+        self.on_step_begin(args, state, control)
 
     @outside_compiler
     def on_step_end(self, args: object, state: object, control: object, **parts: object) -> None:
         if run := self._runs.get(id(state)):
-            with run.monitor.guarded():
-                run.batch_ends()
+            run.monitor.guard(run.batch_ends)
 
     @outside_compiler
     def on_train_end(self, args: object, state: object, control: object, **parts: object) -> None:

@@ -1,6 +1,7 @@
 """Ends a run whose loop may never say that it has ended."""
 
 import atexit
+import sys
 import threading
 from collections.abc import Callable
 
@@ -14,24 +15,28 @@ class UnaskedEnd:
     The collector may run a finalizer on any thread, even our writer's, where waiting for the files would never end.
     """
 
-    def __init__(self, end: Callable[[], None]) -> None:
-        self._end: Callable[[], None] | None = end
+    def __init__(self, end: Callable[[BaseException | None], None]) -> None:
+        self._end: Callable[[BaseException | None], None] | None = end
         self._thread = threading.get_ident()
-        atexit.register(self._end_now)
+        atexit.register(self._end_at_exit)
 
     @outside_compiler
     def __call__(self) -> None:
         if threading.get_ident() == self._thread:
-            self._end_now()
+            self._end_now(None)
 
     def cancel(self) -> None:
         self._end = None
-        atexit.unregister(self._end_now)
+        atexit.unregister(self._end_at_exit)
 
-    def _end_now(self) -> None:
+    def _end_at_exit(self) -> None:
+        """With the exception that is ending Python, if there is one. At a prompt, that one was survived."""
+        self._end_now(None if hasattr(sys, "ps1") else getattr(sys, "last_value", None))
+
+    def _end_now(self, cause: BaseException | None) -> None:
         end, self._end = self._end, None
         try:
             if end:
-                end()
+                end(cause)
         except Exception as error:  # under `strict`. Nothing can be raised from here
             console.warn(str(error))

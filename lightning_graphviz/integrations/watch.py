@@ -7,6 +7,7 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from ..capture.mode import this_thread
 from ..capture.trace import require_module
 from ..monitor.monitor import Monitor
 from ..monitor.options import Path, checked_path
@@ -17,7 +18,7 @@ from ..storage.files import Place
 from ..values.errors import GraphError
 from ..values.graph import Capture
 from .arguments import Models, checked_options
-from .optimizer_search import Optimizers
+from .optimizers import Optimizers
 from .plain_loop import PlainLoop
 from .strategies import ddp_needs_all_within, global_rank
 
@@ -30,7 +31,7 @@ class Watched:
 
     @property
     def capture(self) -> Capture | None:
-        """The latest, or None. A batch's comes when the next has its backward pass, or when the block ends."""
+        """The latest, or None. A batch's comes once that batch is known to be over."""
         return self._source.capture if isinstance(self._source, Monitor) else self._source
 
     def close(self) -> None:
@@ -44,12 +45,14 @@ def _checked_model(model: object) -> nn.Module:
     return require_module(model)
 
 
+def _listed(given: object) -> list[Any]:
+    return list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+
+
 def checked_optimizers(optimizers: object) -> list[Optimizer] | None:
     if optimizers is None:
         return None
-    given: list[Any] = (
-        list(optimizers) if isinstance(optimizers, Iterable) and not isinstance(optimizers, str) else [optimizers]
-    )
+    given = _listed(optimizers)
     for one in given:
         if not hasattr(one, "param_groups"):
             raise GraphError(f"optimizers must be an optimizer or a list of them, not a {type(one).__name__}")
@@ -61,19 +64,21 @@ def watch(
     model: nn.Module | Mapping[str, nn.Module],
     optimizers: Optimizer | Iterable[Optimizer] | None = None,
     logdir: Path = "runs",
+    *,
+    schedulers: object = (),
     **options: Any,
 ) -> Iterator[Watched]:
     """Does for the loop inside the block what `GraphCallback` does for a Trainer, and takes the same options.
 
-    `model` is a module, or a dict of several by name. Optimizers that are left out are found.
+    `model` is a module, or a dict of several by name. Optimizers that are left out are known once they step.
+    `schedulers`, one or a list, are stored among the settings.
     Files go to `graphs/` in `logdir`, and TensorBoard's events to `logdir` itself.
     """
     checked, module, rank = checked_options(options), _checked_model(model), global_rank()
     home = checked_path("logdir", logdir) or "runs"
-    loop = PlainLoop(
-        checked, lambda: module, Optimizers(checked_optimizers(optimizers)), rank, lambda: ddp_needs_all_within(module)
-    )
-    del optimizers  # one that the user drops must take its state with it
+    known = Optimizers(checked_optimizers(optimizers), [getattr(one, "scheduler", one) for one in _listed(schedulers)])
+    loop = PlainLoop(checked, lambda: module, known, rank, lambda: ddp_needs_all_within(module))
+    del optimizers, schedulers  # one that the user drops must take its state with it
 
     def sinks() -> list[TensorBoardSink]:
         return [TensorBoardSink(EventFile(Place(home)))]
@@ -92,3 +97,4 @@ def watch(
         raise
     finally:
         watched.close()
+        this_thread.mode.leave()

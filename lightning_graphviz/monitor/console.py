@@ -5,9 +5,8 @@ import sys
 import warnings
 from contextlib import AbstractContextManager, nullcontext
 
+from ..capture.interruptions import log
 from ..values.errors import GraphWarning
-
-log = logging.getLogger("pytorch_lightning.graphviz")  # under Lightning's, so that it is shown and silenced alike
 
 
 def _tqdm_cleared() -> AbstractContextManager[object]:

@@ -1,5 +1,6 @@
 """What a failure of ours costs: one warning for the run or, under `strict`, the run."""
 
+from ..capture.interruptions import log
 from ..values.errors import GraphError, explain
 from . import console
 
@@ -25,7 +26,7 @@ class Failures:
         """A failure after which we look at nothing more is told even if a lesser one came first."""
         if self._strict:
             raise error
-        console.log.debug("GraphCallback failed", exc_info=error)
+        log.debug("GraphCallback failed", exc_info=error)
         if self._speaks and (stops_us or not self._has_warned):
             self._has_warned = True
             console.warn(f"{explain(error).rstrip('.')}. Training is not affected.")

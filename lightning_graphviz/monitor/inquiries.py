@@ -2,10 +2,11 @@
 
 from msgspec.structs import replace
 
-from ..capture.observers import Observer
+from ..capture.events import Backward
+from ..capture.ledger import Ledger
 from ..values.graph import Capture
 from ..values.measurements import Observed
-from .following.follower import Follower
+from .follower import Follower
 from .inquiry import Inquiry
 from .reporter import Reporter
 
@@ -15,35 +16,56 @@ def has_overflowed(capture: Capture) -> bool:
     return scaled and any(parameter.gradient == "non-finite" for parameter in capture.model.parameters)
 
 
+def _is_alarm(capture: Capture) -> bool:
+    return capture.observed is not None and capture.observed.alarm
+
+
 class Inquiries:
     def __init__(self, reporter: Reporter, follower: Follower | None) -> None:
         self._reporter, self._follower = reporter, follower
         self._all: list[Inquiry] = []  # the open ones, and closed ones that later steps could revise
         self._first: Inquiry | None = None
-        self._overflowed: Inquiry | None = None  # published with gradients that its scaler threw away
+        self._unjudged: tuple[Inquiry, bool] | None = None  # it waits for optimizers to show; and is it provisional?
+        self._provisional: Inquiry | None = None  # published, but to be measured again
 
     @property
     def any_open(self) -> bool:
-        return not all(inquiry.closed for inquiry in self._all)
+        return self._unjudged is not None or not all(inquiry.closed for inquiry in self._all)
 
     @property
     def await_accepted_step(self) -> bool:
-        return self._overflowed is not None
+        waiting = self._unjudged[0] if self._unjudged else self._provisional
+        return waiting is not None and has_overflowed(waiting.capture)
 
-    def observers(self) -> list[Observer]:
-        return [observer for inquiry in self._all for observer in inquiry.observers]
+    def _open(self) -> list[Inquiry]:
+        return [inquiry for inquiry in self._all if not inquiry.closed] + [*(self._unjudged or ())[:1]]
 
-    def add(self, capture: Capture, observers: list[Observer], *, final: bool, error: BaseException | None) -> None:
-        """Judge a new capture, and publish it if it is news."""
-        inquiry = Inquiry(capture, observers)
-        if self._overflowed and self._overflowed.capture.fingerprint == capture.fingerprint and not _is_alarm(capture):
-            self._take_over(self._overflowed, inquiry)
+    def backward_begins(self, backward: Backward) -> None:
+        for inquiry in self._open():
+            inquiry.backward_begins(backward)
+
+    def add(
+        self, inquiry: Inquiry, ledger: Ledger | None, *, provisional: bool, final: bool, error: BaseException | None
+    ) -> None:
+        """Judge a new capture, and publish it if it is news. The next of its graph replaces a `provisional` one."""
+        self._judge_new(ledger, final=False, error=None)
+        inquiry.batch_ends(ledger)
+        self._unjudged = inquiry, provisional or has_overflowed(inquiry.capture)
+        if not inquiry.awaits_optimizers(ledger) or final or _is_alarm(inquiry.capture):
+            self._judge_new(ledger, final=final, error=error)
+
+    def _judge_new(self, ledger: Ledger | None, *, final: bool, error: BaseException | None) -> None:
+        if self._unjudged is None:
+            return
+        (inquiry, provisional), self._unjudged = self._unjudged, None
+        old, capture = self._provisional, inquiry.capture
+        if old and _has_same_graphs(old.capture, capture) and not _is_alarm(capture):
+            self._take_over(old, inquiry)
         self._first = self._first or inquiry
-        inquiry.batch_ends()
-        self._judge(inquiry, final=final, error=error)
+        self._judge(inquiry, ledger, final=final, error=error)
         is_published = self._reporter.has_published(inquiry)
         if is_published and not _is_alarm(capture):
-            self._overflowed = inquiry if has_overflowed(capture) else None
+            self._provisional = inquiry if provisional else None
         # One unpublished capture at a time may wait for its doubts to become news.
         waiting = any(not self._reporter.has_published(other) for other in self._all)
         if is_published or (not waiting and not all(map(self._reporter.has_told, inquiry.doubts))):
@@ -51,32 +73,38 @@ class Inquiries:
         self._drop_finished()
 
     def _take_over(self, old: Inquiry, new: Inquiry) -> None:
-        """The same graph, measured again, takes the place of one whose gradients overflowed."""
         capture, step = new.capture, old.capture.step
-        limit = f"The gradient scaler skipped step {step}, so the gradients are those of step {capture.step}."
+        if has_overflowed(old.capture):
+            limit = f"The gradient scaler skipped step {step}, so the gradients are those of step {capture.step}."
+        else:
+            limit = f"Step {step} began with a long stretch of other ops, so the figures are of step {capture.step}."
         new.capture = replace(capture, step=step, limits=(*capture.limits, limit))
         self._reporter.hand_over(old, new, redraw=not has_overflowed(capture))
         self._all = [inquiry for inquiry in self._all if inquiry is not old]
         self._first = new if self._first is old else self._first
 
-    def batch_ends(self, error: BaseException | None) -> None:
-        for inquiry in self._all:
-            inquiry.batch_ends()
-        self.judge(final=error is not None, error=error)
+    def batch_ends(self, ledger: Ledger | None, error: BaseException | None) -> None:
+        for inquiry in self._open():
+            inquiry.batch_ends(ledger)
+        self.judge(ledger, final=error is not None, error=error)
 
-    def judge(self, *, final: bool, error: BaseException | None = None) -> None:
-        revisit = self._follower is not None and self._follower.take_revisions()
+    def judge(self, ledger: Ledger | None, *, final: bool, error: BaseException | None = None) -> None:
         for inquiry in self._all:
-            if revisit or not inquiry.closed:
-                self._judge(inquiry, final=final, error=error)
+            self._judge(inquiry, ledger, final=final, error=error)
         self._drop_finished()
+        if self._unjudged and (not self._unjudged[0].awaits_optimizers(ledger) or final):
+            self._judge_new(ledger, final=final, error=error)
 
-    def _judge(self, inquiry: Inquiry, *, final: bool, error: BaseException | None) -> None:
-        def revise(observed: Observed) -> Observed:
-            return self._follower.revise(observed, is_first=inquiry is self._first) if self._follower else observed
+    def _judge(self, inquiry: Inquiry, ledger: Ledger | None, *, final: bool, error: BaseException | None) -> None:
+        def of_run(observed: Observed) -> Observed:
+            return (
+                self._follower.with_faults_of_run(observed) if self._follower and inquiry is self._first else observed
+            )
 
-        inquiry.judge(revise, final=final, error=error)
-        self._reporter.offer(inquiry)
+        before, was_closed = inquiry.capture, inquiry.closed
+        inquiry.judge(ledger, of_run, final=final, error=error)
+        if inquiry.capture is not before or not was_closed:
+            self._reporter.offer(inquiry)
 
     def _drop_finished(self) -> None:
         self._all = [inquiry for inquiry in self._all if not inquiry.closed or self._may_be_revised(inquiry)]
@@ -86,5 +114,6 @@ class Inquiries:
         return self._follower is not None and has_findings and self._reporter.has_published(inquiry)
 
 
-def _is_alarm(capture: Capture) -> bool:
-    return capture.observed is not None and capture.observed.alarm
+def _has_same_graphs(one: Capture, other: Capture) -> bool:
+    """Their optimizers may differ, as one whose steps were all skipped has not shown itself."""
+    return [graph.fingerprint for graph in one.graphs] == [graph.fingerprint for graph in other.graphs]

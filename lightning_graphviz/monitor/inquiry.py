@@ -4,15 +4,17 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ..capture.observers import Observer
+from ..capture import constants
+from ..capture.batch_recorder import Recorded
+from ..capture.events import Backward, Training
+from ..capture.ledger import Ledger, Step
 from ..findings import judge
-from ..values.graph import Capture, Finding
-from ..values.measurements import THE_LOSS, Observed
+from ..values.graph import Finding, Graph
+from ..values.measurements import THE_LOSS, Observed, Silence
+from .gradient_use import Fate, fate_of
 
 ENOUGH_BATCHES = 12  # a head that runs every few batches has run by then
 MOST_BATCHES = 256  # while no optimizer has stepped, as under long accumulation
-
-Revision = Callable[[Observed], Observed]  # brings in what the rest of the run shows
 
 
 def _with_error(observed: Observed, error: BaseException) -> Observed:
@@ -25,46 +27,131 @@ def _with_error(observed: Observed, error: BaseException) -> Observed:
     return observed
 
 
-class Inquiry:
-    """Its observers hear each batch until it is `closed`. After that, only a revision changes its findings."""
+def _with_reach(observed: Observed, ledger: Ledger, *, is_open: bool) -> Observed:
+    """A parameter that other batches train is no fault of this one."""
+    if not observed.unreached and not observed.only_zeros:
+        return observed
+    reached, nonzero = ledger.reached, ledger.nonzero
+    unreached = tuple(name for name in observed.unreached if not reached.is_current(name))
+    newly_reached = filter(reached.is_current, observed.unreached) if is_open else ()
+    only_zeros = tuple(name for name in (*observed.only_zeros, *newly_reached) if not nonzero.is_current(name))
+    silences = [Silence(name, reached.accounts[name].since_step) for name in unreached if name in reached.accounts]
+    silences += [Silence(name, nonzero.accounts[name].since_step) for name in only_zeros if name in nonzero.accounts]
+    return replace(observed, unreached=unreached, only_zeros=only_zeros, silences=tuple(silences))
 
-    def __init__(self, capture: Capture, observers: list[Observer]) -> None:
-        self.capture, self.observers = capture, observers
+
+class Inquiry:
+    """It looks at each batch until it is `closed`. After that, only the ledger's totals change its findings."""
+
+    def __init__(self, recorded: Recorded, training: Callable[[], Training], max_nodes: int | None) -> None:
+        self.capture, self._rows, self._leaks, self._membership = recorded
         self.closed = False
         self.doubts: tuple[Finding, ...] = ()  # the warnings that wait to be confirmed
+        self._training = training
+        own_graphs = self.capture.graphs[len(self.capture.graphs) - len(self._rows) :]  # the others are borrowed
+        self._constants = [constants.ConstantCheck(graph, max_nodes) for graph in own_graphs]
         self._batches = 0
+        self._stepped: set[int] = set()  # the optimizers' ids
+        self._first_step_at: int | None = None  # in batches
         self._judged: Observed | None = None
 
-    def batch_ends(self) -> None:
-        self._batches += 1
-        for observer in self.observers:
-            observer.batch_ends()
+    def backward_begins(self, backward: Backward) -> None:
+        if self._leaks:
+            self._leaks.backward_begins(backward)
+        for check in self._constants if self._batches < constants.BATCHES else ():
+            check.backward_begins(backward)
 
-    def judge(self, revise: Revision, *, final: bool = False, error: BaseException | None = None) -> None:
+    def batch_ends(self, ledger: Ledger | None) -> None:
+        self._batches += 1
+        if self._leaks:
+            self._leaks.batch_ends()
+        rows = ledger.rows if ledger else ()
+        self._stepped.update(row.optimizer for row in rows if isinstance(row, Step) and row.step >= self.capture.step)
+        if self._stepped and self._first_step_at is None:
+            self._first_step_at = self._batches
+
+    def awaits_optimizers(self, ledger: Ledger | None) -> bool:
+        """The fingerprint covers what each optimizer holds, and one that the user did not name shows as it steps."""
+        if self._judged or self._membership is None or ledger is None:
+            return False
+        training = self._training()
+        if not training.may_have_more_optimizers:
+            return False
+        if list(map(id, training.optimizers or ())) != self._membership.optimizers:
+            self.capture = self._membership.apply(self.capture, training)
+        copies = self.capture.observed.copies if self.capture.observed else ()
+        unheld = {p.name for p in self.capture.model.parameters if p.trainable and not p.optimizers}
+        limit = MOST_BATCHES if self._first_step_at is None else self._first_step_at + ENOUGH_BATCHES
+        return bool(unheld.difference(copies, ledger.moved)) and self._batches < limit
+
+    def judge(
+        self,
+        ledger: Ledger | None,
+        of_run: Callable[[Observed], Observed],
+        *,
+        final: bool = False,
+        error: BaseException | None = None,
+    ) -> None:
         """Bring the capture's findings up to date. `final` says that no batch will follow."""
-        self._amend_graphs()
-        observed = self.capture.observed or Observed()
-        for observer in self.observers:
-            observed = observer.report(observed)
-        observed = revise(_with_error(observed, error) if error and not self.closed else observed)
+        observed = of_run(self.capture.observed or Observed())
+        if ledger:
+            observed = _with_reach(observed, ledger, is_open=not self.closed)
+        if self._membership:
+            self._membership.let_go()
+            observed = replace(
+                observed, foreign=self._membership.foreign(ledger.trained_strangers if ledger else set())
+            )
+        graphs = self.capture.graphs
         if not self.closed:
-            awaits_step = bool(self.capture.model.optimizers) and not observed.stepped
-            enough = self._batches >= (MOST_BATCHES if awaits_step else ENOUGH_BATCHES)
-            observed = replace(observed, batches=self._batches, final=final or enough)
-        if self._has_changed(observed):
-            capture = replace(self.capture, observed=observed)
+            observed, graphs = self._with_batches(observed, ledger, final, error), self._amended_graphs(ledger)
+        # One more batch alone changes no finding, and judging a large model takes a while.
+        is_same = self._judged is not None and replace(observed, batches=self._judged.batches) == self._judged
+        if not is_same or graphs != self.capture.graphs:
+            capture = replace(self.capture, graphs=graphs, observed=observed)
             verdict = judge(capture)
             self.capture, self.doubts = replace(capture, findings=verdict.findings), verdict.doubts
             self._judged = observed
-        if observed.final or (self._batches > 1 and not self.doubts):  # a leak shows in the second batch
-            self.closed, self.observers = True, []
+        has_constants = any(check.has_constants for check in self._constants)
+        enough = constants.BATCHES if has_constants else 2  # a leak shows in the second batch
+        if observed.final or (self._batches >= enough and not self.doubts):
+            self.closed, self._leaks, self._constants = True, None, []
 
-    def _amend_graphs(self) -> None:
-        for observer in self.observers:
-            graphs = observer.amend(self.capture.graphs)
-            if graphs != self.capture.graphs:  # a new capture would compute its fingerprint again
-                self.capture = replace(self.capture, graphs=graphs)
+    def _with_batches(
+        self, observed: Observed, ledger: Ledger | None, final: bool, error: BaseException | None
+    ) -> Observed:
+        observed = self._leaks.report(observed) if self._leaks else observed
+        observed = _with_error(observed, error) if error else observed
+        model, optimizers = self.capture.model, self._membership.optimizers if self._membership else []
+        stepped = tuple(index for index, key in enumerate(optimizers) if key in self._stepped)
+        unheld = (p.name for p in model.parameters if model.optimizers and not p.optimizers)
+        moved = tuple(name for name in unheld if ledger and name in ledger.moved)
+        enough = self._batches >= (MOST_BATCHES if model.optimizers and not stepped else ENOUGH_BATCHES)
+        return replace(observed, stepped=stepped, moved=moved, batches=self._batches, final=final or enough)
 
-    def _has_changed(self, observed: Observed) -> bool:
-        """One more batch alone changes no finding, and judging a large model takes a while."""
-        return self._judged is None or replace(observed, batches=self._judged.batches) != self._judged
+    def _amended_graphs(self, ledger: Ledger | None) -> tuple[Graph, ...]:
+        borrowed = len(self.capture.graphs) - len(self._rows)
+        graphs = [check.apply(graph) for check, graph in zip(self._constants, self.capture.graphs[borrowed:])]
+        fates = self._fates(graphs, ledger)
+        # A batch that no step uses, such as a trial, tells nothing of the batches that train.
+        is_trial = not any(fate.is_used for fate in fates)
+        for at, (graph, fate) in enumerate(zip(graphs, fates)):
+            if graph.measured:
+                discarded = () if is_trial else tuple(sorted(fate.discarded))
+                measured = replace(
+                    graph.measured, discarded=discarded, unused=bool(fate.discarded and not fate.is_used)
+                )
+                graphs[at] = graph if measured == graph.measured else replace(graph, measured=measured)
+        return (*self.capture.graphs[:borrowed], *graphs)
+
+    def _fates(self, graphs: list[Graph], ledger: Ledger | None) -> list[Fate]:
+        training = self._training() if graphs else None
+        if ledger is None or training is None or training.one_loss or training.reruns_closure:
+            return []  # an optimizer that runs a closure uses gradients, and clears them, within one step
+        fates, rows = [], list(ledger.rows)
+        for graph, row in zip(graphs, self._rows):
+            norms = {one.parameter: one.norm for one in graph.measured.gradients} if graph.measured else {}
+            given = set(norms)
+            if graph.measured and graph.measured.joint:  # the figures are also of the pass's other losses
+                given &= {node.name for node in graph.nodes if node.kind == "parameter"}
+            fates.append(fate_of(row, given, {name for name in given if norms[name] == 0}, rows) if row else Fate())
+        return fates

@@ -54,6 +54,6 @@ class MonitorOptions:
         self.dirpath, self.baseline = checked_path("dirpath", dirpath), checked_path("baseline", baseline)
         self.every_n_steps, self.every_n_epochs = every_n_steps, every_n_epochs
         self.strict, self.settings, self.ignore = strict, settings, checked_entries(ignore)
-        self.all_ranks, self.follow, self.source_lines = all_ranks, follow, source_lines
+        self.all_ranks, self.follow = all_ranks, follow
         self.max_nodes, self.timeout = max_nodes, timeout
         self.picture = PictureOptions(module, depth, max_boxes, complete, color)

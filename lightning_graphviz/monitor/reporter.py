@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, WeakSet
 
 from msgspec.structs import replace
 
@@ -48,8 +48,9 @@ class _Published:
     is_outdated: bool = False  # other than by its findings
 
 
-def _discarded(capture: Capture) -> list[tuple[str, ...]]:
-    return [graph.measured.discarded for graph in capture.graphs if graph.measured]
+def _learnt_later(capture: Capture) -> list[object]:
+    """What the next batches add to its graphs."""
+    return [(graph.measured and graph.measured.discarded, graph.varying or ()) for graph in capture.graphs]
 
 
 class Reporter:
@@ -58,6 +59,7 @@ class Reporter:
         self._baseline = options.baseline
         self._publisher: Publisher | None = None
         self._published: WeakKeyDictionary[Inquiry, _Published] = WeakKeyDictionary()
+        self._offered: WeakSet[Inquiry] = WeakSet()
         self._latest: _Published | None = None
         self._count = 0
         self._structures: dict[str, int] = {}  # the step at which each fingerprint was written
@@ -89,10 +91,11 @@ class Reporter:
 
     def offer(self, inquiry: Inquiry) -> None:
         """After each judging. A structure is written once, unless it brings a new warning."""
-        capture = inquiry.capture
+        capture, is_first_offer = inquiry.capture, inquiry not in self._offered
+        self._offered.add(inquiry)
         if published := self._published.get(inquiry):
             self._update(published, inquiry)
-        elif self._is_new_structure(capture) or (
+        elif (is_first_offer and self._is_new_structure(capture)) or (
             self._count < MOST_CAPTURES and not all(map(self.has_told, capture.warnings))
         ):
             self._latest = self._published[inquiry] = _Published(self._compare(capture), capture)
@@ -110,7 +113,7 @@ class Reporter:
     def _is_new_structure(self, capture: Capture) -> bool:
         """It also notes a return to an old one."""
         observed, fingerprint = capture.observed, capture.fingerprint
-        if (observed and (observed.alarm or observed.batches > 1)) or fingerprint == self._current:
+        if (observed and observed.alarm) or fingerprint == self._current:
             return False
         self._current = fingerprint
         if fingerprint in self._structures:
@@ -128,7 +131,7 @@ class Reporter:
     def _update(self, published: _Published, inquiry: Inquiry) -> None:
         """While it is open only its warnings are worth another writing, as its notes come and go."""
         old, new = published.capture, inquiry.capture
-        published.is_outdated |= _discarded(old) != _discarded(new)
+        published.is_outdated |= _learnt_later(old) != _learnt_later(new)
         if published.is_outdated or old.warnings != new.warnings or (inquiry.closed and old.findings != new.findings):
             self._warnings.withdraw(old, new)
             self._publish(published, new)

@@ -42,7 +42,9 @@ def _text(finding: Finding) -> str:
 
 
 def _only_this_rank_knows(finding: Finding, capture: Capture) -> bool:
-    """The rank that DDP fails on, or whose own batch or op has made a NaN."""
+    """The rank that DDP fails on, or whose own batch or op has raised or made a NaN."""
     observed = capture.observed
-    made_here = finding.code == "non-finite-loss" or (finding.code == "non-finite-gradient" and bool(finding.places))
+    made_here = finding.code in ("non-finite-loss", "forward-error") or (
+        finding.code == "non-finite-gradient" and bool(finding.places)
+    )
     return observed is not None and (observed.ddp == "failed" or (observed.alarm and made_here))

@@ -42,6 +42,7 @@ class Measured(Value, frozen=True):
     other_graph: bool = False  # the gradients are of a pass whose graph was not quite this one
     only_overflow: bool = False  # no norm was NaN, so the gradients may have been finite and past 1e19
     discarded: tuple[str, ...] = ()  # parameters whose gradient from this loss is cleared before their optimizer steps
+    unused: bool = False  # all of its gradients are, as those of a trial or of an adversarial attack
 
     def fits(self, nodes: int) -> bool:
         """Could they be of a graph with so many nodes?"""
@@ -78,7 +79,7 @@ class Cut(Value, frozen=True, gc=False):
     """A place where the user's code took a tensor out of the graph."""
 
     after: str  # the module that made the tensor
-    how: str  # such as "detach"
+    how: str  # such as "detach()"
     source: str  # file:line
 
 
@@ -130,6 +131,14 @@ class Standstill(Value, frozen=True):
     dtype: str = ""
 
 
+class ForwardError(Value, frozen=True):
+    """Where a forward pass raised. The error's text is not kept, as it may hold anything."""
+
+    node: Count
+    shapes: tuple[Shape | None, ...]  # of its inputs
+    error: str  # the exception's class
+
+
 class Observed(Value, frozen=True):
     """What was seen in the captured batch and in those after it. Parameters go by name."""
 
@@ -158,7 +167,8 @@ class Observed(Value, frozen=True):
     foreign: tuple[ForeignParameters, ...] = ()
     holders: tuple[Holder, ...] = ()
 
-    alarm: bool = False  # it was taken only because of a NaN
+    forward_error: ForwardError | None = None
+    alarm: bool = False  # it was taken only because of a NaN or an error
     after_nan: bool = False  # an earlier capture has explained one
     distributed: bool = False  # gradients may be shared with other ranks
     growth: Growth | None = None

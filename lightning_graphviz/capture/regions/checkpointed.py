@@ -1,21 +1,19 @@
 """The ops of reentrant checkpoints, read when the backward pass has made them again and is about to run them."""
 
-import logging
 from collections.abc import Mapping, Sequence
-from types import FrameType
 
-import torch
 from msgspec.structs import replace
 from torch import Tensor
 
 from ...values.graph import Graph, Node, Region
 from ...values.opaque import Opaque, opaque
-from .. import private
+from .. import passes, private
 from ..edges import unwrap
-from ..interception import CallWatcher, calls_unwatched
+from ..interruptions import optional
 from ..inventory import Inventory
-from ..private import GradFn
-from ..timeline import Timeline
+from ..mode import this_thread
+from ..private import GradFn, outside_compiler
+from ..tape import Tape
 from ..walk import Walk
 
 
@@ -34,35 +32,48 @@ def _region(
     return Region(index, tuple(nodes), inner.calls, ends)
 
 
-class CheckpointReader:
-    """Listens to one backward pass, until `close`. It hears nothing of one that runs on an accelerator's thread."""
+class CheckpointReader(passes.PassListener):
+    """Listens to one backward pass, until `close`. A block's second run is a forward pass, and is taped as one."""
 
-    def __init__(
-        self, inventory: Inventory, timeline: Timeline, max_nodes: int | None, graph: Graph, ops: Mapping[int, GradFn]
-    ) -> None:
+    hears_all_threads = True  # on an accelerator, the backward pass has a thread of its own
+
+    def __init__(self, inventory: Inventory, max_nodes: int | None, graph: Graph, ops: Mapping[int, GradFn]) -> None:
         self.regions: list[Region] = []
-        self._graph, self._inventory, self._timeline, self._max_nodes = graph, inventory, timeline, max_nodes
+        self._graph, self._inventory, self._max_nodes = graph, inventory, max_nodes
         self._waiting = {fn: at for at, fn in ops.items() if opaque(graph.nodes[at]) is Opaque.CHECKPOINTED}
         self._outer = set(ops.values()) if self._waiting else set()
-        self._first_mark = timeline.mark_count
-        self._calls = CallWatcher({torch.autograd.backward.__code__: self._pass_starts}) if self._waiting else None
+        self._tape: Tape | None = None
+        self._was_paused = False
+        self._hooks = [fn.register_prehook(self._rerun_begins) for fn in self._waiting]
+        self._hooks += [fn.register_hook(self._rerun_ends) for fn in self._waiting]
+        if self._waiting:
+            passes.listen(self)
 
-    def _pass_starts(self, frame: FrameType) -> None:
-        rerun = private.checkpoint_rerun(frame)
+    @outside_compiler
+    def _rerun_begins(self, *_gradients: object) -> None:
+        self._was_paused, this_thread.mode.is_paused = this_thread.mode.is_paused, False
+        self._tape = Tape()
+
+    @outside_compiler
+    def _rerun_ends(self, *_gradients: object) -> None:
+        if self._tape:
+            self._tape.stop()
+            self._tape = None
+            this_thread.mode.pause()
+            this_thread.mode.is_paused = self._was_paused
+
+    def pass_begins(self, call: passes.EngineCall) -> None:
+        caller = call.frame.f_back
+        rerun = private.checkpoint_rerun(caller) if caller and call.is_nested else None
         if rerun and rerun.fn in self._waiting:
-            try:
-                with calls_unwatched(), private.subclasses_off():
-                    self._read(self._waiting.pop(rerun.fn), rerun)
-            except Exception:  # as for a block past `max_nodes`
-                logging.getLogger(__name__).debug("a checkpoint stays one box", exc_info=True)
-        self._first_mark = self._timeline.mark_count
+            with optional("the ops of a checkpoint"), private.subclasses_off():  # as for a block past `max_nodes`
+                self._read(self._waiting.pop(rerun.fn), rerun)
 
     def _read(self, index: int, rerun: private.Rerun) -> None:
         tensors = {slot: one for slot, one in enumerate(rerun.outputs) if isinstance(one, Tensor) and one.requires_grad}
         inputs = [one for one in rerun.inputs if isinstance(one, Tensor)]
         edges = {slot: unwrap((one.grad_fn, one.output_nr)) for slot, one in tensors.items() if one.grad_fn}
-        self._timeline.lines.catch_up()
-        walk = Walk(self._inventory, self._timeline, self._first_mark)
+        walk = Walk(self._inventory, self._tape)
         walk.add_ops([fn for fn, _ in edges.values()], self._max_nodes)
         # A block that takes a tensor from outside, not as an argument, leads back into the outer graph.
         if not edges or not self._outer.isdisjoint(walk.index) or len(inputs) != len(self._graph.nodes[index].inputs):
@@ -77,5 +88,7 @@ class CheckpointReader:
 
     def close(self) -> None:
         self._waiting, self._outer = {}, set()
-        if self._calls:
-            self._calls.stop()
+        self._rerun_ends()
+        while self._hooks:
+            self._hooks.pop().remove()
+        passes.stop_listening(self)

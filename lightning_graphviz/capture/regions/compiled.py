@@ -1,6 +1,5 @@
 """The ops of compiled code, from the backward graph that the compiler keeps. Nothing is run or compiled."""
 
-import logging
 from collections.abc import Mapping
 from weakref import WeakKeyDictionary
 
@@ -9,6 +8,7 @@ from msgspec.structs import replace
 from ...values.graph import Graph, Node, Region
 from ...values.opaque import Opaque, opaque
 from .. import private
+from ..interruptions import optional
 from ..inventory import Inventory
 from ..private import GradFn
 from ..user_code import Owner, owner_of_file, source_text
@@ -107,8 +107,6 @@ def with_compiled_regions(graph: Graph, index: Mapping[GradFn, int], inventory: 
     regions = []
     for fn in filter(private.is_custom, index):
         if opaque(graph.nodes[index[fn]]) is Opaque.COMPILED:
-            try:
+            with optional("the ops of compiled code"):  # a doubt, or a torch that keeps these things otherwise
                 regions.append(_region(graph, index[fn], fn, inventory))
-            except Exception:  # a doubt, or a torch that keeps these things otherwise
-                logging.getLogger(__name__).debug("compiled code stays one box", exc_info=True)
     return replace(graph, regions=tuple(filter(None, regions))) if any(regions) else graph

@@ -53,7 +53,7 @@ _KEPT_ARGUMENTS = ("dim", "start", "end", "step", "index", "reduction", "normali
 _ALONG_A_DIM = frozenset({"Softmax", "LogSoftmax", "Cat", "Stack", "Split", "Unbind", "Select", "Slice", "Gather"})
 
 
-def _camel(name: str) -> str:
+def camel_case(name: str) -> str:
     words = re.sub(r"(?<=\d)d", "D", name).split("_")
     return "".join(word[:1].upper() + word[1:] for word in words)
 
@@ -93,7 +93,7 @@ def name_of(steps: Sequence[Step], function: str, helpers: Set[str]) -> str:
 
     It is empty for an op that writes into a view.
     """
-    name = _camel(_snake_name(steps, function, helpers))
+    name = camel_case(_snake_name(steps, function, helpers))
     if not name.isidentifier():
         raise Doubt("an op has no name")
     return name

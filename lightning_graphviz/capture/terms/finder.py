@@ -1,203 +1,217 @@
 """Finds a loss's terms, with their names, weights and values, before its backward pass."""
 
-import logging
 import math
-from collections.abc import Iterator, Mapping
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
 from torch import Tensor
 
 from ...values.base import Size, as_size
-from ...values.graph import LEAF_KINDS, Graph, Term
+from ...values.graph import Graph, Term
 from ...values.ops import op_name
-from .. import private
-from ..inventory import Inventory
-from ..lines import Line, LineRecorder, Stretch
+from ..expressions import name_of, names_given, operand
 from ..norms import read_all
-from ..private import GradFn, saved_tensors
-from ..scopes import Kind, Named, Scalar, Scope, name_attributes, name_leaves
-from ..timeline import Timeline
-from .dead import Addends, DeadAddend, find_dead_calls
-from .lineage import Lineage
+from ..private import saved_tensors
+from ..stack import Role
+from ..tape import Op, Source, Tape
+from ..walk import Walk
+from .dead import corrects_a_live_term, dead_addends, how_it_was_cut
 from .naming import is_telling, names_for
+from .outside import Outside
 from .reach import terms_by_node, trained_by
-from .recompute import Recomputer
-from .split import Part, Splitter
-from .turns import group_turns
-
-_NOISE = 1e-6  # of the terms' sizes: what is left of the loss below this is rounding, or an epsilon
+from .split import Factor, Known, Part, Split, Splitter
+from .turns import group_turns, weight_of
 
 
 class FoundTerms(NamedTuple):
-    terms: tuple[Term, ...]
-    groups: list[list[Part]]  # of the terms that have a graph, which come first
-    masks: list[int]  # for each node, the terms that reach it: one bit for each
+    terms: tuple[Term, ...] = ()
+    groups: Sequence[list[Part]] = ()  # of the terms that have a graph, which come first
+    masks: Sequence[int] = ()  # for each node, the terms that reach it: one bit for each
 
 
 def _stored(number: float | None) -> Size | None:
     return None if number is None else as_size(number)
 
 
-def _number(scalar: Scalar | None) -> float | None:
-    return read_all([scalar.reshape(())])[0] if isinstance(scalar, Tensor) else scalar
+def _numbers(values: Sequence[Tensor | float | None]) -> list[float | None]:
+    tensors = [one.detach().reshape(()) if isinstance(one, Tensor) and not one.is_complex() else None for one in values]
+    return [one if isinstance(one, (int, float)) else read for one, read in zip(values, read_all(tensors))]
+
+
+def _is_whole(number: float) -> bool:
+    return abs(number - round(number)) < 1e-3
 
 
 class TermFinder:
-    def __init__(
-        self, graph: Graph, index: Mapping[GradFn, int], inventory: Inventory, lines: LineRecorder | None
-    ) -> None:
-        """`index` has the graph's live nodes."""
-        self._graph, self._lines = graph, lines
-        self._ops = {at: fn for fn, at in index.items() if graph.nodes[at].kind == "op"}
-        self._op_numbers = {index[fn]: number for fn, number in private.op_numbers(self._ops.values()).items()}
-        self._scopes: dict[int, Scope] = lines.scopes.by_call if lines else {}
-        self._module_names: dict[object, str] = {
-            key: path.rpartition(".")[2] for key, (path, _) in inventory.modules.items()
-        }
-        named = name_attributes(inventory)
-        for scope in self._scopes.values():  # a caller has the last word, if it has one
-            named |= {op: one for op, one in scope.named.items() if op not in named or is_telling(one.name)}
-        self._variables: dict[int, Named] = {at: named[op] for at, op in self._op_numbers.items() if op in named}
-        leaves = {at: fn.variable for fn, at in index.items() if graph.nodes[at].kind in LEAF_KINDS}
-        self._variables |= name_leaves(self._scopes.values(), leaves)
-        self._telling_names = {at: one.name for at, one in self._variables.items() if is_telling(one.name)}
-        self._values = Recomputer(graph, self._ops, leaves | {at: one.value for at, one in self._variables.items()})
+    def __init__(self, graph: Graph, walk: Walk, tape: Tape | None) -> None:
+        self._graph, self._tape, self._taped = graph, tape, walk.taped
+        self._fns = {at: fn for fn, at in walk.index.items()}
+        self._outside = Outside(tape) if tape else None
+        self._factors: dict[int, Factor | None] = {}
+        self._names: dict[object, str] = {}  # by the sites that a part was made and used at
+        self._splitter = Splitter(
+            graph, Known(self._factor_of, lambda part: bool(self._name(part)), self._is_in_functional, self._elements)
+        )
 
-    def find(self, total: float | None) -> FoundTerms:
-        """`total` is the loss's own value."""
-        split = Splitter(self._graph, self._factor_of, self._telling_names.keys(), self._is_in_functional).split()
-        groups = group_turns(self._graph, split.terms, self._telling_names, self._stretch_of)
+    def find(self, loss: Tensor, scale: float) -> FoundTerms:
+        """`scale` is the trainer's multiplier."""
+        (total,) = _numbers([loss])
+        split = self._splitter.split()
+        groups = group_turns(self._graph, split.terms, lambda node: getattr(self._taped.get(node), "site", None))
         masks = terms_by_node(self._graph, groups)
         trains = trained_by(self._graph, masks, len(groups))
         amounts = [self._amount(group) for group in groups]
-        if total is not None and amounts.count(None) == 1 and not split.has_constants:
-            amounts[amounts.index(None)] = total - sum(filter(None, amounts))
+        if total is not None and amounts.count(None) == 1 and not split.with_constants:
+            amounts[amounts.index(None)] = total / scale - sum(filter(None, amounts))
         terms = [self._live_term(group, amount, paths) for group, amount, paths in zip(groups, amounts, trains)]
-        if _leaves_a_rest(total, amounts):
-            terms += self._dead_terms(
-                split.sums, live=set(self._telling_names.values()) & {term.name for term in terms}
-            )
-        names = names_for(
-            self._graph, [term.nodes[-1] if term.nodes else None for term in terms], [term.name for term in terms]
-        )
+        terms += self._dead_terms(split)
+        last_nodes = [term.nodes[-1] if term.nodes else None for term in terms]
+        names = names_for(self._graph, last_nodes, [term.name for term in terms])
         return FoundTerms(tuple(replace(term, name=name) for term, name in zip(terms, names)), groups, masks)
 
-    def _stretch_of(self, node: int) -> Stretch:
-        return (
-            self._lines.stretch_of(self._op_numbers[node])[0] if self._lines and node in self._op_numbers else Stretch()
-        )
+    def constants_from_data(self) -> tuple[int, ...]:
+        """The products and quotients whose one number was computed from a tensor."""
+        nodes = self._graph.nodes
+        return tuple(at for at, node in enumerate(nodes) if node.constant is not None and self._has_data_factor(at))
+
+    # What the tape tells of a node
 
     def _is_in_functional(self, node: int) -> bool:
-        return self._stretch_of(node).is_in_functional
+        return node in self._taped and self._taped[node].through is Role.FUNCTIONAL
 
-    def _factor_of(self, index: int) -> float | None:
-        """Of a product or a quotient with one number that has no gradient."""
-        node = self._graph.nodes[index]
-        is_quotient, live = op_name(node.name) == "Div", [source is not None for source in node.inputs]
-        if sum(live) != 1 or (is_quotient and not live[0]):
-            return None
-        constant = saved_tensors(self._ops[index]).get("other" if live[0] else "self", dict(node.attrs).get("other"))
-        if isinstance(constant, Tensor):
-            constant = _number(constant.detach()) if constant.numel() == 1 and not constant.is_complex() else None
-        if not isinstance(constant, (int, float)) or not math.isfinite(constant) or (is_quotient and not constant):
-            return None
-        return 1 / constant if is_quotient else float(constant)
+    def _elements(self, node: int) -> int | None:
+        shape = self._taped[node].shape if node in self._taped else None
+        return None if shape is None else math.prod(shape)
 
-    def _value_of(self, part: Part) -> Tensor | None:
-        value = self._values.of(part.node)
-        if value is None or value.is_complex() or not (part.reduction or value.numel() == 1):
+    def _name(self, part: Part) -> str:
+        """Where a value is used, it has the last word."""
+        made, used = self._taped.get(part.node), self._taped.get(part.parent.node) if part.parent else None
+        if made is None and used is None:
+            return ""
+        key = made and made.site, used and (used.site, used.name), part.position
+        if key not in self._names:
+            # Each op of one call has that call's expression. Only the last one's result is what the code names.
+            is_inner = bool(made and used and made.site is used.site)
+            names = [] if is_inner or made is None else names_given(made)
+            if used and not is_inner and not self._is_in_functional(part.parent.node if part.parent else 0):
+                expressions = operand(used, 0 if used.number is not None else part.position)
+                names += map(name_of, expressions) if len(expressions) == 1 else ()
+            self._names[key] = next(filter(is_telling, reversed(names)), "")
+        return self._names[key]
+
+    def _source_of_factor(self, op: Op) -> Source:
+        if op.number is not None:
+            return self._outside.behind_number(op) if self._outside else None
+        return next((source for at, source in enumerate(op.takes) if not op.live >> at & 1), None)
+
+    def _has_data_factor(self, node: int) -> bool:
+        op = self._taped.get(node)
+        return bool(op and self._outside and self._outside.is_data(self._source_of_factor(op)))
+
+    def _factor_of(self, index: int) -> Factor | None:
+        if index not in self._factors:
+            self._factors[index] = self._read_factor(index)
+        return self._factors[index]
+
+    def _read_factor(self, index: int) -> Factor | None:
+        node, op = self._graph.nodes[index], self._taped.get(index)
+        name, live = op_name(node.name), [source is not None for source in node.inputs]
+        if name not in ("Mul", "Div") or sum(live) != 1 or (name == "Div" and not live[0]):
             return None
-        return value.float().mean() if part.reduction == "Mean" else value.float().sum()
+        saved = saved_tensors(self._fns[index]).get("other" if live[0] else "self")
+        source = self._source_of_factor(op) if op else None
+        candidates = [op.number if op else None, saved, getattr(source, "value", None), dict(node.attrs).get("other")]
+        constant = next((one for one in candidates if one is not None), None)
+        if not isinstance(constant, (Tensor, int, float)) or (isinstance(constant, Tensor) and constant.numel() != 1):
+            return None
+        (size,) = _numbers([constant])
+        if size is None or not math.isfinite(size) or (name == "Div" and not size):
+            return None
+        if name == "Div" and saved is not None and not saved.is_floating_point() and op and op.number is None:
+            return Factor(1 / size, is_count=True)  # a whole number in a tensor was counted, if before the tape began
+        is_count = False
+        if size and self._outside and self._has_data_factor(index):  # one that the model computes is a weight
+            is_mean = name == "Div" and self._outside.cut_behind(source) is None
+            is_count = is_mean or _is_whole(size) or _is_whole(1 / size)
+        return Factor(1 / size if name == "Div" else float(size), is_count)
+
+    # Values
+
+    def _value_of(self, node: int) -> Tensor | None:
+        if self._graph.nodes[node].kind != "op":
+            leaf: Tensor = self._fns[node].variable
+            return leaf if leaf.numel() == 1 and type(leaf.detach()) is Tensor else None
+        while node not in self._taped and op_name(self._graph.nodes[node].name) == "Alias":  # of a tensor subclass
+            node = self._graph.nodes[node].inputs[0] or 0
+        op = self._taped.get(node)
+        return op.value if op and not (op.call and op.call.function) else None
+
+    def _reading_for(self, part: Part) -> tuple[Tensor | None, float]:
+        """A number on the tape, and by what it is multiplied to give what the loss has of the part."""
+        if part.reduction is None:
+            return self._value_of(part.node), part.scale
+        below = part
+        while below.parent and below.parent is not part.reduction:
+            if len(below.parent.parts) > 1:
+                reduction, addition = self._taped.get(part.reduction.node), self._taped.get(below.parent.node)
+                amounts = (reduction and reduction.amounts) or {}
+                return amounts.get((addition.index if addition else -1, below.position)), part.reduction.scale
+            if op_name(self._graph.nodes[below.parent.node].name) in ("Add", "Sub", "Rsub"):
+                return None, 1.0  # something without a graph is added to it
+            below = below.parent
+        return self._value_of(part.reduction.node), part.reduction.scale
 
     def _amount(self, group: list[Part]) -> float | None:
         """What the loss has of a term."""
-        numbers = read_all([self._value_of(part) for part in group])
-        return None if None in numbers else sum(part.weight * (number or 0) for part, number in zip(group, numbers))
+        readings = [self._reading_for(part) for part in group]
+        numbers = _numbers([value for value, _ in readings])
+        return (
+            None if None in numbers else sum((number or 0) * factor for number, (_, factor) in zip(numbers, readings))
+        )
 
     def _live_term(self, group: list[Part], amount: float | None, trains: tuple[str, ...]) -> Term:
-        nodes = tuple(dict.fromkeys(part.node for part in group))
-        weights = {sum(part.weight for part in group)} if len(nodes) == 1 else {part.weight for part in group}
-        weight = weights.pop() if len(weights) == 1 else None
+        nodes, weight = tuple(dict.fromkeys(part.node for part in group)), weight_of(group)
         if weight == 0:
-            numbers = read_all([self._value_of(part) for part in group[: len(nodes)]])
+            numbers = _numbers([self._value_of(node) for node in nodes])
             value = None if None in numbers else sum(filter(None, numbers))
         else:
             value = None if amount is None else amount / (weight or 1)
-        name = next((self._telling_names[node] for node in nodes if node in self._telling_names), "")
+        name = next(filter(None, map(self._name, reversed(group))), "")
         term = Term(name, weight, _stored(value), nodes, trains, source=self._graph.nodes[nodes[-1]].source)
         return term if trains or 0 in (weight, value) else self._with_cut(term)
 
+    # Terms that train nothing
+
     def _with_cut(self, term: Term) -> Term:
         """A term that reaches no parameter may have got its graph from a fresh leaf."""
-        for scope in reversed(self._scopes.values()) if term.name else ():
-            if term.name in scope.locals or any(one.name == term.name for one in scope.named.values()):
-                lineage = Lineage(scope)
-                cuts = map(lineage.cut_of_fresh_leaf, lineage.source.assigned_under(term.name))
-                if cut := next(filter(None, cuts), None):
-                    return replace(term, cut=cut.how, source=str(Line(scope.code, cut.line)))
+        pending, seen = list(term.nodes), set(term.nodes)
+        for index in pending:
+            node = self._graph.nodes[index]
+            origin = self._tape.source_of(self._fns[index].variable) if self._tape and node.kind == "leaf" else None
+            if cut := self._outside and self._outside.cut_behind(origin):
+                return replace(term, cut=how_it_was_cut(cut), source=str(cut.site or ""))
+            fresh = {source for source in node.inputs if source is not None} - seen
+            seen |= fresh
+            pending += fresh
         return term
 
-    def _dead_terms(self, sums: list[Part], live: set[str]) -> Iterator[Term]:
-        """Not the cut-off twin of a live term, as in `surrogate - surrogate.detach() + true.detach()`."""
-        found = [pair for part, stretch in self._summing_lines(sums) for pair in self._dead_at(part, stretch)]
-        if live.isdisjoint(addend.name for addend, _ in found):
-            yield from {term.name: term for _, term in found if term.value != 0}.values()
+    def _dead_terms(self, split: Split) -> list[Term]:
+        found = list(self._dead_addends(split))
+        if any(term is None for term in found):  # then the other cut values are there to replace the corrected one
+            return []
+        return list({term.name: term for term in found if term and term.value != 0}.values())
 
-    def _summing_lines(self, sums: list[Part]) -> Iterator[tuple[Part, Stretch]]:
-        stretches = {
-            (stretch.scope, stretch.line): (part, stretch)
-            for part in sums
-            if (stretch := self._stretch_of(part.node)).line
-        }
-        return (pair for pair in stretches.values() if pair[1].scope in self._scopes and pair[0].weight)
-
-    @cached_property
-    def _constant_results(self) -> set[object]:
-        """The addresses of what helpers returned without looking at a tensor's values."""
-        helpers = (one for one in self._scopes.values() if one.returned.kind is Kind.PLAIN)
-        return {one.returned.address for one in helpers if one.returned.address and Lineage(one).returns_a_constant()}
-
-    def _dead_at(self, part: Part, stretch: Stretch) -> Iterator[tuple[DeadAddend, Term]]:
-        scope = self._scopes[stretch.scope]
-        called = (one for one in self._scopes.values() if one.caller == stretch.scope)
-        addends = Addends(Lineage(scope), self._constant_results, find_dead_calls(called, self._module_names))
-        for addend in addends.dead_at(stretch.line.number if stretch.line else 0):
-            weight = None if addend.weight is None else addend.weight * self._weight_of_statement(part, stretch)
-            source = str(Line(addend.cut.code or scope.code, addend.cut.line))
-            yield addend, Term(addend.name, weight, _stored(_number(addend.value)), source=source, cut=addend.cut.how)
-
-    def _weight_of_statement(self, part: Part, stretch: Stretch) -> float:
-        """That of the last op of the same line: the source has told the weights up to there."""
-        while part.parent and self._stretch_of(part.parent.node).line_run == stretch.line_run:
-            part = part.parent
-        return part.weight
-
-
-def _leaves_a_rest(total: float | None, amounts: list[float | None]) -> bool:
-    """Is the loss more than its live terms? True where that can't be told."""
-    if total is None or None in amounts:
-        return True
-    known = [amount or 0 for amount in amounts]
-    return not abs(total - sum(known)) <= _NOISE * sum(map(abs, known))
-
-
-def find_terms(
-    graph: Graph,
-    index: Mapping[GradFn, int],
-    inventory: Inventory,
-    timeline: Timeline | None,
-    loss: Tensor,
-    scale: float = 1.0,
-) -> FoundTerms:
-    """Finds no terms unless the loss is one real number. `scale` is the trainer's multiplier."""
-    if type(loss.detach()) is not Tensor or loss.numel() != 1 or loss.is_complex():
-        return FoundTerms((), [], [])
-    try:
-        total = _number(loss.detach())
-        finder = TermFinder(graph, index, inventory, timeline.lines if timeline else None)
-        return finder.find(None if total is None else total / scale)
-    except Exception:  # it reads the user's source and values, and the graph is worth having without terms
-        logging.getLogger(__name__).debug("the loss could not be split into terms", exc_info=True)
-        return FoundTerms((), [], [])
+    def _dead_addends(self, split: Split) -> Iterator[Term | None]:
+        """None for one that corrects a live term."""
+        live = {self._taped[node].index for node in split.nodes if node in self._taped}
+        for part in split.with_constants:
+            op, is_stack = self._taped.get(part.node), op_name(self._graph.nodes[part.node].name) == "Stack"
+            if op is None or self._outside is None or not part.weight or (part.reduction and not is_stack):
+                continue
+            for addend in dead_addends(op, self._outside):
+                outer = part.parts[0].weight / part.weight if is_stack else None
+                factor = outer or self._splitter.factors_of_sum(part.node)[addend.position]
+                value, source = _stored(_numbers([addend.value])[0]), str(addend.cut.site or "")
+                term = Term(addend.name, part.weight * factor * addend.factor, value, source=source, cut=addend.how)
+                yield None if corrects_a_live_term(addend, live) else term

@@ -1,26 +1,26 @@
-"""Splits a term that is summed inside a recovered region. No variable is seen there, so its parts have no values."""
+"""Splits a term that is summed inside a recovered region. No op is taped there, so its parts have no values."""
 
 from msgspec.structs import replace
 
 from ...values.graph import Graph, Term
 from ...values.ops import op_name
 from ...values.regions import Spliced, splice
-from ..lines import Stretch
 from .naming import names_for
 from .reach import terms_by_node, trained_by
-from .split import Part, Splitter
-from .turns import group_turns
+from .split import Factor, Known, Part, Splitter
+from .turns import group_turns, weight_of
 
 
 def _parts_of(graph: Graph, root: int) -> list[list[Part]]:
-    def factor_of(index: int) -> float | None:
+    def factor_of(index: int) -> Factor | None:
         node = graph.nodes[index]
-        if not isinstance(node.constant, float) or op_name(node.name) == "Mul":
-            return node.constant if isinstance(node.constant, float) else None
-        return 1 / node.constant if node.constant and node.inputs[0] is not None else None
+        if not isinstance(node.constant, float):
+            return None
+        if op_name(node.name) == "Mul":
+            return Factor(node.constant)
+        return Factor(1 / node.constant) if node.constant and node.inputs[0] is not None else None
 
-    parts = Splitter(graph, factor_of, frozenset(), lambda _: False).split(root).terms
-    return group_turns(graph, parts, {}, lambda _: Stretch())
+    return group_turns(graph, Splitter(graph, Known(factor_of)).split(root).terms, lambda _: None)
 
 
 def _terms_in(spliced: Spliced, whole: Term, root: int) -> list[Term]:
@@ -32,8 +32,8 @@ def _terms_in(spliced: Spliced, whole: Term, root: int) -> list[Term]:
     terms = []
     for group, trains in zip(groups, trained_by(graph, terms_by_node(graph, groups), len(groups))):
         nodes = tuple(dict.fromkeys(part.node for part in group))
-        weights = {sum(part.weight for part in group)} if len(nodes) == 1 else {part.weight for part in group}
-        weight = weights.pop() * whole.weight if len(weights) == 1 and whole.weight is not None else None
+        inner = weight_of(group)
+        weight = None if inner is None or whole.weight is None else inner * whole.weight
         terms.append(Term("", weight, None, nodes, trains, source=graph.nodes[nodes[-1]].source))
     return terms
 

@@ -1,87 +1,102 @@
-"""Splits a loss into what it sums, through sums, differences, stacks, and products and quotients with constants."""
+"""Splits a loss into what it sums: through sums, stacks, constant factors, and plain, masked or weighted means."""
 
-from collections.abc import Callable, Set
+from __future__ import annotations
+
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from ...values.base import numel
 from ...values.graph import Graph
 from ...values.ops import CAST, RESHAPES, op_name
 
-Reduction = Literal["", "Mean", "Sum"]
-
 _PASSING = RESHAPES - {"Expand"} | {CAST, "Squeeze", "Unsqueeze"}
 _SUMS = frozenset({"Add", "Sub", "Rsub"})
+# With one input that has a gradient, these weigh, pick or add up its elements.
+_WEIGHING = frozenset({"Mul", "Div", "Index", "MaskedSelect", "MaskedFill", "Where", "Slice", "Sum", "Mean"})
 _LONGEST_SMOOTHING = 10  # ops of torch's, from the log-probabilities to their weighted mean
+
+
+class Factor(NamedTuple):
+    size: float
+    is_count: bool = False  # of tokens or the like. It is part of a term's value, and not of its weight
 
 
 @dataclass(eq=False)
 class Part:
-    """A node whose value the loss has `weight` times, after `reduction` if it has one number for each sample."""
+    """A node that the loss is linear in."""
 
     node: int
     weight: float = 1.0
-    reduction: Reduction = ""
-    parent: "Part | None" = None  # that it is a part of
-    parts: list["Part"] = field(default_factory=list)
+    scale: float = 1.0  # the weight, with the counts
+    parent: Part | None = None  # that it is a part of
+    position: int = 0  # among the inputs of that
+    reduction: Part | None = None  # that makes one number of its many
+    parts: list[Part] = field(default_factory=list)
 
 
 class Split(NamedTuple):
     terms: list[Part]
-    sums: list[Part]  # the additions that were split and have an addend without a graph
-    has_constants: bool  # there is some such addend, be it one for each sample
+    with_constants: list[Part]  # the additions that were split and have an addend without a graph
+    nodes: set[int]  # of the terms, and of all that weighs and sums them
+
+
+class Known(NamedTuple):
+    """What the graph alone does not tell of a node."""
+
+    factor: Callable[[int], Factor | None]  # of a product or a quotient with one number that has no gradient
+    is_named: Callable[[Part], bool] = lambda _: False
+    is_in_functional: Callable[[int], bool] = lambda _: False
+    elements: Callable[[int], int | None] = lambda _: None  # for where torch shows no shapes
 
 
 class Splitter:
-    def __init__(
-        self,
-        graph: Graph,
-        factor_of: Callable[[int], float | None],
-        named: Set[int],
-        is_in_functional: Callable[[int], bool],
-    ) -> None:
-        """`named` nodes have a telling name in the user's code."""
-        self._graph, self._factor_of, self._named, self._is_in_functional = graph, factor_of, named, is_in_functional
+    def __init__(self, graph: Graph, known: Known) -> None:
+        self._graph, self._known = graph, known
         self._uses = [len(consumers) for consumers in graph.consumers()]
 
     def split(self, root: int | None = None) -> Split:
         """The loss, or the part of it at `root`."""
         loss = self._graph.nodes[-1].inputs[0] if root is None else root
         if loss is None:
-            return Split([], [], False)
+            return Split([], [], set())
         every = [Part(loss)]
         for part in every:
             part.parts = self._parts_of(part) if self._may_open(part.node) else []
             every += part.parts
         self._keep_unsplit(every)
-        terms, sums, pending = [], [], [every[0]]
+        split, pending = Split([], [], set()), [every[0]]
         while pending:
             part = pending.pop()
             pending += reversed(part.parts)
+            split.nodes.add(part.node)
             if not part.parts:
-                terms.append(part)
+                split.terms.append(part)
             elif self._has_graphless_addend(part):
-                sums.append(part)
-        return Split(
-            terms, [part for part in sums if not part.reduction or self._name(part.node) == "Stack"], bool(sums)
-        )
+                split.with_constants.append(part)
+        return split
+
+    def factors_of_sum(self, index: int) -> list[float]:
+        node, name = self._graph.nodes[index], self._name(index)
+        alpha = dict(node.attrs).get("alpha", 1)
+        scale = float(alpha) if isinstance(alpha, (int, float)) else 1.0
+        return {"Add": [1.0, scale], "Sub": [1.0, -scale], "Rsub": [-scale, 1.0]}[name]
 
     def _name(self, index: int) -> str:
         node = self._graph.nodes[index]
         return op_name(node.name) if node.kind == "op" else ""
 
-    def _is_scalar(self, index: int) -> bool:
-        """Without shapes, as in old torch, each is taken for one, and reductions are not opened."""
+    def _elements(self, index: int) -> int:
         shape = self._graph.nodes[index].shape
-        return shape is None or numel(shape) == 1
+        return self._known.elements(index) or 1 if shape is None else numel(shape)
 
     def _may_open(self, index: int) -> bool:
-        return (
-            self._uses[index] == 1 and not self._is_in_functional(index) and not self._is_smoothed_cross_entropy(index)
-        )
+        if self._uses[index] != 1 or self._known.is_in_functional(index):
+            return False
+        return not self._is_smoothed_cross_entropy(index)
 
     def _is_smoothed_cross_entropy(self, index: int) -> bool:
-        """For where no line is known: torch adds a share of the likelihood to a share of the mean log-probability."""
+        """For where there is no tape: torch adds a share of the likelihood to a share of the mean log-probability."""
         sources = [source for source in self._graph.nodes[index].inputs if source is not None]
         if self._name(index) != "Add" or len(sources) != 2:
             return False
@@ -104,55 +119,72 @@ class Splitter:
 
     def _has_graphless_addend(self, part: Part) -> bool:
         name = self._name(part.node)
-        return (
-            len(part.parts) == 1 if name in _SUMS else name == "Stack" and None in self._graph.nodes[part.node].inputs
-        )
+        if name in _SUMS:
+            return len(part.parts) == 1
+        return name == "Stack" and None in self._graph.nodes[part.node].inputs
+
+    def _is_weighing(self, part: Part) -> bool:
+        """Does it weigh or pick the elements of its input, by something other than one number?"""
+        return bool(part.reduction) and self._name(part.node) in _WEIGHING and self._known.factor(part.node) is None
 
     def _parts_of(self, part: Part) -> list[Part]:
         node, name = self._graph.nodes[part.node], self._name(part.node)
-        factors, reduction = self._factors(part, name), part.reduction
-        if name in ("Mean", "Sum") and not reduction and node.shape == () and node.inputs[0] is not None:
-            factors = [1.0]
-            if not self._is_scalar(node.inputs[0]):
-                reduction = "Mean" if name == "Mean" else "Sum"
-        elif name in ("Stack", "Cat") and reduction and numel(node.shape) == len(node.inputs):
-            factors, reduction = [1 / len(node.inputs) if reduction == "Mean" else 1.0] * len(node.inputs), ""
-        sources = [(source, factor) for source, factor in zip(node.inputs, factors) if source is not None]
-        if reduction == "Sum" == part.reduction and any(
-            numel(self._graph.nodes[s].shape) != numel(node.shape) for s, _ in sources
-        ):
-            return []  # what is broadcast would count several times
-        return [Part(source, part.weight * factor, reduction, part) for source, factor in sources]
-
-    def _factors(self, part: Part, name: str) -> list[float]:
-        """By which an op multiplies each input. Empty if it does something else."""
-        node = self._graph.nodes[part.node]
+        live = [(position, source) for position, source in enumerate(node.inputs) if source is not None]
+        factors, is_count, reduction = [1.0] * len(node.inputs), False, part.reduction
         if name in _SUMS:
-            alpha = dict(node.attrs).get("alpha", 1)
-            scale = float(alpha) if isinstance(alpha, (int, float)) else 1.0
-            return {"Add": [1.0, scale], "Sub": [1.0, -scale], "Rsub": [-scale, 1.0]}[name]
-        if name in _PASSING or name == "Neg":
-            return [-1.0 if name == "Neg" else 1.0]
-        factor = self._factor_of(part.node) if name in ("Mul", "Div") else None
-        return [] if factor is None else [factor, factor]
+            factors = self.factors_of_sum(part.node)
+            if any(self._elements(source) != self._elements(part.node) for _, source in live):
+                return []  # what is broadcast would count several times
+        elif name == "Neg":
+            factors = [-1.0]
+        elif name in ("Mul", "Div") and (factor := self._known.factor(part.node)):
+            factors, is_count = [factor.size] * 2, factor.is_count
+        elif name in ("Mean", "Sum") and not reduction and live:
+            reduction = part if self._elements(live[0][1]) > 1 else None
+        elif name in ("Stack", "Cat") and reduction and self._elements(part.node) == len(node.inputs):
+            if any(self._is_weighing(above) for above in _up_to(part.parent, reduction)):
+                return []
+            factors, reduction = (
+                [1 / len(factors) if self._name(reduction.node) == "Mean" else 1.0] * len(factors),
+                None,
+            )
+        elif self._is_weighing(part):
+            if len(live) != 1 or (name == "Div" and live[0][0]):
+                return []
+        elif name not in _PASSING:
+            return []
+        return [
+            Part(source, part.weight * (1 if is_count else factors[at]), part.scale * factors[at], part, at, reduction)
+            for at, source in live
+        ]
 
     def _keep_unsplit(self, every: list[Part]) -> None:
         """What its author named, and a reduction, stays one term, unless there is a named part or a stack inside."""
+        named: set[Part] = set()
         has_named_part_or_stack: dict[Part, bool] = {}
         is_sum: dict[Part, bool] = {}
+        has_several: dict[Part, bool] = {}
         for part in reversed(every):
+            has_several[part] = len(part.parts) > 1 or any(has_several[one] for one in part.parts)
+            if self._is_weighing(part) and not (
+                has_several[part] and any(map(has_named_part_or_stack.get, part.parts))
+            ):
+                part.parts, has_several[part] = [], False  # a mask or a reward is part of the one term that it weighs
+            # Of the tensors in a formula, one that is also used elsewhere is an ingredient rather than a term.
+            if not (part.reduction and self._uses[part.node] > 1) and self._known.is_named(part):
+                named.add(part)
             name = self._name(part.node) if part.parts else ""
             has_named_part_or_stack[part] = name in ("Stack", "Cat") or any(
-                one.node in self._named or has_named_part_or_stack[one] for one in part.parts
+                one in named or has_named_part_or_stack[one] for one in part.parts
             )
             is_sum[part] = name in _SUMS or len(part.parts) > 1 or any(is_sum[one] for one in part.parts)
         whole_loss = self._down_to_first_sum(every[0]) if is_sum[every[0]] else []
         for part in every:
-            reduces = not part.reduction and any(one.reduction for one in part.parts)
-            if reduces:  # `kl = per_sample.mean()` has nothing inside but its own other name
-                is_whole = not has_named_part_or_stack[part] or (part.node in self._named and not is_sum[part])
+            if any(one.reduction is part for one in part.parts):
+                # `kl = per_sample.mean()` has nothing inside but its own other name.
+                is_whole = not has_named_part_or_stack[part] or (part in named and not is_sum[part])
             else:
-                is_whole = part.node in self._named and not has_named_part_or_stack[part] and part not in whole_loss
+                is_whole = part in named and not has_named_part_or_stack[part] and part not in whole_loss
             if is_whole:
                 part.parts = []
 
@@ -162,3 +194,12 @@ class Splitter:
         while len(chain[-1].parts) == 1 and self._name(chain[-1].node) not in _SUMS:
             chain += chain[-1].parts
         return chain
+
+
+def _up_to(part: Part | None, top: Part) -> list[Part]:
+    """A part and those that it is in, short of `top`."""
+    parts = []
+    while part and part is not top:
+        parts.append(part)
+        part = part.parent
+    return parts

@@ -6,6 +6,7 @@ from . import (
     dead_term,
     double_activation,
     eval_mode,
+    forward_error,
     gradient_underflow,
     graph_leak,
     missing_log,
@@ -23,6 +24,7 @@ from . import (
 )
 
 RULES = (
+    forward_error.RULE,
     non_finite_loss.RULE,
     no_gradient.RULE,
     not_optimized.RULE,

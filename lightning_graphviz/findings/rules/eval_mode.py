@@ -63,7 +63,7 @@ def _message(subjects: list[str], dropouts: list[str], norms: list[str]) -> str:
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     modules = {path: module for path, module in by_module(capture.model).items() if not module.training}
-    if not modules:
+    if not modules or all(graph.measured and graph.measured.unused for graph in capture.graphs):
         return
     in_eval = modules.keys()
     users, layers = mode_users(capture, observed, modules), _Layers(capture, in_eval)
@@ -73,7 +73,9 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     norms = [path for path in users.norms if tops[path] not in toggled and layers.is_trained_around_norm(path)]
     if concerned := dict.fromkeys(tops[path] for path in (*dropouts, *norms)):
         subjects = [] if "" in concerned else list(concerned)
-        yield Suspicion(subjects, _message(subjects, dropouts, norms))
+        # Until an optimizer steps, the pass may yet turn out to update nothing, as that of an attack does not.
+        proof = Confirmation.PROOF if observed.stepped or not capture.model.optimizers else None
+        yield Suspicion(subjects, _message(subjects, dropouts, norms), confirmed_by=proof)
 
 
-RULE = Rule("eval-mode", _find, Needs.TRAINING, Confirmation.PROOF)
+RULE = Rule("eval-mode", _find, Needs.TRAINING, Confirmation.NO_DISPROOF)

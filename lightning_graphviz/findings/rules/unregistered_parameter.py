@@ -79,7 +79,9 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
             pattern = paths.pattern(graph.call_of(graph.nodes[use.op]).path)
             groups.setdefault((pattern, use.plain_tensor), []).append(use)
     second = _has_second_network(capture.model)
-    yield from (_unregistered_suspicion(uses, has_second_network=second) for uses in groups.values())
+    for uses in groups.values():
+        if not (second and uses[0].plain_tensor):  # one with an optimizer of its own, as a temperature has, is meant
+            yield _unregistered_suspicion(uses, has_second_network=second)
 
 
 RULE = Rule("unregistered-parameter", _find, Needs.MODEL, Confirmation.PROOF)

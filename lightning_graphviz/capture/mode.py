@@ -1,0 +1,156 @@
+"""Keeps one dispatch mode on a thread for as long as anything watches its ops.
+
+A forward pass is no block of code, so the mode comes and goes while the user's own modes and scopes are open. It
+therefore lies at the bottom of the stack, where the `with` of another mode never meets it.
+"""
+
+import os
+import sys
+import threading
+import weakref
+from collections import deque
+from collections.abc import Callable
+from types import FrameType
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from . import private
+from .private import never_compiled
+
+Result = TypeVar("Result")
+
+
+class Paused(NamedTuple):
+    """How things were before a pause."""
+
+    was_paused: bool
+    must_return: bool  # even if no watcher is left
+    multithreading: bool
+
+
+class Watcher(Protocol):
+    def op_ran(self, frame: FrameType, function: Any, args: Any, kwargs: Any, result: object) -> None: ...
+
+    def op_failed(self, frame: FrameType, function: Any, args: Any, error: Exception) -> None: ...
+
+
+class Mode(private.WatchingMode):
+    """There is one for each thread: `this_thread.mode`."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._watchers: tuple[Watcher, ...] = ()
+        self._thread = threading.get_ident()
+        self._is_on = False
+        self.is_paused = False
+        self._multithreading = True
+        self._results: deque[weakref.ref[Tensor]] = deque(maxlen=8)
+
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        watchers = () if private.count_modes() else self._watchers  # only torch's tracers come after us
+        try:
+            result = func(*args, **kwargs)
+        except Exception as error:
+            for watcher in watchers:
+                watcher.op_failed(sys._getframe(1), func, args, error)
+            raise
+        for watcher in watchers:
+            watcher.op_ran(sys._getframe(1), func, args, kwargs, result)
+        if not self._watchers and type(result) is Tensor and not torch.is_inference_mode_enabled():
+            # A mode can't leave from inside its own handler, so it leaves as one of these is freed.
+            self._results.append(weakref.ref(result, self._result_freed))
+        return result
+
+    def add(self, watcher: Watcher) -> None:
+        self._watchers = (*self._watchers, watcher)
+        if not self.is_paused:
+            self._switch(on=True)
+
+    def remove(self, watcher: Watcher) -> None:
+        """It may be called anywhere, also on another thread. The mode leaves as soon as that is safe."""
+        self._watchers = tuple(other for other in self._watchers if other is not watcher)
+        self._leave_if_unused()
+
+    def leave(self) -> None:
+        """For the end of a block that was begun without the mode, where leaving is always safe."""
+        if not self._watchers and threading.get_ident() == self._thread:
+            self._switch(on=False)
+
+    def begin_afresh(self) -> None:
+        """Ctrl-C may have cut a pause short before it could be ended."""
+        self.is_paused &= private.in_backward_pass()
+
+    def pause(self) -> Paused:
+        before = Paused(self.is_paused, self._is_on and not self._may_leave(), private.is_multithreading())
+        self.is_paused = True
+        self._switch(on=False)
+        return before
+
+    def resume(self, before: Paused) -> None:
+        self.is_paused = before.was_paused
+        if before.must_return or (self._watchers and not self.is_paused):
+            self._switch(on=True)
+        if before.must_return:
+            private.set_multithreading(before.multithreading)
+
+    @never_compiled
+    def _result_freed(self, _reference: object) -> None:
+        self._leave_if_unused()
+
+    def _leave_if_unused(self) -> None:
+        if self._is_on and self._may_leave():
+            self.leave()
+
+    def _may_leave(self) -> bool:
+        """An op that is on its way, and an `inference_mode` as it ends, count on the mode still being there.
+
+        `inference_mode(False)` shows only by turning multithreading on. We keep that off, as only backward uses it.
+        """
+        return not (torch.is_inference_mode_enabled() or private.is_multithreading() or private.is_dispatching())
+
+    def _switch(self, *, on: bool) -> None:
+        if on == self._is_on:
+            return
+        modes = private.take_modes()
+        others = [mode for mode in modes if mode is not self]
+        private.push_modes([self, *others] if on else others)
+        if on:
+            self._multithreading = private.is_multithreading()
+            private.set_multithreading(False)
+        elif len(others) < len(modes):
+            private.set_multithreading(self._multithreading)
+        else:
+            return  # torch has set all modes aside for a while, and will bring this one back
+        self._is_on = on
+        self._results.clear()
+
+    def forget_watchers(self) -> None:
+        self._watchers = ()
+        self._leave_if_unused()
+
+
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.mode = Mode()
+
+
+this_thread = _ThisThread()
+
+
+def own_work(work: Callable[..., Result], *arguments: Any) -> Result:
+    """Do work of ours in the middle of training: off the tape, and without the code of tensor subclasses."""
+    mode = this_thread.mode
+    with private.subclasses_off():
+        before = mode.pause()
+        try:
+            return work(*arguments)
+        finally:
+            mode.resume(before)
+
+
+if hasattr(os, "register_at_fork"):  # a DataLoader's worker would be watched, and slowed, for all its life
+    os.register_at_fork(after_in_child=lambda: this_thread.mode.forget_watchers())

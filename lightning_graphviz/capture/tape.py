@@ -1,0 +1,342 @@
+"""The tape: what each op of a forward pass was, where it ran, and where its tensors came from.
+
+It only watches. Of the user's tensors it keeps copies of single numbers, and nothing else for long.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import FrameType, MethodType
+from typing import Any
+
+import torch
+from msgspec import Struct
+from torch import Tensor, nn
+
+from ..values.base import Shape
+from ..values.text import clip, printable
+from . import passes, private
+from .addends import Addends, Amounts
+from .batch_entries import batch_entries, tensors_in
+from .interruptions import forgive, is_interruption
+from .inventory import Inventory, shape_of
+from .mode import this_thread
+from .stack import Role, RunningCall, Site, StackReader
+
+# Ops in a row that make no graph deeper, as those of a rollout don't. A long stretch must not be slowed for long.
+PATIENCE, LONG_PATIENCE = 8_000, 250_000
+_MOST_OPS = 1_000_000
+_MOST_NUMBERS = 10_000  # on a GPU each takes 512 bytes
+# These take only the form of their first argument.
+_OVERWRITING = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"})
+_ARITHMETIC = frozenset({"add", "add_", "sub", "sub_", "rsub", "mul", "mul_", "div", "div_"})
+ITEM, FROM_PYTHON, GRAD = "_local_scalar_dense", "lift_fresh", "autograd.grad"
+
+
+@dataclass(eq=False, slots=True)
+class Input:
+    """A tensor of the batch."""
+
+    name: str
+    shape: Shape | None
+
+
+@dataclass(eq=False, slots=True)
+class Weight:
+    tensor: Tensor
+
+
+class Op(Struct, gc=False, eq=False):
+    name: str  # as the dispatcher has it, such as `addmm`
+    index: int  # on the tape
+    next_node: int  # the number that the next node would get. This op's own, if it has one, is just below
+    call: RunningCall | None
+    site: Site | None
+    through: Role
+    takes: tuple[Op | Input | Weight | None, ...]  # for each tensor whose values it uses; None if that is unknown
+    live: int  # a bit for each of those that requires a gradient
+    with_gradients: bool  # they were on
+    depth: int  # of the graph behind it
+    is_known: bool  # it owes something to the batch or to a module
+    shape: Sequence[int] | None = None  # of its first result
+    is_float: bool = False
+    number: float | None = None  # the Python number that it computes with, or that it hands to Python
+    value: Tensor | None = None  # a copy of its result, if that is one number
+    amounts: Amounts | None = None  # what that number has of each addend that was reduced into it
+
+
+Source = Op | Input | Weight | None
+
+
+@dataclass(frozen=True)
+class FailedOp:
+    op: Op
+    shapes: tuple[Shape | None, ...]  # of its inputs
+    error: str  # its class
+    message: str
+
+
+def ancestors(source: Source, most: int = 10_000) -> Iterator[Op]:
+    """It, and the ops that it is computed from, the nearest first. They end where a tensor has a graph."""
+    pending = [source] if isinstance(source, Op) else []
+    seen = set(map(id, pending))
+    for op in pending:
+        yield op
+        for position, taken in enumerate(op.takes):
+            if isinstance(taken, Op) and not op.live >> position & 1 and id(taken) not in seen and len(seen) < most:
+                seen.add(id(taken))
+                pending.append(taken)
+
+
+def _tensors_among(values: Any) -> list[Tensor]:
+    tensors = []
+    for value in values:
+        if isinstance(value, Tensor):
+            tensors.append(value)
+        elif type(value) is list or type(value) is tuple:
+            tensors += [member for member in value if isinstance(member, Tensor)]
+    return tensors
+
+
+class Tape(passes.PassListener):
+    """It records this thread's ops from its making to `stop`, or until its patience is at an end."""
+
+    def __init__(self, patience: int = _MOST_OPS) -> None:
+        self.ops: list[Op] = []
+        self.calls: list[RunningCall] = []
+        self.first = 0  # the index of ops[0]
+        self.unsharded: dict[int, Inventory] = {}  # by module: FSDP2 computes with other tensors than it lists
+        self.keywords: dict[str, object] | None = None  # see `take_keywords_for_batch`
+        self.failed: FailedOp | None = None  # if the latest op raised
+        self.fetches = 0  # of a DataLoader
+        self.scales: list[tuple[Op, Tensor]] = []  # each product of a gradient scaler, with the scale
+        self.is_whole = not private.mode_would_stop_compiling()
+        self.idle_ops = 0
+        self.patience, self._deepest, self._numbers_kept = patience, 0, 0
+        self._next_node = private.op_counter()
+        self.first_node = self._next_node()
+        self._stack, self._addends = StackReader(self._call_begins), Addends()
+        self._sources: dict[int, tuple[Op | Input | Weight, object]] = {}  # by a tensor's id
+        self._functions: dict[Any, tuple[str, bool, bool]] = {}
+        self._last_instruction = 0, 0
+        self._knows_batch = self._wants_keywords = False
+        self._mode = this_thread.mode
+        if self.is_whole:
+            passes.listen(self)
+            self._mode.add(self)
+
+    @property
+    def end(self) -> int:
+        """The index that the next op gets."""
+        return self.first + len(self.ops)
+
+    def between(self, first: int, end: int) -> list[Op]:
+        return self.ops[max(0, first - self.first) : max(0, end - self.first)]
+
+    def stop(self) -> None:
+        self._addends.clear()
+        self._mode.remove(self)
+        passes.stop_listening(self)
+
+    def forget_before(self, index: int) -> None:
+        """So that a tape may run on from batch to batch."""
+        for op in self.between(0, index):
+            op.takes, op.live, op.call, op.value, op.amounts = (), 0, None, None, None
+            self.first_node = op.next_node
+        self.ops, self.first = self.between(index, self.end), max(self.first, index)
+        self.calls = [call for call in self.calls if call.last >= index]
+        self._numbers_kept = sum(op.value is not None for op in self.ops)
+
+    # Where tensors came from
+
+    def name_batch(self, batch: object) -> None:
+        """Until then, the arguments of the outermost module calls stand for the batch."""
+        for name, tensor in reversed(list(batch_entries(batch))):  # of two names for a tensor, the first holds
+            self._label(tensor, Input(name, shape_of(tensor)))
+            self._knows_batch = True
+
+    def take_keywords_for_batch(self) -> None:
+        """For a trainer that shows its batch only by calling the model with it."""
+        self._wants_keywords = True
+
+    def source_of(self, tensor: Tensor) -> Source:
+        if known := self._sources.get(id(tensor)):
+            return known[0]
+        if type(tensor) is Tensor:
+            return None
+        if isinstance(tensor, nn.Parameter):
+            return self._meet(tensor)
+        base = private.view_base(tensor)  # a subclass wraps each result in an alias that no mode sees
+        return None if base is None else self._sources.get(id(base), (None,))[0]
+
+    def _label(self, tensor: Tensor, source: Op | Input) -> None:
+        # The callback is no Python code, in which an exception from a signal handler would be lost.
+        key, known = id(tensor), self._sources.get(id(tensor))
+        if known is None:
+            self._sources[key] = source, weakref.ref(tensor, partial(self._sources.pop, key))
+        elif type(known[0]) is not Weight:
+            self._sources[key] = source, known[1]
+
+    def _meet(self, parameter: Tensor) -> Weight:
+        weight = Weight(parameter)
+        self._sources[id(parameter)] = weight, None
+        return weight
+
+    def _call_begins(self, call: RunningCall, frame: FrameType) -> None:
+        self.calls.append(call)
+        if not call.kind:
+            self._function_begins(call, frame)
+        elif call.parent is None and not self._knows_batch:
+            self._name_arguments(*private.called_module(frame))
+
+    def _function_begins(self, call: RunningCall, frame: FrameType) -> None:
+        """Inside a Function gradients are always off, so the op before it has to tell whether they were on."""
+        block, has_live_input = private.checkpoint_block(frame) or (None, True)
+        if has_live_input or call.function is not call:
+            return
+        before = next((op for op in reversed(self.ops[-100:]) if not (op.call and op.call.function)), None)
+        call.is_starved = before is None or before.with_gradients
+        owner = block.__self__ if isinstance(block, MethodType) else None
+        if isinstance(owner, nn.Module) and block == owner.forward:  # it runs without being called
+            self.calls.append(RunningCall(weakref.ref(owner), "", call, call.site, call.number, call, call.is_starved))
+            self.calls[-1].first = self.calls[-1].last = self.end
+
+    def _name_arguments(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> None:
+        if self._wants_keywords and kwargs:
+            self.keywords = dict(kwargs)
+            self.name_batch(self.keywords)
+            return
+        forward = next((vars(kind)["forward"] for kind in type(module).__mro__ if "forward" in vars(kind)), None)
+        code = getattr(forward, "__code__", None)
+        names = code.co_varnames[1 : code.co_argcount] if code else ()
+        named = [(names[at] if at < len(names) else "input", value) for at, value in enumerate(args)]
+        for name, value in [*named, *kwargs.items()]:
+            for tensor in tensors_in(value):
+                source = self.source_of(tensor)
+                if not tensor.requires_grad and (source is None or (isinstance(source, Op) and not source.is_known)):
+                    self._label(tensor, Input(clip(printable(name), 80), shape_of(tensor)))
+
+    # Each op
+
+    def op_ran(self, frame: FrameType, function: Any, args: Any, kwargs: Any, result: object) -> None:
+        try:
+            with private.subclasses_off():
+                self._record(frame, function, args, kwargs, result)
+        except Exception as error:
+            forgive(error, "the tape")
+            self._give_up()
+
+    def op_failed(self, frame: FrameType, function: Any, args: Any, error: BaseException) -> None:
+        if is_interruption(error):
+            return
+        index = self.end
+        self.op_ran(frame, function, args, {}, None)
+        if self.end > index:
+            with private.subclasses_off():
+                shapes = tuple(map(shape_of, _tensors_among(args)))
+            self.failed = FailedOp(self.ops[-1], shapes, type(error).__name__, str(error))
+
+    def pass_ends(self, call: passes.EngineCall, result: object) -> None:
+        if call.accumulates:
+            self.idle_ops = self._deepest = 0
+        elif not call.is_nested:
+            self.op_ran(call.frame, GRAD, call.tensors, {}, result)
+
+    def _give_up(self) -> None:
+        self.is_whole = False
+        self.stop()
+
+    def _describe(self, function: Any) -> tuple[str, bool, bool]:
+        name, writes = private.op_name_of(function)
+        takes_form = name in _OVERWRITING or name.endswith("_like") or name.startswith("new_")
+        self._functions[function] = name, writes, takes_form
+        return name, writes, takes_form
+
+    def _record(self, frame: FrameType, function: Any, args: Any, kwargs: Any, result: object) -> None:
+        name, writes, takes_form = self._functions.get(function) or self._describe(function)
+        instruction, before = (id(frame), frame.f_lasti), self._last_instruction
+        self._last_instruction = instruction
+        if name == "detach" and instruction == before and self.ops and self.source_of(args[0]) is self.ops[-1]:
+            return  # autograd saves the last op's result
+        if name.startswith("_record_function"):
+            self.fetches += type(args[0]) is str and args[0].startswith("enumerate(DataLoader)")
+            return
+        next_node, with_gradients = self._next_node(), torch.is_grad_enabled()
+        in_function = not with_gradients and private.in_custom_forward()
+        if (place := self._stack.place(frame, next_node - 1, in_function)) is None:
+            return
+        call, site, through = place
+
+        tensors = _tensors_among(args[1:] if takes_form else args)
+        if kwargs:
+            tensors += _tensors_among(value for key, value in kwargs.items() if key != "out")
+        takes, live, depth, is_known = [], 0, 0, call is not None
+        for position, tensor in enumerate(tensors):
+            source = self.source_of(tensor)
+            takes.append(source)
+            live |= tensor.requires_grad << position
+            if type(source) is Op:
+                depth, is_known = max(depth, source.depth), is_known or source.is_known
+            elif source is not None:
+                is_known = True
+                if type(source) is Weight and with_gradients:
+                    self._note_unsharded(source, call)
+        depth = depth + 1 if in_function or (live and with_gradients) else 0
+
+        op = Op(name, self.end, next_node, call, site, through, tuple(takes), live, with_gradients, depth, is_known)
+        self.ops.append(op)
+        self.failed = None
+        while call:
+            call.first, call.last = op.index if call.first < 0 else call.first, op.index
+            call.had_gradients |= with_gradients
+            call = call.parent
+        if name in _ARITHMETIC and len(args) > 1 and type(args[1]) in (int, float):
+            op.number = args[1]
+        if through is Role.SCALER and name == "mul" and live:
+            self.scales.append((op, args[1]))
+        self._note_result(op, result, writes)
+        if live and with_gradients and result is not None:
+            op.amounts = self._addends.follow(op, function, args, kwargs, result)
+
+        self.idle_ops = 0 if depth > self._deepest else self.idle_ops + 1
+        self._deepest = max(depth, self._deepest)
+        if self.idle_ops > self.patience or len(self.ops) > _MOST_OPS:
+            self._give_up()
+
+    def _note_result(self, op: Op, result: object, writes: bool) -> None:
+        results = [result] if isinstance(result, Tensor) else _tensors_among([result])
+        for tensor in results:
+            self._label(tensor, op)
+        if not results:
+            op.number = result if isinstance(result, (int, float)) else None
+            return
+        first = results[0]
+        op.is_float = first.dtype.is_floating_point or first.dtype.is_complex
+        if first.is_nested:
+            return
+        op.shape = first.shape
+        if type(first) is Tensor and first.numel() == 1 and self._numbers_kept < _MOST_NUMBERS:
+            op.value = first.detach().clone()
+            self._numbers_kept += 1
+        if writes and (base := private.view_base(first)) is not None:
+            takes = op, self.source_of(base)
+            whole = Op("copy_", self.end, op.next_node, op.call, op.site, op.through, takes, 0, True, op.depth, True)
+            whole.is_known = op.is_known or (takes[1] is not None and getattr(takes[1], "is_known", True))
+            whole.shape, whole.is_float = base.shape, op.is_float
+            self.ops.append(whole)
+            self._label(base, whole)
+
+    def _note_unsharded(self, weight: Weight, call: RunningCall | None) -> None:
+        """A sharded module has its whole parameters only while it runs."""
+        while call:
+            module = call.module()
+            if module is not None and type(module).__name__.startswith("FSDP"):
+                known = self.unsharded.get(id(module))
+                if known is None:
+                    self.unsharded[id(module)] = Inventory(module)
+                elif id(weight.tensor) in known.parameters:
+                    return
+            call = call.parent

@@ -1,0 +1,195 @@
+"""Follows a run by its ledger, and tells when something calls for a capture."""
+
+from collections import Counter
+from collections.abc import Set
+
+import torch
+from msgspec.structs import replace
+
+from ..capture.attendance import Attendance
+from ..capture.edges import discover, is_leaf
+from ..capture.events import Backward
+from ..capture.ledger import Ledger, Pass
+from ..values import paths
+from ..values.graph import Capture
+from ..values.history import History
+from ..values.measurements import Growth, Leftover, Observed, Standstill
+from ..values.near_loss import Signature, signature_of, which_loss
+from .gradient_use import Reuse, Stillness, habits, standstills
+from .history import HistoryKeeper
+from .known_graphs import KnownGraphs
+from .nans import Aftermath, Overflows
+from .triggers import Reason
+
+_MOST_ALARMS = 3  # for one op, or for the loss. An op that keeps raising them has a pole that the model masks
+_MOST_OP_ALARMS = 24  # in all, as each costs a capture
+MOST_NEW_LOSSES = 6  # a loss whose last ops vary at random must not be captured without end
+# Each awaited batch is taped. A GAN's generator or a lazy penalty comes round within these.
+_FIRST_WAIT, _LATER_WAIT = 16, 32  # for what the first capture does not reach; for what was trained out of our sight
+_SETTLED = 8  # batches in a row, after as many without, that tell a new block from an expert
+_REVIEW_EVERY = 16  # batches, and each of the first so many
+_ENOUGH_STEPS, _FEWEST_STEPS = 8, 2  # for a weight to move in; the second is for the end of a short run
+
+
+def late_starters(reached: Attendance, shown: Set[str], experts: Set[str]) -> set[str]:
+    """The parameters that have lately begun to be trained, and that no capture shows."""
+    late = set()
+    for name in reached.accounts.keys() - shown:
+        account = reached.accounts[name]
+        age = reached.now - account.started
+        if name in experts:
+            is_steady = account.started > _SETTLED and account.is_present and account.since == account.started
+            age = age - _SETTLED if is_steady else -1
+        if 0 <= age <= _LATER_WAIT and not account.has_stopped(reached.now):
+            late.add(name)
+    return late
+
+
+class Follower:
+    def __init__(self, overflows: Overflows, aftermath: Aftermath) -> None:
+        self._overflows, self._aftermath = overflows, aftermath
+        self._known = KnownGraphs()
+        self._history: HistoryKeeper | None = None
+        self.muted_ops: set[tuple[Signature, int]] = set()  # by loss and position: their poles have proved harmless
+        self._op_alarms: Counter[tuple[Signature, int]] = Counter()
+        self._loss_alarms = self._new_losses = 0
+        self._missed_nan: tuple[Pass, dict[str, float]] | None = None
+        self._had_several_passes = False
+        self._losses: set[Signature] = set()
+        self._shown: set[str] = set()  # by the captures
+        self._first_unreached: set[str] | None = None
+        self._experts: set[str] = set()  # not reached at first, beside like ones that were
+        self._late: set[str] = set()
+        self._awaited: set[str] = set()  # their loss is captured on sight
+        self._stopped: set[str] = set()
+        self._habits: dict[tuple[int, int], Reuse] = {}
+        self._still: dict[str, Stillness] = {}
+        self._leftovers: tuple[Leftover, ...] = ()
+        self._standstills: tuple[Standstill, ...] = ()
+
+    @property
+    def awaits_a_loss(self) -> bool:
+        return bool(self._awaited) and not self._aftermath.lasts
+
+    def reason_to_capture(self, row: Pass, backward: Backward, ledger: Ledger) -> Reason | None:
+        """Why this very pass should be captured, if so."""
+        if self._aftermath.lasts or self._missed_nan:
+            return None
+        if self._is_alarming(row):
+            return Reason.ALARM
+        if self._is_new_loss(which_loss(row.signature)) or (self._awaited and self._reaches_awaited(backward, ledger)):
+            return Reason.NEW_LOSS
+        return None
+
+    def _is_alarming(self, row: Pass) -> bool:
+        if not row.loss_is_finite:
+            self._loss_alarms += 1
+            return self._loss_alarms <= _MOST_ALARMS
+        ops = [(which_loss(row.signature), position) for position, finite in row.slopes.items() if not finite]
+        if not ops:
+            return False
+        self._op_alarms.update(ops)
+        self.muted_ops.update(op for op in ops if self._op_alarms[op] >= _MOST_ALARMS)
+        return self._op_alarms.total() <= _MOST_OP_ALARMS
+
+    def _is_new_loss(self, loss: Signature) -> bool:
+        """It says so once for each."""
+        if loss in self._losses or self._new_losses == MOST_NEW_LOSSES:
+            return False
+        self._losses.add(loss)
+        self._new_losses += self._first_unreached is not None
+        return True
+
+    def _reaches_awaited(self, backward: Backward, ledger: Ledger) -> bool:
+        """It walks the whole graph."""
+        awaited = {id(ledger.parameters.get(name)) for name in self._awaited}
+        edges = discover(tensor.grad_fn for tensor in backward.tensors)
+        return any(is_leaf(fn) and id(fn.variable) in awaited for incoming in edges.values() for fn, _ in incoming)
+
+    def norms_read(self, row: Pass, norms: dict[str, float], ledger: Ledger) -> None:
+        if row.scale is not None:
+            self._overflows.note(row.step, overflowed=not row.is_finite)
+        self._aftermath.note_pass(is_finite=row.is_finite and row.loss_is_finite)
+        is_fault = not row.loss_is_finite or (not row.is_finite and row.scale is None)
+        if is_fault and not (row.is_captured or self._aftermath.lasts or self._missed_nan):
+            self._missed_nan = row, norms
+        if norms and (row.is_finite or row.scale is None):
+            self._history = self._history or HistoryKeeper(ledger.parameters)
+            self._history.add(row.step, norms)
+
+    def take_missed_nan(self) -> Capture | None:
+        """The capture of an earlier pass, if its gradient has just turned out not to be finite."""
+        missed, self._missed_nan = self._missed_nan, None
+        return self._known.capture_of(*missed, alone=not self._had_several_passes) if missed else None
+
+    def complete(self, capture: Capture, ledger: Ledger) -> Capture:
+        """One that began in mid-batch."""
+        return self._known.complete(capture, [row.signature for row in ledger.batch_passes if not row.is_captured])
+
+    def captured(self, capture: Capture) -> None:
+        self._known.add(capture)
+        self._losses.update(which_loss(signature_of(graph)) for graph in capture.graphs)
+        unreached = set(capture.observed.unreached if capture.observed else ())
+        self._shown.update(p.name for p in capture.model.parameters if p.trainable and p.name not in unreached)
+        if self._first_unreached is None:
+            patterns = set(map(paths.pattern, self._shown))
+            self._experts = {name for name in unreached if paths.pattern(name) in patterns}
+            self._first_unreached = unreached - self._experts
+
+    def batch_ends(self, ledger: Ledger, passes: int) -> bool:
+        """Has the set of trained parameters changed for good?"""
+        self._had_several_passes |= passes > 1
+        if self._first_unreached is None:
+            return False
+        reached, stopped = ledger.reached, set(ledger.reached.stopped())
+        self._shown -= stopped
+        stopped.update(filter(reached.is_current, ledger.nonzero.stopped()))
+        late = (
+            late_starters(reached, self._shown, self._experts) if not reached.accounts.keys() <= self._shown else set()
+        )
+        has_changed = bool(late - self._late or stopped - self._stopped)
+        self._late, self._stopped = late, stopped
+        self._awaited = late | (self._first_unreached - self._shown if reached.now <= _FIRST_WAIT else set())
+        if passes and (reached.now <= _REVIEW_EVERY or reached.now % _REVIEW_EVERY == 0):
+            self.review(ledger, final=False)
+        return has_changed and not self._aftermath.lasts
+
+    def review(self, ledger: Ledger, *, final: bool) -> None:
+        """The ledger keeps only its latest rows, so what they show is kept here."""
+        rows, names = list(ledger.rows), {key: name for key, (name, _) in ledger.optimizers.items()}
+        if any(isinstance(row, Pass) and row.kept for row in rows):
+            self._habits = habits(rows) | self._habits
+        self._leftovers = (
+            tuple(
+                Leftover(names[own], tuple(sorted(parameters)), step, "" if after == own else names[after])
+                for own, after, parameters, step in self._habits.values()
+                if own in names and after in names
+            )
+            or self._leftovers
+        )
+        unmoved = ledger.reached.accounts.keys() & ledger.parameters.keys() - ledger.moved
+        dtypes = {name: ledger.parameters[name].dtype for name in unmoved}
+        narrow = {name for name, dtype in dtypes.items() if dtype in (torch.float16, torch.bfloat16)}
+        self._still |= standstills(rows, ledger.moved, narrow, _FEWEST_STEPS if final else _ENOUGH_STEPS)
+        groups: dict[tuple[Stillness, str], list[str]] = {}
+        for name, still in self._still.items():
+            if name in unmoved and still.optimizer in names:
+                dtype = str(dtypes[name]).removeprefix("torch.") if still.cause == "rounded" else ""
+                groups.setdefault((still, dtype), []).append(name)
+        self._standstills = tuple(
+            Standstill(names[still.optimizer], tuple(sorted(group)), _first_step(group, ledger), still.cause, dtype)
+            for (still, dtype), group in groups.items()
+        )
+
+    def with_faults_of_run(self, observed: Observed) -> Observed:
+        return replace(observed, leftovers=self._leftovers, standstills=self._standstills)
+
+    def growth(self) -> Growth | None:
+        return self._history.growth() if self._history else None
+
+    def history(self) -> History:
+        return self._history.history() if self._history else History()
+
+
+def _first_step(names: list[str], ledger: Ledger) -> int:
+    return min(ledger.reached.accounts[name].first_step for name in names)

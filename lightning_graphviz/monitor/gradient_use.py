@@ -1,0 +1,124 @@
+"""What the ledger's rows mean: which gradients were stepped on twice, thrown away, or used to no effect."""
+
+from collections.abc import Iterator, Mapping, Sequence, Set
+from typing import NamedTuple
+
+from ..capture.ledger import NONE, Look, Names, Pass, Row, Step
+from ..values.measurements import StandstillCause
+
+
+class Reuse(NamedTuple):
+    """An optimizer stepped on gradients that had outlived a step: its own, or that of the optimizer `after`."""
+
+    optimizer: int
+    after: int
+    parameters: Names
+    step: int
+
+
+def reuses(rows: Sequence[Row]) -> Iterator[Reuse]:
+    """A GAN's leak goes so: the generator's pass writes to both networks' gradients, and they outlive its step. The
+    critic's pass finds the critic's untouched, and adds to it. Then the critic's optimizer, and no other, steps.
+    """
+    left: dict[int, Names] = {}  # by the optimizer whose step they outlived
+    carried: dict[int, Names] = {}  # the same, once a pass has found them untouched
+    written, steppers, leaks = NONE, set[int](), list[Reuse]()
+    for row in rows:
+        if isinstance(row, Pass):
+            if len(steppers) == 1:  # several optimizers that share a loss may well step at different rates
+                yield from leaks
+            untouched = row.kept - row.edited
+            carried = {one: (carried.get(one, NONE) | left.get(one, NONE)) & untouched for one in {*carried, *left}}
+            left, written, steppers, leaks = {}, row.written, set(), []
+        elif isinstance(row, Step):
+            own = row.held - row.replaced - (row.edited - written)  # clipping is no new gradient
+            if repeated := carried.get(row.optimizer, NONE) & own:
+                yield Reuse(row.optimizer, row.optimizer, repeated, row.step)
+            for other, names in carried.items():
+                if other != row.optimizer and (leaked := (names & own & written) - repeated):
+                    leaks.append(Reuse(row.optimizer, other, leaked, row.step))
+            carried = {other: names - row.held for other, names in carried.items()}
+            if not own.isdisjoint(written):
+                steppers.add(row.optimizer)
+            left[row.optimizer] = row.held | written if row.optimizer in steppers else row.held
+
+
+def habits(rows: Sequence[Row]) -> dict[tuple[int, int], Reuse]:
+    """The first reuse of each kind that happened again. Once may be a first step after some trial pass."""
+    firsts, repeated = dict[tuple[int, int], Reuse](), {}
+    for reuse in reuses(rows):
+        key = reuse.optimizer, reuse.after
+        if firsts.setdefault(key, reuse) is not reuse:
+            repeated[key] = firsts[key]
+    return repeated
+
+
+class Fate(NamedTuple):
+    """What became of the gradients that one pass gave."""
+
+    is_used: bool = False  # some optimizer stepped on a part of them
+    discarded: Names = NONE  # cleared before their optimizer stepped
+
+
+def fate_of(row: Pass, given: Set[str], zeros: Set[str], rows: Sequence[Row]) -> Fate:
+    """`zeros` were zero from the start, so finding zeros later proves nothing."""
+    if row not in rows or (row.scale is not None and not row.is_finite):
+        return Fate()  # the scaler throws these away, which tells nothing of the loop
+    waiting, cleared, stepped, edited, is_used = row.written.intersection(given), NONE, NONE, NONE, False
+    for later in rows[rows.index(row) + 1 :]:
+        if isinstance(later, Pass):
+            cleared |= (waiting - later.present) | (waiting - later.kept).difference(zeros)
+            waiting -= cleared
+        elif isinstance(later, Step):
+            is_used |= not waiting.isdisjoint(later.held)
+            waiting, stepped, edited = waiting - later.held, stepped | later.held, edited | later.edited
+    if not is_used and (row.scale is not None or not edited.isdisjoint(cleared)):
+        return Fate()  # its step may have been skipped, or its gradients set aside and put back
+    return Fate(is_used, cleared & stepped)  # where no step was seen, the update may be made by hand
+
+
+class Stillness(NamedTuple):
+    optimizer: int
+    cause: StandstillCause
+
+
+def standstills(rows: Sequence[Row], moved: Set[str], narrow: Set[str], steps: int) -> dict[str, Stillness]:
+    """The parameters that stayed as they were through so many steps that had a gradient for them."""
+    spans: dict[str, tuple[int, int]] = {}  # from the first look at each to the last
+    for at, row in enumerate(rows):
+        if isinstance(row, Look):
+            spans.update((name, (spans.get(name, (at,))[0], at)) for name in row.still.difference(moved))
+    found = {}
+    for name, (first, last) in spans.items():
+        if last > first and (still := _stillness(name, rows[max(0, first - 1) : last], moved, name in narrow, steps)):
+            found[name] = still
+    return found
+
+
+def _stillness(name: str, rows: Sequence[Row], moved: Set[str], is_narrow: bool, steps: int) -> Stillness | None:
+    chances = chances_at_rate_zero = 0
+    is_fed, was_cleared, last = False, True, None
+    for row in rows:
+        if isinstance(row, Pass) and name in row.written:
+            is_fed = row.is_finite and name in row.nonzero
+        elif isinstance(row, Step) and name in row.held:
+            if last and _rate(row.rates, name) > _rate(last.rates, name):  # a warm-up
+                chances = 0
+            elif is_fed and row.rates.get(name) != 0:
+                chances += 1
+            chances_at_rate_zero += is_fed and row.rates.get(name) == 0
+            was_cleared &= name not in (row.with_gradient or NONE)
+            is_fed, last = False, row
+    if last is None:
+        return None
+    if chances < steps:
+        is_off = last.rates.get(name) == 0 and chances_at_rate_zero >= steps
+        return Stillness(last.optimizer, "zero rate") if is_off else None
+    if was_cleared or is_narrow:
+        return Stillness(last.optimizer, "cleared" if was_cleared else "rounded")
+    # In full precision one alone has a gradient of mere rounding noise, as a bias before a batch norm does.
+    return Stillness(last.optimizer, "unknown") if last.held.isdisjoint(moved) else None
+
+
+def _rate(rates: Mapping[str, float], name: str) -> float:
+    return rates.get(name, 0.0)

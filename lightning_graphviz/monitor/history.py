@@ -1,0 +1,112 @@
+"""Keeps each module's gradient size over the run, in bounded memory."""
+
+import math
+from collections import deque
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from ..values import paths
+from ..values.base import Size, as_size
+from ..values.history import History, Span
+from ..values.measurements import Growth
+
+# Together they keep the file under 400 kB.
+MOST_MODULES = 200  # in a larger model, modules are taken together at the depth that fits
+MOST_SPANS = 200  # past this, neighbours are merged in pairs
+
+_RECENT_STEPS = 20
+_FEWEST_STEPS = 3  # two early ones to go by, and the last
+_TELLING_GROWTH = 100  # healthy gradients vary by ten times from batch to batch
+_NO_GRADIENT = -1.0
+
+
+@dataclass
+class _Span:
+    first: int
+    last: int
+    squares: list[float]  # for each module, the largest squared norm; infinite if it was not finite
+
+    def square(self, row: int) -> float:
+        """Rows may have been added since."""
+        return self.squares[row] if row < len(self.squares) else _NO_GRADIENT
+
+    def take_in(self, last: int, squares: list[float]) -> None:
+        self.last = last
+        self.squares = [*map(max, self.squares, squares), *squares[len(self.squares) :]]
+
+
+def _module_at(parameter: str, depth: int) -> str:
+    return ".".join((paths.parent(parameter) or parameter).split(".")[:depth])
+
+
+def _deepest_that_fits(parameters: list[str]) -> int:
+    depths = range(max((name.count(".") for name in parameters), default=1), 0, -1)
+    return next((depth for depth in depths if len({_module_at(name, depth) for name in parameters}) <= MOST_MODULES), 1)
+
+
+def _size(square: float) -> Size | None:
+    return None if square < 0 else as_size(float(f"{math.sqrt(square):.4g}"))
+
+
+class HistoryKeeper:
+    def __init__(self, parameters: Iterable[str]) -> None:
+        names = list(parameters)
+        self._depth = _deepest_that_fits(names)
+        self._modules: dict[str, int] = {}
+        self._row_of: dict[str, int | None] = {}  # None if there was no room
+        for name in names:
+            self._add_parameter(name)
+        self._spans: list[_Span] = []
+        self._width = 1  # of a span, in steps
+        self._recent: deque[_Span] = deque(maxlen=_RECENT_STEPS + 1)
+
+    def _add_parameter(self, name: str) -> None:
+        module = _module_at(name, self._depth)
+        if module not in self._modules and len(self._modules) < MOST_MODULES:
+            self._modules[module] = len(self._modules)
+        self._row_of[name] = self._modules.get(module)
+
+    def add(self, step: int, norms: Mapping[str, float]) -> None:
+        if not norms.keys() <= self._row_of.keys():
+            for name in norms:
+                self._add_parameter(name)
+        squares = [_NO_GRADIENT] * len(self._modules)
+        for name, norm in norms.items():
+            if (row := self._row_of[name]) is not None:
+                square = math.inf if math.isnan(norm) else norm * norm
+                squares[row] = square if squares[row] < 0 else square + squares[row]
+        for spans, width in ((self._recent, 1), (self._spans, self._width)):
+            if spans and step - spans[-1].first < width:
+                spans[-1].take_in(step, squares)
+            else:
+                spans.append(_Span(step, step, squares))
+        if len(self._spans) > MOST_SPANS:
+            for earlier, later in zip(self._spans[::2], self._spans[1::2]):
+                earlier.take_in(later.last, later.squares)
+            self._spans, self._width = self._spans[::2], 2 * self._width
+
+    def history(self) -> History:
+        rows = [row for row in self._modules.values() if any(span.square(row) >= 0 for span in self._spans)]
+        names = list(self._modules)
+        spans = (Span(span.first, span.last, tuple(_size(span.square(row)) for row in rows)) for span in self._spans)
+        return History(tuple(names[row] for row in rows), tuple(spans))
+
+    def growth(self) -> Growth | None:
+        """Of the top-level module whose gradient has grown most in the last steps, if any has grown much."""
+        root = paths.common(map(paths.parent, self._modules))
+        tops: dict[str, list[int]] = {}
+        for module, row in self._modules.items():
+            tops.setdefault(paths.join(root, paths.relative(module, root).partition(".")[0]), []).append(row)
+        growths = filter(None, (self._growth_of(module, rows) for module, rows in tops.items()))
+        return max(growths, key=lambda growth: growth.factor, default=None)
+
+    def _growth_of(self, module: str, rows: list[int]) -> Growth | None:
+        totals = ((span.first, sum(max(0, span.square(row)) for row in rows)) for span in self._recent)
+        sizes = {step: math.sqrt(total) for step, total in totals if 0 < total < math.inf}
+        if len(sizes) < _FEWEST_STEPS:
+            return None
+        (first, *_, last), values = sizes, list(sizes.values())
+        # Against the largest of the first quarter, so that one small gradient at the start is no growth.
+        if values[-1] < _TELLING_GROWTH * max(values[: max(2, len(values) // 4)]):
+            return None
+        return Growth(module, float(f"{values[-1] / values[0]:.2g}"), last - first)

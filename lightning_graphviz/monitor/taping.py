@@ -1,0 +1,78 @@
+"""Decides when the tape runs, so that a long stretch without a backward pass is not slowed for long."""
+
+from ..capture import private
+from ..capture.events import Batch
+from ..capture.tape import LONG_PATIENCE, PATIENCE, Tape
+
+_MISSING = "each op's module is inferred, and there are no lines, cuts, names of terms or edges without a gradient."
+
+
+class Taping:
+    def __init__(self, *, patient: bool) -> None:
+        self._tape: Tape | None = None
+        self._patience = LONG_PATIENCE if patient else PATIENCE
+        self._after_last_pass = 0  # an index on the tape
+        self._had_pass = False
+        self.is_ahead = False  # the loop tells of a batch only once its forward pass is over
+
+    @property
+    def tape(self) -> Tape | None:
+        """If it has missed nothing."""
+        return self._tape if self._tape and self._tape.is_whole else None
+
+    @property
+    def was_started(self) -> bool:
+        return self._tape is not None
+
+    def batch_expected(self, *, wanted: bool) -> None:
+        self.is_ahead = True
+        if not wanted:
+            self.stop()
+        elif self._tape is None or (self._had_pass and not self._tape.is_whole):
+            self._start()
+
+    def batch_begins(self, batch: Batch, *, wanted: bool) -> None:
+        if self.is_ahead:
+            if self._tape:
+                self._tape.forget_before(self._after_last_pass)
+            return
+        self.stop()
+        if wanted and self._patience > 0:
+            tape = self._start()
+            tape.name_batch(batch.data())
+            if batch.is_in_keywords:
+                tape.take_keywords_for_batch()
+
+    def _start(self) -> Tape:
+        self._tape, self._after_last_pass, self._had_pass = Tape(self._patience), 0, False
+        return self._tape
+
+    def pass_ended(self, *, is_last: bool) -> None:
+        self._had_pass = True
+        self._patience = max(self._patience, PATIENCE)
+        if self._tape:
+            self._after_last_pass = self._tape.end
+            if is_last:
+                self._tape.stop()
+
+    def try_longer(self) -> bool:
+        """After a capture that the tape had given up on. Training has now begun, so once more is worth the wait."""
+        if self._patience == LONG_PATIENCE or private.mode_would_stop_compiling():
+            return False
+        self._patience = LONG_PATIENCE
+        if self._tape:
+            self._tape.patience = LONG_PATIENCE
+        return True
+
+    def stop(self) -> None:
+        tape, self._tape = self._tape, None
+        if tape:
+            tape.stop()
+            self._patience -= 0 if self._had_pass or self.is_ahead else len(tape.ops)
+
+
+def what_is_missing() -> str:
+    """For the limits of a capture that has no tape."""
+    if private.mode_would_stop_compiling():
+        return f"This torch can't watch ops beside torch.compile, so {_MISSING}"
+    return f"The ops of the forward pass could not be followed to its end, so {_MISSING}"
