@@ -111,9 +111,10 @@ def weighted(name, weight):
 
 
 @needs_shapes
-def test_a_weight_that_may_be_computed_is_a_note():
+def test_a_weight_that_is_not_round_is_a_setting():
     result = diff(weighted("abs", 1 / 3), weighted("abs", 1 / 300))
-    assert result.notes == ("a weight differs that may be computed, not set: abs (0.3333 → 0.003333)",)
+    assert [setting.message for setting in result.settings] == ["weight of abs: 0.3333 → 0.003333"]
+    assert result.notes == ()
 
 
 def test_the_weights_of_two_different_terms_are_not_compared():

@@ -153,7 +153,6 @@ def test_constants_of_ops(loss, before, after, text):
         lambda y: (y * (mask := torch.rand(y.shape) > 0.5)).sum() / mask.sum(),
         lambda y: y.var() + y.abs().sum() / int((torch.rand(y.shape) > 0.5).sum()),
         lambda y: y.var() + 0.1 * (y.abs().mean() * (torch.rand(y.shape) > 0.5).sum()),
-        lambda y: (mix := random.random()) * y.var() + (1 - mix) * y.abs().mean(),
         lambda y: (y / y.detach().abs().max()).tanh().sum(),
         lambda y: y.flatten().topk(y.numel() // 4).values.sum(),
         lambda y: F.pad(y, (0, 0, 0, 9 - y.shape[1]))[:, : y.shape[1]].sum(),
@@ -161,9 +160,26 @@ def test_constants_of_ops(loss, before, after, text):
     ],
 )
 def test_data_and_random_draws_give_no_setting(loss):
-    random.seed(0)
     first, *others = (traced(nn.Linear(4, 5), loss, (*size, 4)) for size in [(8, 5), (8, 5), (10, 5), (8, 2), (4, 8)])
     assert [told(first, other) for other in others] == [[]] * 4
+
+
+def test_a_draw_for_each_batch_gives_no_setting():
+    def step(m, x, _y):
+        guess, mix = m.net(x), random.random()
+        return mix * guess.var() + (1 - mix) * guess.abs().mean()
+
+    random.seed(0)
+    assert told(captured(Lit(step)), captured(Lit(step))) == []
+
+
+def test_a_statistic_of_a_seeds_split_is_no_setting():
+    def graph(seed):
+        net = Net(lambda m, x: m.net(x - m.input_mean), net=mlp())
+        net.input_mean = torch.randn(100, generator=torch.Generator().manual_seed(seed)).mean().item()
+        return traced(net)
+
+    assert told(graph(0), graph(1)) == []
 
 
 def test_constants_that_follow_from_a_modules_setting_are_not_told_again():
@@ -290,7 +306,8 @@ def test_a_side_without_settings_is_not_compared():
 @needs_constants
 def test_constants_need_no_model():
     x = torch.randn(3, requires_grad=True)
-    assert told(trace((x * 2).sin()), trace((x * 3).sin())) == ["loss Mul factor: 2 → 3"]
+    a, b = (replace(trace((x * factor).sin()), varying=()) for factor in (2, 3))
+    assert told(a, b) == ["loss Mul factor: 2 → 3"]
 
 
 @needs_constants

@@ -20,7 +20,7 @@ from .matching import match
 from .notes import note_on_kernels, notes_on_classes, notes_on_nodes
 from .origins import origin_of
 from .result import Diff
-from .settings import compare_settings, setting_notes
+from .settings import compare_settings
 from .wording import phrase
 
 __all__ = ["Diff", "diff"]
@@ -63,14 +63,15 @@ def diff(a: Comparable, b: Comparable, *, settings: bool = False) -> Diff:
             notes.append(phrase(renumbered))
         else:
             edits.append(Edit("model", renumbered))
+    compared = compare_settings(old, new, names.paths, matched)
     return Diff(
         changes=tuple(gather(edits)),
         ops_added=counts.all_added if edits else 0,
         ops_removed=counts.all_removed if edits else 0,
-        notes=(*notes, *setting_notes(old, new, matched)),
+        notes=(*notes, *compared.notes),
         findings_new=_only_in(new, old),
         findings_gone=_only_in(old, new),
-        settings=compare_settings(old, new, names.paths, matched),
+        settings=tuple(compared.changes),
         settings_count=settings,
         before=origin_of(a, old),
         after=origin_of(b, new),

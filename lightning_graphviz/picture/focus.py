@@ -73,7 +73,6 @@ def focus(graph: Graph, marks: Marks, module: str) -> tuple[Graph, Marks]:
     measured = graph.measured and _measured_within(graph.measured, kept, moved, len(nodes))
     model = _model_within(graph.model, module)
     # Terms are of the whole loss, which is not in this picture.
-    part = replace(
-        graph, nodes=tuple(nodes), calls=calls, model=model, measured=measured, terms=(), gradless=Gradless()
-    )
+    part = replace(graph, nodes=tuple(nodes), calls=calls, model=model, measured=measured)
+    part = replace(part, terms=(), gradless=Gradless(), varying=None)
     return part, Marks({moved[i]: mark for i, mark in marks.nodes.items() if i in kept}, marks.paths)

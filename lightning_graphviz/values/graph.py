@@ -52,6 +52,10 @@ class Node(Value, frozen=True, gc=False):
     def shape(self) -> Shape | None:
         return self.shapes[0] if self.shapes else None
 
+    def shape_at(self, slot: int) -> Shape | None:
+        """Of one of its outputs, if that is known."""
+        return self.shapes[slot] if slot < len(self.shapes) else None
+
     def slot_of(self, argument: int) -> int:
         """Which output of its input an argument takes."""
         return self.slots[argument] if self.slots else 0
@@ -206,6 +210,8 @@ class Graph(Value, frozen=True, dict=True):
             raise GraphError(f"a term of graph {self.name!r} refers to a node that is not there")
         if not self.gradless.fits(len(self.nodes), len(self.calls)):
             raise GraphError(f"a link of graph {self.name!r} refers to something that is not there")
+        if any(index >= len(self.nodes) or self.nodes[index].kind != "op" for index in self.varying or ()):
+            raise GraphError(f"a varying constant of graph {self.name!r} refers to an op that is not there")
         for index, node in enumerate(self.nodes):
             if not self._is_sound(node, index):
                 raise GraphError(f"node {index} of graph {self.name!r} refers to something that is not there")

@@ -11,6 +11,8 @@ CAST = "ToCopy"
 LAYOUT = RESHAPES | {CAST, "T", "Transpose", "Permute", "Squeeze", "Unsqueeze", "AsStrided"}
 MATMULS = frozenset({"Addmm", "Mm", "Bmm"})
 DISTANCE_LOSSES = frozenset({"MseLoss", "SmoothL1Loss", "HuberLoss", "L1Loss"})
+CLASS_LOSSES = frozenset({"NllLoss", "NllLoss2D"})
+MEAN_REDUCTION = ("reduction", 1)  # among the attributes of a loss
 ACTIVATIONS = frozenset(
     {"Relu", "LeakyRelu", "Gelu", "Silu", "Mish", "Elu", "Celu", "Tanh", "Sigmoid", "LogSigmoid", "Softplus"}
     | {"Hardtanh", "Hardswish", "Hardsigmoid", "RreluWithNoise", "Softmax", "LogSoftmax"}

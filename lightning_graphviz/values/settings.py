@@ -1,10 +1,12 @@
-"""A capture's settings under the names that users read, and which numbers look written by hand."""
+"""A capture's settings under the names that users read, and which weights of terms are settings."""
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 from . import paths
-from .graph import Capture, Model
+from .graph import Capture, Graph, Model, Node, Term
+from .ops import op_name
 from .stored_settings import ModuleSettings, OptimizerSettings, Plain, Scheduler
 
 MODE = "mode"  # what a module's `training` is called
@@ -52,22 +54,53 @@ def flat_settings(capture: Capture) -> dict[str, object] | None:
     flat.update(settings.trainer)
     for graph in capture.graphs:
         loss = f" in {graph.name}" if len(capture.graphs) > 1 else ""
-        weights = {term.name: term.weight for term in graph.terms if len(graph.terms) > 1 and term.weight is not None}
-        flat.update((weight_subject(name) + loss, weight) for name, weight in weights.items() if is_round(weight))
+        flat.update((weight_subject(term.name) + loss, term.weight) for term in _with_set_weights(graph))
     flat.update(_of_modules(model))
     return flat
 
 
-def is_round(number: float) -> bool:
-    """As people write numbers, and as data and random draws hardly ever give them. It may have been a float32."""
-    return abs(float(f"{number:.4g}") - number) <= 1e-7 * abs(number)
+def _with_set_weights(graph: Graph) -> list[Term]:
+    """The terms of a sum whose weights were measured to be no data."""
+    if graph.varying is None or len(graph.terms) < 2:
+        return []
+    weights = Weights(graph)
+    return [term for term in graph.terms if term.weight is not None and not weights.is_data(term)]
 
 
-def is_square_root(number: float) -> bool:
-    """Of a small whole number or its inverse, as attention's scale is."""
-    square = number * number
-    whole = max(square, 1 / square) if square else math.inf
-    return whole <= 1024 and math.isclose(whole, round(whole), rel_tol=1e-9)
+class Weights:
+    """Where the weights of a loss's terms come from."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._graph, self._varying = graph, set(graph.varying or ())
+
+    @cached_property
+    def _consumers(self) -> list[list[int]]:
+        return self._graph.consumers()
+
+    def ops_above(self, term: Term) -> set[int]:
+        """From a term up to the loss."""
+        found, pending = set[int](), list(term.nodes)
+        while pending:
+            fresh = set(self._consumers[pending.pop()]) - found
+            found |= fresh
+            pending += fresh
+        return found
+
+    def is_data(self, term: Term) -> bool:
+        """Was a factor of its weight seen to vary? A count of tokens may lie above a term, and be no such factor."""
+        above = self.ops_above(term) if self._varying else set()
+        if above.isdisjoint(self._varying):
+            return False
+        steady = math.prod(_factor(self._graph.nodes[op]) for op in above - self._varying)
+        return not math.isclose(abs(term.weight or 0), abs(steady), rel_tol=1e-6)
+
+
+def _factor(node: Node) -> float:
+    """By which an op scales its input."""
+    number = dict(node.attrs).get("other", node.constant)
+    if not isinstance(number, (int, float)):
+        return 1
+    return 1 / number if number and op_name(node.name) == "Div" else number
 
 
 def _of_optimizer(optimizer: OptimizerSettings) -> Iterator[tuple[str, object]]:

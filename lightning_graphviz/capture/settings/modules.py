@@ -9,7 +9,6 @@ from weakref import WeakKeyDictionary
 from torch import jit, nn
 
 from ...values import paths
-from ...values.settings import is_round, is_square_root
 from ...values.stored_settings import Entries, ModuleSettings, Plain, Settings
 from ..inventory import Inventory
 from .plain import entries, is_config, may_keep, members_of
@@ -94,8 +93,20 @@ def _own_values(own: dict[str, Any], layout: _Layout) -> Iterator[tuple[str, obj
 def _looks_written(value: object) -> bool:
     """Unlike a list of past losses, a statistic of the data or a random draw. An argument need not."""
     if type(value) is float:
-        return not math.isfinite(value) or is_round(value) or is_square_root(value)
+        return not math.isfinite(value) or _is_round(value) or _is_square_root(value)
     return not (issubclass(type(value), (list, dict)) or is_config(type(value)))
+
+
+def _is_round(number: float) -> bool:
+    """It has at most four digits. It may have been a float32."""
+    return abs(float(f"{number:.4g}") - number) <= 1e-7 * abs(number)
+
+
+def _is_square_root(number: float) -> bool:
+    """Of a small whole number or its inverse, as attention's scale is."""
+    square = number * number
+    whole = max(square, 1 / square) if square else math.inf
+    return whole <= 1024 and math.isclose(whole, round(whole), rel_tol=1e-9)
 
 
 def _hyperparameters(configs: dict[int, tuple[str, object]]) -> Entries:

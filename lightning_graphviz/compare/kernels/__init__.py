@@ -6,7 +6,7 @@ from .draft import Draft
 
 
 def with_common_kernels(old: Graph, new: Graph) -> tuple[Graph, Graph]:
-    """A graph that needs no rewriting comes back as the same object. One that does keeps only its ops and terms."""
+    """A graph that needs no rewriting comes back as the same object. One that does loses its regions and gradients."""
     left, right = Draft(old), Draft(new)
     if left.names == right.names:
         return old, new

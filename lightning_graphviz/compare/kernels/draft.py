@@ -60,8 +60,7 @@ class Draft:
         return wire
 
     def shape(self, wire: Output) -> Shape | None:
-        shapes = self.nodes[wire.node].shapes
-        return shapes[wire.slot] if wire.slot < len(shapes) else None
+        return self.nodes[wire.node].shape_at(wire.slot)
 
     def dtype(self, wire: Wire) -> str:
         return "".join(self.nodes[wire.node].dtypes[wire.slot : wire.slot + 1]) if wire else ""
@@ -103,7 +102,9 @@ class Draft:
         if self._absorbed or self._inserted or self._slots:
             nodes = (wired(node, map(moved, wires_of(node))) for node in nodes)
         terms = tuple(replace(term, nodes=tuple(places[node] for node in term.nodes)) for term in self.graph.terms)
-        return replace(self.graph, nodes=tuple(nodes), terms=terms, measured=None, regions=(), gradless=Gradless())
+        varying = self.graph.varying and tuple(sorted({places[node] for node in self.graph.varying}))
+        bare = replace(self.graph, measured=None, regions=(), gradless=Gradless())
+        return replace(bare, nodes=tuple(nodes), terms=terms, varying=varying)
 
     def _kept(self) -> Iterator[tuple[int, Node]]:
         for index, node in enumerate(self.nodes):

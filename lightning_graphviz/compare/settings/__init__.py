@@ -1,41 +1,54 @@
 """Which settings differ between two captures (docs/settings.md)."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 from ...values.graph import Capture
+from ...values.text import listing
 from ..pair import Pair
-from .change import SettingChange, gather, with_echoes
-from .constants import constant_changes, weight_notes
+from .change import Found, SettingChange, gather, with_echoes
+from .constants import constant_changes
 from .memory import memory_notes
 from .modules import ModulePairs
 from .training import optimizer_changes, trainer_changes
 
-__all__ = ["SettingChange", "compare_settings", "setting_notes"]
+__all__ = ["SettingChange", "compare_settings"]
 
 
-def compare_settings(
-    old: Capture, new: Capture, names: Mapping[str, str], pairs: Sequence[Pair]
-) -> tuple[SettingChange, ...]:
+class ComparedSettings(NamedTuple):
+    changes: list[SettingChange]
+    notes: list[str]
+
+
+def compare_settings(old: Capture, new: Capture, names: Mapping[str, str], pairs: Sequence[Pair]) -> ComparedSettings:
     """`names` maps old paths to new ones, and `pairs` are the graphs that both sides have."""
     was, now = old.model.settings, new.model.settings
-    if was is None and now is None and not _is_from_training(old, new):
-        return tuple(gather(constant_changes(pairs, [])))  # graphs that were traced without a model
+    notes = [*_not_compared(old, new), *memory_notes(pairs)]
+    if was is None and now is None and not _is_from_training(old, new):  # graphs that were traced without a model
+        constants = constant_changes(pairs, [])
+        return ComparedSettings(gather(constants.settings), [*_may_be_data(constants.unmeasured), *notes])
     if was is None or now is None:
-        return ()
+        return ComparedSettings([], notes)
     modules = ModulePairs(old.model, new.model, names, pairs)
     of_modules = modules.own_changes()
+    constants = constant_changes(pairs, of_modules)
     found = [
         *modules.untold(of_modules),
         *modules.mode_changes(),
         *optimizer_changes(was, now),
         *trainer_changes(was, now),
-        *constant_changes(pairs, of_modules),
+        *constants.settings,
     ]
-    return tuple(with_echoes(found, list(modules.hyperparameter_changes())))
+    changes = list(with_echoes(found, list(modules.hyperparameter_changes())))
+    return ComparedSettings(changes, [*_may_be_data(constants.unmeasured), *notes])
 
 
-def setting_notes(old: Capture, new: Capture, pairs: Sequence[Pair]) -> Iterator[str]:
-    """What could not be compared, and a large change in saved memory."""
+def _may_be_data(constants: Sequence[Found]) -> Iterator[str]:
+    if constants:
+        yield f"may be data, not a setting: {listing(change.message for change in gather(constants))}"
+
+
+def _not_compared(old: Capture, new: Capture) -> Iterator[str]:
     was, now = old.model.settings, new.model.settings
     if was is None and now is None:
         if _is_from_training(old, new):
@@ -45,9 +58,6 @@ def setting_notes(old: Capture, new: Capture, pairs: Sequence[Pair]) -> Iterator
     elif (was.optimizers is None) != (now.optimizers is None):
         side = "first" if was.optimizers is None else "second"
         yield f"optimizers' settings were not compared, as the {side} side has none stored"
-    if was and now:
-        yield from weight_notes(pairs)
-    yield from memory_notes(pairs)
 
 
 def _is_from_training(*captures: Capture) -> bool:

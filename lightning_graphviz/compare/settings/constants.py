@@ -3,14 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from ...values import paths
 from ...values.attribute_roles import word_for
 from ...values.fingerprint import hashes
-from ...values.graph import Graph, Term
-from ...values.settings import is_round, weight_subject
+from ...values.graph import Term
+from ...values.settings import Weights, weight_subject
 from ...values.term_ops import SUM
-from ...values.text import listing
 from ..grouping import grouped
 from ..pair import Pair
 from .change import Found
@@ -18,48 +18,45 @@ from .op_numbers import OpChange, op_changes
 from .sizes import Sizes
 
 
-def constant_changes(pairs: Sequence[Pair], of_modules: Sequence[Found]) -> Iterator[Found]:
+class ConstantChanges(NamedTuple):
+    """Those that nothing shows to be data."""
+
+    settings: list[Found]  # a side measured that they stay the same from batch to batch
+    unmeasured: list[Found]
+
+
+def constant_changes(pairs: Sequence[Pair], of_modules: Sequence[Found]) -> ConstantChanges:
     """A constant that follows from a changed setting of its module is left to that."""
     by_module = grouped((change.path, change) for change in of_modules)
+    found = ConstantChanges([], [])
     for pair in pairs:
-        yield from _Constants(pair, by_module, f" in {pair.title}" if len(pairs) > 1 else "").changes()
-
-
-def weight_notes(pairs: Sequence[Pair]) -> Iterator[str]:
-    """Weights that differ, and may be drawn or follow from the data."""
-    reweighted = (pair for pair in pairs if _weights(pair.old.graph) != _weights(pair.new.graph))
-    if terms := listing(term for pair in reweighted for term in _Constants(pair, {}, "").doubtful_weights()):
-        yield f"a weight differs that may be computed, not set: {terms}"
-
-
-def _weights(graph: Graph) -> list[float | None]:
-    return [term.weight for term in graph.terms]
+        changes = _Constants(pair, by_module, f" in {pair.title}" if len(pairs) > 1 else "").changes()
+        if pair.old.graph.varying is None and pair.new.graph.varying is None:
+            found.unmeasured.extend(changes)
+        else:
+            found.settings.extend(changes)
+    return found
 
 
 class _Constants:
     def __init__(self, pair: Pair, by_module: dict[str, list[Found]], loss: str) -> None:
         self._pair, self._by_module, self._loss = pair, by_module, loss
         self._sizes = Sizes(pair)
-        self._ops = op_changes(pair, self._sizes)
+        self._old_weights, self._new_weights = Weights(pair.old.graph), Weights(pair.new.graph)
 
     def changes(self) -> Iterator[Found]:
+        steady = [change for change in op_changes(self._pair, self._sizes) if not change.varies]
         in_weights: set[int] = set()
         for was, now in self._reweighted():
-            above = self._above(now)
-            factors = [change for change in self._ops if change.new in above]
+            above = self._new_weights.ops_above(now)
+            factors = [change for change in steady if change.new in above]
             if self._is_chosen(was, now, factors):
                 in_weights.update(change.new for change in factors)
                 if not factors or not all(map(self._follows_its_module, factors)):
                     yield Found("", "", weight_subject(now.name) + self._loss, was.weight, now.weight)
-        chosen = [change for change in self._ops if change.is_chosen and change.new not in in_weights]
+        chosen = [change for change in steady if not change.follows_size and change.new not in in_weights]
         chosen = [change for change in chosen if not self._weighs_another_term(change.new)]
         yield from self._of_ops([change for change in chosen if not self._follows_its_module(change)])
-
-    def doubtful_weights(self) -> Iterator[str]:
-        for was, now in self._reweighted():
-            above = self._above(now)
-            if not self._is_chosen(was, now, [change for change in self._ops if change.new in above]):
-                yield f"{now.name} ({was.weight:.4g} → {now.weight:.4g})"
 
     def _weighs_another_term(self, op: int) -> bool:
         """Where one term gave way to another, their weights may be matched and are not the same setting."""
@@ -77,26 +74,15 @@ class _Constants:
             if was and _differ(was, now) and (named is None or _differ(named, now)):
                 yield was, now
 
-    def _above(self, term: Term) -> set[int]:
-        """The ops from a term up to the loss."""
-        found, pending = set[int](), list(term.nodes)
-        while pending:
-            fresh = set(self._consumers[pending.pop()]) - found
-            found |= fresh
-            pending += fresh
-        return found
-
-    @cached_property
-    def _consumers(self) -> list[list[int]]:
-        return self._pair.new.graph.consumers()
-
     def _is_chosen(self, was: Term, now: Term, factors: Sequence[OpChange]) -> bool:
         """With no changed factor, one was added or removed; or a mean is of more terms, or of more turns."""
+        if self._old_weights.is_data(was) or self._new_weights.is_data(now):
+            return False
         if factors:
-            return all(change.is_chosen for change in factors)
+            return not any(change.follows_size for change in factors)
         before, after = was.weight or 0.0, now.weight or 0.0
         is_alike = len(was.nodes) == len(now.nodes) and abs(before) != abs(after)  # a sign is an op of its own
-        return is_alike and is_round(before) and is_round(after) and not self._sizes.account_for(before, after)
+        return is_alike and not self._sizes.account_for(before, after)
 
     def _follows_its_module(self, change: OpChange) -> bool:
         """It has a setting's values; or its module has no parts, as a dropout or a smoothed cross entropy."""

@@ -56,11 +56,11 @@ class Sizes:
     def _all(self) -> set[Resize]:
         return {size for was, now, _ in self._shapes for size in _resizes((*was, *_counts(was)), (*now, *_counts(now)))}
 
-    def account_for(self, before: float, after: float) -> bool:
+    def account_for(self, before: object, after: object) -> bool:
         """Is the number a size, as in `/ batch_size` and `/ sqrt(width)`, or does it go with one of the data?"""
-        if not before or not after:
+        if not isinstance(before, (int, float)) or not isinstance(after, (int, float)) or not before or not after:
             return False
-        for power in (1, -1, 2, -2):
+        for power in (1, -1, 2, -2, -4):  # attention may scale both queries and keys, each by a fourth root
             a, b = _power(before, power), _power(after, power)
             if any(_close(a, was - less) and _close(b, now - less) for was, now in self._all for less in (0, 1)):
                 return True
@@ -72,7 +72,7 @@ class Sizes:
 def _power(number: float, power: int) -> float:
     """Without the OverflowError of `**`."""
     size = abs(number) if power > 0 else 1 / abs(number)
-    return size * size if abs(power) == 2 else size
+    return math.prod([size] * abs(power))
 
 
 def _close(a: float, b: float) -> bool:
