@@ -65,11 +65,22 @@ def test_a_term_has_its_arithmetic_and_none_of_the_model():
 
 def test_terms_are_named_and_their_sum_is_one_box():
     graph = split(vae(), X, kl=0.1)
-    svg = drawn(replace(graph, terms=(replace(graph.terms[0], share=0.997), graph.terms[1])))
-    assert "recon | MseLoss | weight 1 · value 0.5 | >99% of the gradient" in svg_boxes(svg)
+    svg = drawn(replace(graph, terms=(replace(graph.terms[0], share=0.997, met_at="z"), graph.terms[1])))
+    assert "recon | MseLoss | weight 1 · value 0.5 | gradient share at z: | >99%" in svg_boxes(svg)
     assert "kl\nweight 0.1\nvalue 0.5" in svg_text(svg)
     assert any(box.startswith("sum of terms | recon + 0.1 × kl") for box in svg_boxes(svg))
     assert not any(box.startswith("× 0.1") for box in svg_boxes(svg))
+
+
+@pytest.mark.parametrize("boxes", [6, 60])
+@pytest.mark.parametrize(("met_at", "place"), [("the output of encoder",) * 2, ("", "its meeting with other terms")])
+def test_a_share_is_never_given_without_its_place(met_at, place, boxes):
+    graph = split(vae(), X)
+    graph = replace(graph, terms=tuple(replace(term, share=0.37, met_at=met_at) for term in graph.terms))
+    svg = drawn(graph, max_boxes=boxes)
+    text = svg_text(svg).replace("\n", " ")
+    assert text.count("37%") == text.count(f"gradient share at {place}: 37%") == 2
+    assert svg.decode().count(f"share: 37% at {place}") == 2
 
 
 def test_one_term_changes_nothing():

@@ -73,8 +73,8 @@ def _frame_lines(box: Box) -> list[str]:
     """Short lines, as Graphviz lets edges cross a long one."""
     labels = box.labels
     name, kind = labels.title
-    if box.part.term:
-        return [kind, *term_labels.figures(box.part.term)]
+    if term := box.part.term:
+        return [kind, term_labels.weight_text(term), term_labels.value_text(term), *term_labels.effect_lines(term)]
     return (
         [kind, name if len(name) <= _LINE else "", labels.size, labels.constants.note]
         if box.part.period

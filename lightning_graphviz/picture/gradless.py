@@ -11,6 +11,8 @@ from ..values.gradless import Gradless, Link
 from ..values.graph import Call, Graph, Node
 from .marks import Mark, Marks
 
+NO_GRAD = "no_grad"  # the attribute of a module call's node; as one, it keeps unlike calls from folding together
+
 
 class WithStandIns(NamedTuple):
     """Its links are in `marks`. They are no op's inputs, so ops fold as they would without them."""
@@ -43,6 +45,8 @@ def _stand_in_nodes(graph: Graph, moved: list[int]) -> tuple[list[Node], list[Ca
             inputs.setdefault(link.target, []).append(moved[link.source])
     for at, one in enumerate(graph.gradless.stand_ins, first):
         node = Node("input", one.kind or one.name, tuple(inputs.get(at, ())), shapes=(one.shape,), call=one.call)
+        if one.kind:
+            node = replace(node, attrs=((NO_GRAD, one.no_grad),))
         if one.kind and one.name:
             node = replace(node, call=len(calls), hides=() if one.name in active else (one.name,))
             calls.append(Call(one.name, one.kind, one.call))
@@ -85,5 +89,6 @@ def with_stand_ins(graph: Graph, marks: Marks) -> WithStandIns:
         measured=measured,
         terms=tuple(replace(term, nodes=tuple(moved[at] for at in term.nodes)) for term in graph.terms),
         gradless=Gradless(),
+        varying=None,
     )
     return WithStandIns(drawn, _moved_marks(graph, marks, stand_ins, moved), moved[: len(graph.nodes)])

@@ -13,6 +13,7 @@ from ..values.ops import LAYOUT, MATMULS, op_name
 from ..values.text import bytes_text, clip, listing, params_text, plural, shape_text
 from . import term_labels
 from .constant_labels import ConstantLabels
+from .gradless import NO_GRAD
 from .marks import Mark
 from .outline import Item
 from .parts import Part
@@ -20,6 +21,7 @@ from .parts import Part
 Number = TypeVar("Number", int, float)
 
 _MOST_NAMES = 12  # on one box
+_MOST_BESIDE_SIZES = 24  # characters; a longer remark gets a line of its own
 
 
 class Title(NamedTuple):
@@ -155,13 +157,13 @@ class Labels:
     def figures(self) -> list[str]:
         """The lines under a box's title and contents."""
         if term := self._part.term:
-            weight, value, effect = term_labels.figures(term)
+            sizes = joined(term_labels.weight_text(term), term_labels.value_text(term))
             own = listing((node.name for node in self._nodes if node.kind == "parameter" and node.name), 2)
-            return [f"with {own}" if own else "", joined(weight, value), effect]
+            return [f"with {own}" if own else "", sizes, *term_labels.effect_lines(term)]
         if self._part.is_terms:
             return [self.untrained]
         sizes = joined(clip(self.shape, 40), self.size)
-        if self.discarded:  # too long to share a line
+        if len(self.untrained) > _MOST_BESIDE_SIZES:
             return [sizes, self.constants.note, self.untrained]
         return [joined(sizes, self.untrained), self.constants.note]
 
@@ -232,28 +234,43 @@ class Labels:
         """Why this loss trains none of its parameters, if so."""
         if self._part.term:
             return term_labels.idle_text(self._part.term)
+        if self.parameters and not self._part.is_terms and not any(p.trainable for p in self.parameters):
+            return "frozen"
+        if self._under_no_grad:
+            return "run under no_grad"
         if not self.parameters or self._part.is_terms:
             return ""
         if self.discarded:
             return "reached, not updated by this loss"
-        if not any(parameter.trainable for parameter in self.parameters):
-            return "frozen"
         if not self._nodes:
             return "not reached"
-        return "" if self.hiding or self._taken(self._part.items) else "not trained by this loss"
+        if self.hiding or self._taken(self._part.items):
+            return ""
+        return "no gradient through this call" if self._reached else "not trained by this loss"
+
+    @cached_property
+    def _under_no_grad(self) -> bool:
+        """Did its module calls run with gradients off, so that it uses no parameter in any other way?"""
+        modes = {dict(node.attrs).get(NO_GRAD) for node in self._nodes if node.kind == "input" and node.attrs}
+        return modes == {True} and not self.hiding and not self._taken(self._part.items)
+
+    @cached_property
+    def _reached(self) -> set[str]:
+        """Those of its parameters that this loss reaches, here or in another call."""
+        return {parameter.name for parameter in self.parameters} & self._outline.gradients.reached
 
     @cached_property
     def discarded(self) -> bool:
         """Is all the gradient that this loss gives its parameters cleared, and never used?"""
-        gradients = self._outline.gradients
-        reached = {parameter.name for parameter in self.parameters} & gradients.reached
-        return bool(reached and self._nodes) and reached <= gradients.discarded and not self._part.is_terms
+        if not self._nodes or self._part.is_terms or self._under_no_grad:
+            return False
+        return bool(self._reached) and self._reached <= self._outline.gradients.discarded
 
     @cached_property
     def gradient(self) -> float | None:
         """The root mean square over the gradients that this loss gives its parameters."""
-        if not self._nodes or self._part.is_terms:  # a parameter's gradient is not that of one term
-            return None
+        if not self._nodes or self._part.is_terms or self._under_no_grad:
+            return None  # a parameter's gradient is not that of one term, nor of a call that sends none
         return self._outline.gradients.of_parameters(self.parameters)
 
     @cached_property
@@ -296,6 +313,7 @@ class Labels:
         rows = [
             *self._term_details(),
             self._module_paths(),
+            Detail("run under", "no_grad" if self._under_no_grad else ""),
             _listed("ops", self._op_counts(), 8),
             _listed("output", map(shape_text, self._last_node.shapes if self._last_node else ())),
             _listed("dtype", (dtype for node in self._nodes for dtype in node.dtypes if dtype)),
@@ -315,7 +333,7 @@ class Labels:
             return []
         return [
             Detail("term", term_labels.summary(term)),
-            Detail("share", term_labels.share_and_place(term)),
+            Detail("share", term_labels.share_detail(term)),
             _listed("trains", term.trains, 8),
             Detail("written at", term.source),
         ]
@@ -346,7 +364,9 @@ class Labels:
 
     def _attributes(self) -> str:
         """Only for a box of one op: of several, it would not be clear whose they are."""
-        if self._last_node is None or sum(len(item.children) or 1 for item in self._part.body) != 1:
+        if self._last_node is None or self._last_node.kind == "input":
+            return ""
+        if sum(len(item.children) or 1 for item in self._part.body) != 1:
             return ""
         return ", ".join(f"{name}={value}" for name, value in self._last_node.attrs)
 

@@ -40,7 +40,7 @@ GRADLESS_EDGES = {
 ROLES = {
     "trained": Paint("#D3E8F7", "#0072B2", "trained"),
     "op": Paint("#FFFFFF", "#7B848E", "no parameters"),
-    "untrained": Paint("#E6E6E6", "#8F8F8F", "not trained", MUTED, dashed=True),
+    "untrained": Paint("#E6E6E6", "#8F8F8F", "gets no gradient", MUTED, dashed=True),
     "discarded": Paint("#EEF5FA", "#0072B2", "reached, not updated", dashed=True),
     "term": Paint("#EDE4F7", "#6B4C9A", "term of the loss"),
     "hidden": Paint("#FBF6C4", "#8C8000", "ops hidden"),

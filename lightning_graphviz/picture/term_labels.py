@@ -4,9 +4,13 @@ from collections.abc import Sequence
 
 from ..values.graph import Term
 from ..values.text import clip, plural
+from .wrapping import wrap
 
 _MOST_NAME_CHARS = 24  # of a name in a formula
 _MOST_FORMULA_CHARS = 44  # what a box's line holds
+_MOST_PLACE_CHARS = 70  # on a box; the tooltip has the rest
+_SHARE_LINE = 20  # characters; a frame is twice as wide as its title
+_UNNAMED_PLACE = "its meeting with other terms"
 
 
 def weight_text(term: Term) -> str:
@@ -19,15 +23,24 @@ def value_text(term: Term) -> str:
     return "value not finite" if isinstance(term.value, str) else f"value {term.value:.3g}"
 
 
-def share_text(term: Term) -> str:
+def _percent(share: float) -> str:
+    percent = f"{share:.0%}"
+    if percent == "0%" and share > 0:
+        return "<1%"
+    return ">99%" if percent == "100%" and share < 1 else percent
+
+
+def share_and_place(term: Term, most_chars: int = 500) -> str:
+    """The place comes before the figure, so that no line of it reads as a share of the whole gradient."""
     if term.share is None:
         return ""
-    percent = f"{term.share:.0%}"
-    if percent == "0%" and term.share > 0:
-        percent = "<1%"
-    elif percent == "100%" and term.share < 1:
-        percent = ">99%"
-    return f"{percent} of the gradient"
+    return f"gradient share at {clip(term.met_at or _UNNAMED_PLACE, most_chars)}: {_percent(term.share)}"
+
+
+def share_detail(term: Term) -> str:
+    if term.share is None:
+        return ""
+    return f"{_percent(term.share)} at {term.met_at or _UNNAMED_PLACE}; elsewhere it may be larger or smaller"
 
 
 def idle_text(term: Term) -> str:
@@ -37,18 +50,15 @@ def idle_text(term: Term) -> str:
     return "" if term.nodes else "has no gradient"
 
 
-def figures(term: Term) -> list[str]:
-    """Its weight, its value, and what it does to the gradient."""
-    return [weight_text(term), value_text(term), idle_text(term) or share_text(term)]
+def effect_lines(term: Term) -> list[str]:
+    """What it does to the gradient."""
+    if idle := idle_text(term):
+        return [idle]
+    return wrap(share_and_place(term, _MOST_PLACE_CHARS), _SHARE_LINE, _MOST_FORMULA_CHARS)
 
 
 def summary(term: Term) -> str:
     return ", ".join(filter(None, [weight_text(term), value_text(term), idle_text(term)]))
-
-
-def share_and_place(term: Term) -> str:
-    share = share_text(term)
-    return f"{share} at {term.met_at}" if share and term.met_at else share
 
 
 def formula(terms: Sequence[Term]) -> str:
