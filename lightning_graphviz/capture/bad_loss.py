@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from ..values.base import as_size
-from ..values.graph import Graph
+from ..values.graph import Graph, Node
 from ..values.measurements import BadLoss
-from ..values.ops import op_name
+from ..values.ops import CLASS_LOSSES, MEAN_REDUCTION, op_name
 from . import private
 from .batch_entries import batch_entries
 from .inventory import Inventory
@@ -71,8 +71,6 @@ def _met_pole(name: str, saved: Mapping[str, Tensor], result: Tensor | None) -> 
         return True if ((left == 0) & right.isneginf() | (right == 0) & left.isneginf()).any() else None
     if name == "Div" and "other" in saved:
         return bool((saved["other"] == 0).any())
-    if name in ("NllLoss", "NllLoss2D") and "total_weight" in saved:
-        return None if saved["total_weight"] == 0 else False
     if result is None:
         return None
     if name in ("Exp", "Exp2", "Expm1", "Reciprocal"):
@@ -88,7 +86,7 @@ class _Survey:
         self.data_peaks: dict[int, list[Tensor | None]] = {}
         self.met_pole: dict[int, bool] = {}
 
-    def look_at(self, index: int, fn: GradFn) -> None:
+    def look_at(self, index: int, fn: GradFn, node: Node) -> None:
         saved = private.saved_tensors(fn)
         is_custom = private.is_custom(fn)  # its saved tensors have no names
         for name, tensor in saved.items():
@@ -100,8 +98,20 @@ class _Survey:
         result = _worked_out(fn, saved) if result is None else result
         if result is not None:
             self.peaks.setdefault(index, []).append(_peak_unless_masked(result))
-        if not is_custom and (met := _met_pole(op_name(type(fn).__name__), saved, result)) is not None:
+        if op_name(node.name) in CLASS_LOSSES and "total_weight" in saved:
+            self._look_at_class_loss(index, node, saved)
+        elif not is_custom and (met := _met_pole(op_name(node.name), saved, result)) is not None:
             self.met_pole[index] = met
+
+    def _look_at_class_loss(self, index: int, node: Node, saved: Mapping[str, Tensor]) -> None:
+        """Its mean divides by the weight of the targets that count. It met its pole if all are ignored."""
+        if MEAN_REDUCTION not in node.attrs or saved["total_weight"] != 0:
+            self.met_pole[index] = False
+            return
+        self.peaks.setdefault(index, []).append(torch.tensor(math.nan))
+        ignored = dict(node.attrs).get("ignore_index")
+        if "target" in saved and isinstance(ignored, int) and (saved["target"] == ignored).all():
+            self.met_pole[index] = True
 
 
 def _largest(peaks: Mapping[int, list[Tensor | None]]) -> dict[int, float]:
@@ -117,7 +127,7 @@ def survey_bad_loss(
     survey = _Survey(ops, set(inventory.parameters))
     for index, fn in ops.items():
         try:
-            survey.look_at(index, fn)
+            survey.look_at(index, fn, graph.nodes[index])
         except RuntimeError:  # a layout or dtype that has no such kernel; the op then stays unknown
             continue
     peaks = _largest(survey.peaks | {index: [_peak_unless_masked(leaf)] for index, leaf in leaves.items()})

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...values import paths
+from ...values.base import Shape
 from ...values.graph import Capture, Graph, Node
 from ...values.measurements import BadLoss, Observed
-from ...values.ops import CAST, MATMULS, op_name
+from ...values.ops import CAST, CLASS_LOSSES, MATMULS, MEAN_REDUCTION, op_name
 from ...values.poles import is_users_code, value_has_pole
-from ...values.text import listing
+from ...values.text import listing, shape_text
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
 from ..wording import OVERFLOW_ADVICE, Modules, are_few, lead_up, module_of, one_of
 
@@ -27,12 +28,14 @@ _GROWING = MATMULS | {
 }
 _GROWING |= {"LayerNorm", "BatchNorm", "GroupNorm", "LinalgVectorNorm", "Norm", "Var", "Std", "Dot", "Mv"}
 _JOINING = frozenset({"Add", "Sub", "Rsub", "Cat", "Stack", "Where", "Copy", "CopySlices", "IndexPut", "IndexAdd"})
+_MEANS = frozenset({"Mean", "Var", "Std", "VarMean", "StdMean"})
 _MASKING = frozenset({"MaskedFill", "Where", "Add"})
 # A product of two such numbers, summed over a few hundred terms, is past the dtype's largest.
 _LARGE = {"float16": 16.0, "float64": 1e150}
 _LARGE_OTHERWISE = 1e17
 
 _POLE_ADVICE = "Keep its input in range: clamp it, or add a small number."
+_LABEL_ADVICE = "Check how the labels are masked or cut off, or skip such batches."
 
 
 class _Origin(NamedTuple):
@@ -90,6 +93,42 @@ def _by_ops(graph: Graph, ops: list[int], advice: str, *, sure: bool = True) -> 
     return _Origin(f", {'first' if sure else 'most likely'} made by {one_of(graph, ops)}", advice, ops)
 
 
+def _empty_input(graph: Graph, node: Node) -> Shape | None:
+    """The shape of what a mean took, if that has no elements."""
+    is_mean = op_name(node.name) in _MEANS or MEAN_REDUCTION in node.attrs
+    if not is_mean or 0 in (node.shape or ()):
+        return None
+    for argument, source in enumerate(node.inputs):
+        shape = None if source is None else graph.nodes[source].shape_at(node.slot_of(argument))
+        if shape and 0 in shape:
+            return shape
+    return None
+
+
+def _from_no_targets(graph: Graph, bad: BadLoss, stretch: list[int]) -> _Origin | None:
+    """A mean over nothing is 0 / 0, whatever the model gave."""
+    for index in stretch:
+        node = graph.nodes[index]
+        name = op_name(node.name)
+        if shape := _empty_input(graph, node):
+            why = f"Its input is empty, of shape {shape_text(shape)}, so it is a mean over nothing."
+            advice = "The batch has no samples, or a mask selected none: skip the batch, or this term."
+        elif name in CLASS_LOSSES and index in bad.makers:
+            ignored = dict(node.attrs).get("ignore_index")
+            why = f"Every target is the ignore_index, {ignored}, so it is a mean over nothing."
+            advice = _LABEL_ADVICE
+        elif name in CLASS_LOSSES and bad.peaks[index] == "non-finite" and index not in bad.ruled_out:
+            why = "Every target has a class weight of zero or is ignored, so it is a mean over nothing."
+            advice = "Give those classes a weight, or skip such batches."
+        elif name == "Div" and node.shape == () and node.constant == 0 and node.inputs[0] is not None:
+            why = "It divides by zero. If that is a count of targets, each is masked or is the ignore_index."
+            advice = _LABEL_ADVICE
+        else:
+            continue
+        return _by_ops(graph, [index], f"{why} {advice}")
+    return None
+
+
 def _from_data(graph: Graph, bad: BadLoss, stretch: list[int]) -> _Origin | None:
     takers = [index for index in stretch if index in bad.bad_data]
     is_proved = not set(bad.makers).isdisjoint(stretch)
@@ -144,7 +183,7 @@ def _origin(graph: Graph, bad: BadLoss, modules: Modules) -> _Origin:
     if not bad.peaks:
         return _Origin("", "It was read after its backward pass, too late to tell which op made it.", [])
     stretch = _first_stretch(graph, bad)
-    return _from_data(graph, bad, stretch) or _from_ops(graph, bad, stretch)
+    return _from_no_targets(graph, bad, stretch) or _from_data(graph, bad, stretch) or _from_ops(graph, bad, stretch)
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
