@@ -1,6 +1,7 @@
 """Samples that leak into each other are named, and the many healthy ways to look across a batch are not."""
 
 from collections import UserDict
+from contextlib import suppress
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from hypothesis import strategies as st
 from test_trace import needs_shapes
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_graphviz import check, trace
@@ -119,6 +121,85 @@ def test_the_op_is_named(name):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_healthy_ways_across_a_batch(name):
     assert mixing(HEALTHY[name]) == []
+
+
+def pointwise_ops():
+    """Each of torch's ops with that tag that has a gradient, in-place ones too, as a function of one tensor."""
+    examples = {"number": 1, "float": 0.5, "int": 1, "bool": False, "Optional[number]": 0.5}
+
+    def calling(op):
+        def call(h):
+            arguments = {}
+            for argument in op._schema.arguments:
+                kind = str(argument.type)
+                if kind == "Tensor":
+                    arguments[argument.name] = h > 0 if argument.name in ("condition", "mask") else h.clone()
+                elif not argument.has_default_value() or kind == "Optional[number]":
+                    arguments[argument.name] = examples.get(kind)
+            result = op(**arguments)
+            return result[0] if isinstance(result, tuple) else result
+
+        return call
+
+    for name in torch._C._dispatch_get_all_op_names():
+        space, _, full_name = name.partition("::")
+        packet, _, overload = full_name.partition(".")
+        op = getattr(getattr(torch.ops.aten, packet), overload or "default") if space == "aten" else None
+        if op is not None and torch.Tag.pointwise in op.tags:
+            with suppress(RuntimeError, TypeError, ValueError, AttributeError):  # it takes or gives other things
+                if calling(op)(torch.full((2, 3), 0.75, requires_grad=True)).requires_grad:
+                    yield full_name, calling(op)
+
+
+def reaches_its_input(op, shape, dim):
+    graph = trace(op(torch.full(shape, 0.75, requires_grad=True)).neg())
+    start = axes.Position(len(graph.nodes) - 2, 0, axes.axis_of(shape, dim))
+    return start._replace(node=0) in axes.trail(graph, start)
+
+
+def test_an_axis_is_followed_through_every_pointwise_op_of_torch():
+    ops = dict(pointwise_ops())
+    assert len(ops) > 150
+    assert [name for name, op in ops.items() for dim in range(3) if not reaches_its_input(op, (N, T, E), dim)] == []
+
+
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda _, h: h.clone())
+    backward = staticmethod(lambda _, gradient: -gradient)
+
+
+@pytest.mark.parametrize("op", [torch.atan, F.hardswish, F.softsign, F.logsigmoid, torch.relu_, Reversed.apply])
+def test_mixing_is_found_behind_an_elementwise_op_and_none_is_invented(op):
+    assert mixing(lambda m: scored(m, op(m.gru(X)[0][:, -1])))
+    assert mixing(lambda m: scored(m, op(m.embed(m.gru(X)[0])).mean(1)))
+    assert not mixing(lambda m: scored(m, op(m.gru(X.transpose(0, 1))[0][-1])))
+    assert not mixing(lambda m: scored(m, op(m.embed(m.first(X)[0])).mean(1)))
+    assert not mixing(lambda m: scored(m, op((m.gru(X.transpose(0, 1))[0].transpose(0, 1) * 2)[:, -1])))
+
+
+SQUARE, ORDER = torch.eye(E) + 0.1, torch.arange(E).flip(0)
+MOVERS = {
+    "index": lambda h: h[ORDER],
+    "index_select": lambda h: h.index_select(0, ORDER),
+    "embedding": lambda h: F.embedding(ORDER, h),
+    "take": lambda h: h.take(torch.arange(E * E).view(E, E).T),
+    "roll": lambda h: h.roll(1),
+    "rot90": torch.rot90,
+    "cumprod": lambda h: h.cumprod(0),
+    "fft": lambda h: torch.fft.fft(h, dim=0).abs(),
+    "inverse": lambda h: (h + SQUARE).inverse(),
+    "solve": lambda h: torch.linalg.solve(SQUARE, h),
+    "matrix_exp": torch.matrix_exp,
+    "sparse": lambda h: torch.sparse.mm(SQUARE.to_sparse(), h),
+    "cdist": lambda h: torch.cdist(SQUARE, h),
+    "strides": lambda h: h.as_strided((E, E), (1, E)),
+    "checkpoint": lambda h: checkpoint(torch.t, h, use_reentrant=True),
+}
+
+
+@pytest.mark.parametrize("name", MOVERS)
+def test_an_op_that_only_keeps_the_shape_is_not_taken_for_elementwise(name):
+    assert not reaches_its_input(MOVERS[name], (E, E), 0)
 
 
 def per_token(batch_first, loader):

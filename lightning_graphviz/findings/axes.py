@@ -1,15 +1,18 @@
 """Follows an axis of a tensor back through the ops that made it, by their shapes and attributes.
 
-An op that is not known here ends the trail.
+An op that is not known here ends the trail, unless the record shows it to be elementwise.
 """
 
 import math
+import re
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
 from ..values.graph import Attrs, Graph, Node
-from ..values.ops import ACTIVATIONS, CAST, DISTANCE_LOSSES, op_name
+from ..values.opaque import opaque
+from ..values.ops import CLASS_LOSSES as CLASS_LOSSES
+from ..values.ops import DISTANCE_LOSSES, op_name
 
 MOST_POSITIONS = 20_000  # that one trail visits; a fault that repeats in a stack shows long before
 
@@ -24,18 +27,18 @@ def _names(text: str) -> frozenset[str]:
 VIEWS = _names("View UnsafeView Reshape ReshapeAlias Squeeze Unsqueeze")
 SOFTMAXES = _names("Softmax LogSoftmax SafeSoftmax")
 ELEMENTWISE_LOSSES = DISTANCE_LOSSES | _names("BinaryCrossEntropy BinaryCrossEntropyWithLogits")
-CLASS_LOSSES = _names("NllLoss NllLoss2D")
 FUSED_RNNS = _names("Rnn RnnLayer")
-_ELEMENTWISE = (ACTIVATIONS - SOFTMAXES | ELEMENTWISE_LOSSES | {CAST}) | _names(
-    "Add Sub Rsub Mul Div Neg Pow Exp Expm1 Log Log1P Abs Sqrt Rsqrt Reciprocal Sin Cos Erf Lerp Addcmul Clamp "
-    "ClampMin ClampMax Maximum Minimum Where MaskedFill NanToNum Dropout PreluKernel Threshold Xlogy Clone Alias Expand"
-)
 _ALONG_DIMS = SOFTMAXES | _names(
     "Select Slice Split UnsafeSplit SplitWithSizes Unbind Cat Stack Gather Glu Flip Roll Cumsum Topk Sort "
     "Mean Sum Max Min Amax Amin Logsumexp LinalgVectorNorm Norm Var Std"
 )
 _LAYER_NORMS = _names("LayerNorm FusedRmsNorm")
 _BATCH_FIRST = ("Convolution", "BatchNorm", "GroupNorm", "Pool", "Upsample", "Pad", "PixelShuffle", "Im2Col", "NllLoss")
+# Lookups and matrix algebra name no dimension, and may keep a shape by chance.
+_MOVES_VALUES = re.compile(
+    r"Index|Embedding|Take|Put|Scatter|MaskedSelect|Unique|Sampler|Linalg|Cholesky|Solve|Ormqr|Geqrf|Unpack"
+    r"|[Mm][mv]$|MmReduce|Matmul|Linear|Addr|[CP]dist|Dist|Attention"
+)
 
 
 class Axis(NamedTuple):
@@ -54,7 +57,7 @@ class Position(NamedTuple):
 
 
 def sizes_of(node: Node, slot: int = 0) -> Sizes | None:
-    shape = node.shapes[slot] if slot < len(node.shapes) else None
+    shape = node.shape_at(slot)
     return shape if shape is not None and all(shape) else None  # type: ignore[return-value]
 
 
@@ -110,10 +113,25 @@ def _kept_in_product(factor: int, rank: int) -> Kept:
     return {dim: dim for dim in (*range(rank - 2), rank - 2 + factor)}
 
 
+def _kept_in_layer(op: str, attrs: Attrs, rank: int) -> Kept:
+    if op in _LAYER_NORMS:
+        normalized = dict(attrs).get("normalized_shape")
+        return {dim: dim for dim in range(rank - len(normalized))} if isinstance(normalized, tuple) else {}
+    if op in FUSED_RNNS:
+        batch = 1 - _time_dim(op, attrs)
+        return {batch: batch} if rank == 3 else {0: batch}
+    return {0: 0}
+
+
+def _is_elementwise(op: str, attrs: Attrs, result: Sizes, source: Sizes) -> bool:
+    """Its input broadcasts to its result, and it was given no dimension, and no list of sizes or shifts."""
+    if _MOVES_VALUES.search(op) or any("dim" in name or isinstance(value, tuple) for name, value in attrs):
+        return False
+    return len(source) <= len(result) and all(size in (1, full) for size, full in zip(source[::-1], result[::-1]))
+
+
 def _kept(op: str, attrs: Attrs, argument: int, result: Sizes, source: Sizes) -> Kept:
     rank = len(result)
-    if op in _ELEMENTWISE:
-        return dict(zip(reversed(range(rank)), reversed(range(len(source)))))
     if op in _ALONG_DIMS:
         return _kept_beside_dims(attrs, result, source)
     if op in ("T", "Transpose", "Permute"):
@@ -122,15 +140,13 @@ def _kept(op: str, attrs: Attrs, argument: int, result: Sizes, source: Sizes) ->
         return _kept_in_product(argument - (op in ("Addmm", "Baddbmm")), rank)
     if op == "Attention":
         return {0: 0}
-    if argument:  # the others take their weights next
+    if op == "CopySlices" and argument:  # what was written into a part of the first; the record does not say which
         return {}
-    if op in _LAYER_NORMS:
-        normalized = dict(attrs).get("normalized_shape")
-        return {dim: dim for dim in range(rank - len(normalized))} if isinstance(normalized, tuple) else {}
-    if op in FUSED_RNNS:
-        batch = 1 - _time_dim(op, attrs)
-        return {batch: batch} if rank == 3 else {0: batch}
-    return {0: 0} if any(word in op for word in _BATCH_FIRST) else {}
+    if op in _LAYER_NORMS or op in FUSED_RNNS or any(word in op for word in _BATCH_FIRST):
+        return {} if argument else _kept_in_layer(op, attrs, rank)  # its weights come next
+    if _is_elementwise(op, attrs, result, source):
+        return dict(zip(reversed(range(rank)), reversed(range(len(source)))))
+    return {}
 
 
 def _time_dim(op: str, attrs: Attrs) -> int:
@@ -152,11 +168,29 @@ def sequence_dim(graph: Graph, position: Position) -> int | None:
     return 0 if kind in ("RNN", "LSTM", "GRU") and op == "Stack" else None
 
 
+def _row_strides(sizes: Sizes) -> Sizes:
+    return tuple(axis_of(sizes, dim).stride for dim in range(len(sizes)))
+
+
+def _carried_by_strides(attrs: Attrs, result: Sizes, source: Sizes, axis: Axis) -> Axis | None:
+    """An in-place op on a view leaves this in the view's stead. The source's strides are unknown, so they must fit."""
+    strides, dim = dict(attrs).get("stride"), whole_dim(result, axis)
+    is_reshape = strides == _row_strides(result) and math.prod(result) == math.prod(source)
+    if is_reshape and set(_row_strides(source)) <= set(_row_strides(result)):
+        return axis
+    if dim is None or not isinstance(strides, tuple) or len(strides) != len(result):
+        return None
+    in_source = (axis_of(source, place) for place in range(len(source)))
+    return next((found for found in in_source if found == (axis.size, strides[dim])), None)
+
+
 @lru_cache(maxsize=8192)
 def _carried(op: str, attrs: Attrs, argument: int, result: Sizes, source: Sizes, axis: Axis) -> Axis | None:
     """Where an axis of a result lies in one of the op's inputs."""
     if op in VIEWS:
         return axis
+    if op == "AsStrided":
+        return _carried_by_strides(attrs, result, source, axis)
     kept, dims = _kept(op, attrs, argument, result, source), dims_of(result, axis)
     places = [kept[dim] for dim in dims if kept.get(dim, len(source)) < len(source)]
     if not places or places != list(range(places[0], places[0] + len(dims))):
@@ -179,7 +213,7 @@ def inputs_of(graph: Graph, index: int) -> Iterator[tuple[int, int, int, Sizes]]
 def step_back(graph: Graph, position: Position) -> Iterator[Position]:
     """The same axis in each input of the op that has it."""
     node = graph.nodes[position.node]
-    if result := sizes_of(node, position.slot):
+    if not opaque(node) and (result := sizes_of(node, position.slot)):
         op = op_name(node.name)
         for argument, source, slot, sizes in inputs_of(graph, position.node):
             if axis := _carried(op, node.attrs, argument, result, sizes, position.axis):
