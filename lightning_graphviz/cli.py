@@ -12,62 +12,110 @@ from collections.abc import Sequence
 import msgspec
 
 from .findings import judge_saved
+from .findings.ignore import Ignore, checked_entries
 from .outputs.history_table import history_table
 from .outputs.report import DatedFinding, capture_tables, graph_line, run_findings, summary_json
 from .outputs.terminal import print_line, print_progress, print_table
-from .storage.load import WholeRun, load, load_run
+from .storage.load import Opened, load, locate, open_run, open_runs
+from .storage.runs import Damage
 from .values.errors import GraphError, explain
 from .values.graph import Capture
 from .values.text import listing
 
 
-def _print_findings(capture: Capture, findings: Sequence[DatedFinding]) -> None:
+def _print_error(error: Exception) -> None:
+    print_line(f"lightning-graphviz: {explain(error)}", stream=sys.stderr)
+
+
+def _print_damage(damage: Sequence[Damage]) -> None:
+    for one in damage:
+        print_line(f"warning: passed over {one}", "warning", sys.stderr)
+
+
+def _has_warning(findings: Sequence[DatedFinding]) -> bool:
+    return any(one.finding.severity == "warning" for one in findings)
+
+
+def _judged(opened: Opened) -> tuple[Capture, list[DatedFinding]]:
+    captures = list(map(judge_saved, opened.run.captures))
+    return captures[opened.named], run_findings(captures)
+
+
+def _print_findings(capture: Capture, findings: Sequence[DatedFinding], damage: Sequence[Damage]) -> None:
     for finding, step, _ in findings:
         when = f"step {step}: " if capture.observed or step else ""
         print_line(f"{when}{finding.severity} {finding}", finding.severity)
-    if not any(one.finding.severity == "warning" for one in findings):
-        print_line("No warnings.")
+    if not _has_warning(findings):
+        print_line("No warnings in the files that could be read." if damage else "No warnings.")
     for limit in capture.limits:
         print_line(limit, "note")
 
 
-def _judged(path: str) -> tuple[WholeRun, list[DatedFinding]]:
-    run = load_run(path)
-    captures = list(map(judge_saved, run.captures))
-    return run._replace(capture=captures[0]), run_findings(captures)
-
-
 def _show(args: argparse.Namespace) -> int:
-    run, findings = _judged(args.path)
-    capture = run.capture
+    opened = open_run(args.path)
+    run = opened.run
+    capture, findings = _judged(opened)
+    _print_damage(opened.damage)
+    status = 2 if opened.damage else 0
     if args.json:
-        whole_run = {"captures": [one.step for one in run.captures], "history": msgspec.to_builtins(run.history)}
+        whole_run = {
+            "run": {"identity": run.identity, "name": opened.name, "note": opened.note},
+            "captures": [one.step for one in run.captures],
+            "history": msgspec.to_builtins(run.history),
+            "damaged_files": {str(file): reason for file, reason in opened.damage},
+        }
         print(json.dumps(summary_json(capture, findings) | whole_run, indent=2))
-        return 0
+        return status
+    if opened.note:
+        print_line(opened.note)
     print_line(f"step {capture.step}, fingerprint {capture.fingerprint}", "bold")
     for graph in capture.graphs:
         print_line(f"  {graph_line(graph)}")
-    if len(run.captures) > 1:
-        print_line(f"  captured again at step {listing((str(one.step) for one in run.captures[1:]), 12)}")
+    if others := [str(one.step) for index, one in enumerate(run.captures) if index != opened.named]:
+        print_line(f"  also captured at step {listing(others, 12)}")
     print_line()
     for table in capture_tables(capture):
         print_line(table.title)
         print_table([table.header, *table.rows])
     if history := history_table(run.history):
         print_table(history)
-    _print_findings(capture, findings)
-    return 0
+    _print_findings(capture, findings, opened.damage)
+    return status
 
 
 def _check(args: argparse.Namespace) -> int:
-    run, findings = _judged(args.path)
-    _print_findings(run.capture, findings)
-    return 1 if any(one.finding.severity == "warning" for one in findings) else 0
+    ignore = Ignore(checked_entries(args.ignore))
+    is_warned = is_incomplete = False
+    for opened in open_runs(args.paths):
+        if isinstance(opened, GraphError):
+            _print_error(opened)
+            is_incomplete = True
+            continue
+        if opened.note:
+            print_line(opened.note, "bold")
+        capture, findings = _judged(opened)
+        findings = [one for one in findings if not ignore.drops(one.finding)]
+        _print_damage(opened.damage)
+        _print_findings(capture, findings, opened.damage)
+        is_warned |= _has_warning(findings)
+        is_incomplete |= bool(opened.damage)
+    if is_warned:
+        return 1
+    return 2 if is_incomplete else 0
+
+
+def _of_one_run(path: str) -> str:
+    """The path; or, if it holds several runs, that of the latest, which is told."""
+    file, note = locate(path)
+    if not note:
+        return path
+    print_line(note, stream=sys.stderr)
+    return str(file)
 
 
 def _render(args: argparse.Namespace) -> int:
     view = {name: getattr(args, name) for name in ("module", "depth", "max_boxes", "complete", "color")}
-    capture = load(args.path)
+    capture = load(_of_one_run(args.path))
     if args.loss or len(capture.graphs) == 1 or args.output.lower().endswith(".json"):
         capture.save(args.output, loss=args.loss, **view)
         return 0
@@ -81,7 +129,7 @@ def _diff(args: argparse.Namespace) -> int:
     from .compare import diff
     from .outputs import diff_report
 
-    changes = diff(args.a, args.b, settings=args.settings)
+    changes = diff(_of_one_run(args.a), _of_one_run(args.b), settings=args.settings)
     if args.output:
         changes.save(args.output)
     if args.json:
@@ -100,6 +148,7 @@ def _runs(args: argparse.Namespace) -> int:
     found = sweep(args.logdir, print_progress)
     for name, reason in found.damaged.items():
         print_line(f"warning: passed over {name}: {reason}", "warning", sys.stderr)
+    _print_damage(found.damaged_files)
     if not found.groups:
         raise GraphError(f"no run in {args.logdir} could be read")
     varying = varying_settings(found.groups)
@@ -134,7 +183,10 @@ def _parser() -> argparse.ArgumentParser:
         return sub
 
     command("show", _show, "summary and findings", "path", as_json=True)
-    command("check", _check, "findings only; exits 1 on a warning", "path")
+    check = command("check", _check, "findings only; exits 1 on a warning")
+    check.add_argument("paths", nargs="+", metavar="PATH", help="a run, a folder of runs, or a torchviz file")
+    about = "a finding's code, or a glob pattern for modules; may be repeated"
+    check.add_argument("--ignore", action="append", default=[], metavar="PATTERN", help=about)
     render = command("render", _render, "draw any view from the record", "path")
     render.add_argument("-o", "--output", required=True, metavar="FILE", help=".svg, .png, .pdf, .dot or .json")
     render.add_argument("--loss", help="which loss, where there are several")
@@ -166,6 +218,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         return 130
     except Exception as error:  # a traceback would exit 1, which means "differences"
-        print_line(f"lightning-graphviz: {explain(error)}", stream=sys.stderr)
+        _print_error(error)
         return 2
     return status

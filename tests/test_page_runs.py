@@ -130,9 +130,24 @@ def test_two_captures_of_one_step_and_graph_are_both_kept(page):
     assert [(capture["label"], capture["warnings"]) for capture in captures] == [("0", 0), ("0 (capture 2)", 1)]
 
 
-def test_a_resumed_fit_keeps_its_own_history(page):
+def test_a_resumed_run_has_one_history(page):
     assert labels(runs(page)["resumed"]) == ["0", "3 (fit 2)"]
-    assert last_steps(page, "resumed") == [2, 6]
+    assert last_steps(page, "resumed") == [6, 6]
+    assert [span["first"] for span in get(page, "history", run="resumed").json["spans"]] == list(range(7))
+    assert [mark["capture"] for mark in marks(page, "resumed", "capture")] == ids(page, "resumed")
+
+
+def test_resumes_into_other_folders_are_one_run_whose_captures_all_open():
+    checkpoint = fit(Lit()).checkpoint_callback.best_model_path
+    for steps in (5, 7):
+        fit(Lit(), ckpt_path=checkpoint, max_steps=steps)
+    page = of_files("lightning_logs")
+    assert {name: labels(run) for name, run in runs(page).items()} == {"version_0": ["0", "3 (fit 2)", "3 (fit 3)"]}
+    assert last_steps(page, "version_0") == [6, 6, 6]
+    Path("lightning_logs/version_0/checkpoints/graphs/step=0/history.json").write_text("{")
+    first, _, last = ids(page, "version_0")
+    assert "the history is damaged" in get(page, "history", run="version_0", capture=first).json["error"]
+    assert get(page, "history", run="version_0", capture=last).json["spans"][0]["first"] == 3
 
 
 def test_the_settings_that_vary(page):

@@ -6,11 +6,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..storage.files import Place
-from ..storage.load import read_file
-from ..storage.runs import SavedRun, find_runs, natural
-from ..values.errors import GraphError, explain
+from ..storage.folders import natural
+from ..storage.runs import Damage, SavedRun, find_runs, short_name
+from ..values.errors import GraphError
 from ..values.gc_pause import collector_paused
 from ..values.graph import Capture
+from ..values.run import Run
 from ..values.settings import flat_settings
 from . import Diff, diff
 from .fingerprint_cache import FingerprintCache
@@ -20,7 +21,7 @@ _MOST_TRIES = 3  # to find a group's twin; each takes a diff, so trying all woul
 
 
 class SweepRun(NamedTuple):
-    """All but the last two fields are of its first capture."""
+    """The fingerprint and the settings are those of its first capture that can be read."""
 
     name: str
     fingerprint: str
@@ -28,6 +29,7 @@ class SweepRun(NamedTuple):
     settings: dict[str, object] | None  # None if it has none stored
     changes_at: int | None  # the step of its first capture that has another graph
     damage: str  # why a later capture could not be read
+    resumed_in: tuple[str, ...] = ()  # the other folders in which it goes on
 
 
 @dataclass(eq=False)
@@ -50,6 +52,7 @@ class Group:
 class Sweep(NamedTuple):
     groups: list[Group]  # by each run's first capture, and largest first
     damaged: dict[str, str]  # the runs that were passed over, with the cause
+    damaged_files: list[Damage]  # of the other runs
 
 
 def _is_whole(capture: Capture) -> bool:
@@ -57,36 +60,47 @@ def _is_whole(capture: Capture) -> bool:
     return not (capture.observed and (capture.observed.alarm or capture.observed.cut_short))
 
 
-def _later_change(saved: SavedRun, first: Capture, structures: FingerprintCache) -> tuple[int | None, str]:
-    """The step at which the graph is first known to differ, and why a capture before that could not be read."""
-    damage = ""
-    for place in saved.captures[1:]:
-        try:
-            later = read_file(place)
-        except (GraphError, OSError) as error:
-            damage = damage or f"{place.parent.name}: {explain(error)}"
-            continue
-        if _is_whole(later) and not structures.are_same(first, later):
-            return later.step, damage
-    return None, damage
+def _later_change(run: Run, structures: FingerprintCache) -> int | None:
+    """The step at which the graph is first known to differ."""
+    for later in run.captures[1:]:
+        if _is_whole(later) and not structures.are_same(run.captures[0], later):
+            return later.step
+    return None
+
+
+def _later_damage(saved: SavedRun, damage: list[Damage]) -> str:
+    later = [capture.file for capture in saved.captures[1:]]
+    return next((f"{file.parent.name}: {reason}" for file, reason in damage if file in later), "")
+
+
+def _resumed_in(saved: SavedRun, root: Place) -> tuple[str, ...]:
+    homes = dict.fromkeys(short_name(capture.position.folder, root) for capture in saved.captures)
+    return tuple(homes)[1:]
 
 
 def _by_fingerprint(root: Place, saved_runs: list[SavedRun], progress: Callable[[int, int], None]) -> Sweep:
     structures = FingerprintCache()
     groups: dict[str, Group] = {}
-    damaged = {}
+    damaged, damaged_files = {}, []
     for done, saved in enumerate(saved_runs, 1):
-        try:
-            first = read_file(saved.at(0))
-        except (GraphError, OSError) as error:
-            damaged[saved.name(root)] = explain(error)
+        run, damage = saved.read()
+        if run.captures:
+            first = run.captures[0]
+            row = SweepRun(
+                name=saved.name(root),
+                fingerprint=structures.fingerprint(first),
+                warnings=len(run.warnings),
+                settings=flat_settings(first),
+                changes_at=_later_change(run, structures),
+                damage=_later_damage(saved, damage),
+                resumed_in=_resumed_in(saved, root),
+            )
+            groups.setdefault(row.fingerprint, Group(first)).runs.append(row)
+            damaged_files += damage
         else:
-            fingerprint = structures.fingerprint(first)
-            changes_at, damage = _later_change(saved, first, structures)
-            run = SweepRun(saved.name(root), fingerprint, len(first.warnings), flat_settings(first), changes_at, damage)
-            groups.setdefault(fingerprint, Group(first)).runs.append(run)
+            damaged[saved.name(root)] = damage[0].reason
         progress(done, len(saved_runs))
-    return Sweep(_largest_first(list(groups.values())), damaged)
+    return Sweep(_largest_first(list(groups.values())), damaged, damaged_files)
 
 
 def _largest_first(groups: list[Group]) -> list[Group]:
@@ -140,14 +154,15 @@ def sweep(logdir: str, progress: Callable[[int, int], None]) -> Sweep:
         raise GraphError(
             f"there is no run with a capture in {logdir}" if root.is_folder() else f"{logdir} is not a folder"
         )
-    groups, damaged = _by_fingerprint(root, saved_runs, progress)
+    found = _by_fingerprint(root, saved_runs, progress)
+    groups = found.groups
     if not groups:
-        return Sweep([], damaged)
+        return found
     _compare_with_largest(groups)
     joined = _with_twins_joined(groups)
     if joined[0] is not groups[0]:
         _compare_with_largest(joined)
-    return Sweep(joined, damaged)
+    return found._replace(groups=joined)
 
 
 def varying_settings(groups: list[Group]) -> list[str]:

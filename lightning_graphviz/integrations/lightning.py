@@ -70,7 +70,8 @@ class LightningRun:
         destination = Destination.choose(
             dirpath, lambda: home_folder(trainer), lambda: sinks_for(loggers), trainer.global_rank
         )
-        self.monitor.run_begins(destination._replace(writes=writes), trainer.global_step)
+        checkpoint = Place(str(trainer.ckpt_path)) if trainer.ckpt_path else None
+        self.monitor.run_begins(destination._replace(writes=writes, resumed_from=checkpoint), trainer.global_step)
         self._steps = OptimizerSteps(self._optimizer_stepped)
 
     def batch_begins(self, data: object) -> None:

@@ -1,5 +1,6 @@
 """Puts captures into their folder and their loggers: the record and DOT first, then the pictures."""
 
+import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -18,6 +19,7 @@ from ..picture.engine import Engine
 from ..picture.options import PictureOptions
 from ..storage import record, runs
 from ..storage.files import Place
+from ..storage.folders import unused_version
 from ..storage.history import FILE_NAME as HISTORY_FILE
 from ..storage.history import encode as encode_history
 from ..values import paths
@@ -62,11 +64,16 @@ class Publisher:
         self._folder, self._sinks, self._say = folder, sinks, say
         self._picture_options = options.picture
         self._engine = Engine(options.timeout)
-        self._version = 0  # the N of `step=S-vN`, where an earlier run has the plain name
+        self._began = time.time_ns() // 1000
+        self._version: int | None = None  # the N of `step=S-vN`, which tells this run from others in the folder
         self._captures_of_step: Counter[int] = Counter()
         self._first_folder: Place | None = None
         self._unsettled: list[Entry] = []
         self.worker = Worker(patience=_SECONDS_TO_WRITE + _LAYOUTS_PER_PICTURE * options.timeout)
+
+    def go_on_with(self, version: int) -> None:
+        """Before the first capture, where the run that this fit resumes has that suffix in our folder."""
+        self._version = version
 
     def publish(self, entry: Entry, capture: Capture, *, redraw: bool = False, settled: bool = True) -> None:
         """`redraw` is for pictures whose warnings are the same and whose figures are not."""
@@ -114,7 +121,7 @@ class Publisher:
             self.worker.failures.append(error)
 
     def _write_record(self, entry: Entry, capture: Capture, redraw: bool) -> None:
-        artifacts: list[Artifact] = [Record(record.encode(capture))]
+        artifacts: list[Artifact] = [Record(record.encode(capture, record.Fit(capture.run, self._began)))]
         if not entry.written:  # these stay as they are when the findings change
             with self._noting_failure():
                 artifacts += [Dot(graph, complete_dot(graph).encode()) for graph in capture.graphs]
@@ -172,6 +179,8 @@ class Publisher:
                 sink.send(capture, artifacts, folder)
 
     def _write_files(self, entry: Entry, step: int, artifacts: Sequence[Artifact]) -> Place:
+        if self._version is None:
+            self._version = unused_version(self._folder)
         if entry.folder is None:
             entry.folder, self._version = runs.claim(self._folder, step, self._version, self._captures_of_step[step])
             self._captures_of_step[step] += 1

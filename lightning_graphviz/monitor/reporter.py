@@ -1,5 +1,6 @@
 """What becomes of a judged capture: it is compared, published and told to the user, as far as it is news."""
 
+import uuid
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,8 +12,10 @@ from msgspec.structs import replace
 from ..compare import diff
 from ..outputs.loggers import Sink
 from ..storage.files import Place
-from ..storage.load import load_at
-from ..storage.runs import GRAPHS, rank_folder, run_name
+from ..storage.folders import GRAPHS, rank_folder
+from ..storage.load import locate, read
+from ..storage.resumes import Resume
+from ..storage.runs import run_name
 from ..storage.versions import previous_capture
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding
@@ -32,6 +35,7 @@ class Destination(NamedTuple):
     folder: Place  # that holds the steps' folders
     sinks: Sequence[Sink] = ()
     writes: bool = True  # False in a dry run
+    resumed_from: Place | None = None  # the checkpoint, where the loop knows it
 
     @classmethod
     def choose(
@@ -56,6 +60,8 @@ class Reporter:
     def __init__(self, options: MonitorOptions, rank: int, *, speaks: bool) -> None:
         self._options, self._rank, self._speaks = options, rank, speaks
         self._baseline = options.baseline
+        self._identity = uuid.uuid4().hex  # from the system's entropy, and so from no generator of the user's
+        self._resume: Resume | None = None  # until the first capture shows the model
         self._publisher: Publisher | None = None
         self._published: WeakKeyDictionary[Inquiry, _Published] = WeakKeyDictionary()
         self._latest: _Published | None = None
@@ -80,6 +86,8 @@ class Reporter:
         if self._speaks and destination.writes:
             folder = rank_folder(destination.folder, self._rank)
             self._publisher = Publisher(folder, destination.sinks, self._options, console.say)
+            if first_step > 0:
+                self._resume = Resume(destination.folder, self._rank, first_step, destination.resumed_from)
 
     def has_published(self, inquiry: Inquiry) -> bool:
         return inquiry in self._published
@@ -90,6 +98,7 @@ class Reporter:
     def offer(self, inquiry: Inquiry) -> None:
         """After each judging. A structure is written once, unless it brings a new warning."""
         capture = inquiry.capture
+        self._join_resumed_run(capture)
         if published := self._published.get(inquiry):
             self._update(published, inquiry)
         elif self._is_new_structure(capture) or (
@@ -102,6 +111,13 @@ class Reporter:
             self._objections += self._warnings.tell(capture)
         if self._publisher and inquiry.closed and inquiry in self._published:
             self._publisher.settle(self._published[inquiry].entry)
+
+    def _join_resumed_run(self, capture: Capture) -> None:
+        resume, self._resume = self._resume, None
+        if resume and self._publisher and (run := resume.run_of(capture)):
+            self._identity = run.identity or self._identity
+            if (version := resume.version_of(run)) is not None:
+                self._publisher.go_on_with(version)
 
     def hand_over(self, old: Inquiry, new: Inquiry, *, redraw: bool) -> None:
         published = self._published[new] = self._published.pop(old)
@@ -134,6 +150,7 @@ class Reporter:
             self._publish(published, new)
 
     def _publish(self, published: _Published, capture: Capture) -> None:
+        capture = replace(capture, run=self._identity)
         if self._publisher:
             self._publisher.publish(published.entry, capture, redraw=published.is_outdated, settled=False)
         published.capture, published.is_outdated = capture, False
@@ -150,7 +167,8 @@ class Reporter:
         if not against or is_partial or (before and before.fingerprint == capture.fingerprint):
             return Entry()
         try:
-            changes = diff(before or load_at(against, capture.step), capture, settings=self._options.settings)
+            other, against = (before, against) if before else self._read_baseline(against, capture.step)
+            changes = diff(other, capture, settings=self._options.settings)
         except GraphError as error:
             self._failures.append(error)
             return Entry()
@@ -159,6 +177,13 @@ class Reporter:
         if changes and before is None:
             self._objections.append(text)
         return Entry(changes, against, baseline="" if before else run_name(Place(against)))
+
+    def _read_baseline(self, path: str, step: int) -> tuple[Capture, str]:
+        """With a path that names its run."""
+        file, note = locate(path, step)
+        if note:
+            self._say(note)
+        return read(file), str(file.parent) if note else path
 
     def _say(self, text: str) -> None:
         if self._speaks:

@@ -12,7 +12,7 @@ from .diff_report import to_json
 from .distinct import clip_distinct
 from .terminal import COLUMN_GAP, print_line, print_table, terminal_width
 
-_NAME_WIDTH, _HEADING_WIDTH, _VALUE_WIDTH = 40, 28, 20
+_NAME_WIDTH, _HEADING_WIDTH, _VALUE_WIDTH = 60, 28, 20
 _FINGERPRINT_WIDTH = 8
 _ABSENT = "-"
 
@@ -33,6 +33,7 @@ def _run_json(run: SweepRun, varying: Sequence[str]) -> dict[str, object]:
         "settings": None if stored is None else {subject: stored[subject] for subject in varying if subject in stored},
         "graph_changes_at": run.changes_at,
         "damage": run.damage,
+        "resumed_in": list(run.resumed_in),
     }
 
 
@@ -49,6 +50,7 @@ def sweep_json(sweep: Sweep, varying: Sequence[str]) -> dict[str, object]:
     return {
         "groups": list(map(_group_json, sweep.groups)),
         "damaged": sweep.damaged,
+        "damaged_files": {str(file): reason for file, reason in sweep.damaged_files},
         "varying": list(varying),
         "runs": {run.name: _run_json(run, varying) for group in sweep.groups for run in group.runs},
     }
@@ -63,6 +65,7 @@ def _group_line(group: Group) -> str:
 def _remark(run: SweepRun) -> str:
     remarks = [
         "" if run.changes_at is None else f"* graph changes at step {run.changes_at}",
+        f"resumed in {printable(listing(run.resumed_in, 2))}" if run.resumed_in else "",
         "a later capture is damaged" if run.damage else "",
         "no settings stored" if run.settings is None else "",
     ]

@@ -60,12 +60,29 @@ class Place:
     def is_folder(self) -> bool:
         return os.path.isdir(self.path) if self.is_local else bool(self.fs.isdir(self.path))
 
+    def is_link(self) -> bool:
+        return self.is_local and os.path.islink(self.path)
+
+    def real_path(self) -> str:
+        """The same for all links to it."""
+        return os.path.realpath(self.path) if self.is_local else self.path
+
+    def modified(self) -> float:
+        """In seconds since 1970."""
+        return os.path.getmtime(self.path) if self.is_local else float(self.fs.modified(self.path).timestamp())
+
     def size(self) -> int:
         return os.path.getsize(self.path) if self.is_local else int(self.fs.size(self.path))
 
     def read(self) -> bytes:
         with open(self.path, "rb") if self.is_local else self.fs.open(self.path, "rb") as file:
             return bytes(file.read())
+
+    def read_start(self, size: int) -> bytes:
+        if not self.is_local:
+            return bytes(self.fs.cat_file(self.path, start=0, end=size))
+        with open(self.path, "rb") as file:
+            return file.read(size)
 
     def folders(self) -> list["Place"]:
         """The folders in this one, links followed; none where it can't be listed."""

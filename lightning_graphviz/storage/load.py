@@ -1,39 +1,150 @@
-"""`load`: finds the capture that a path means, and reads it whatever its encoding."""
+"""What a path means: a capture for `load`, and whole runs for `show` and `check` (docs/runs.md)."""
 
-import codecs
+import math
 import os
 import re
-from collections.abc import Iterator
+import warnings
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from ..values.errors import GraphError
+from ..values.errors import GraphError, GraphWarning
 from ..values.graph import Capture
-from ..values.history import History
-from ..values.text import listing
-from . import dotfile, history, record
+from ..values.run import Run
+from . import history, record
 from .files import Place
-from .runs import GRAPHS, SavedRun, find_runs
-from .torchviz import read_graph
+from .folders import GRAPHS, captures_below, home_of, is_step_folder
+from .reader import read_file
+from .resumes import possible_writers
+from .runs import Damage, SavedRun, find_runs, latest, oldest_first, run_name, whole_runs
 
-_BYTE_ORDER_MARKS = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
 _BESIDE_A_RECORD = (".svg", ".png", ".pdf", ".md", ".html", history.FILE_NAME)
-_FORMAT_FIELD = re.compile(rf'"format"\s*:\s*"{record.FORMAT}"')
-_DOT_START = re.compile(r"(?:\s|(?://|#)[^\n]*\n)*(?:strict\s+)?digraph\b[^\n{]*\s*\{")
-_START_BYTES = 1024  # enough for a few lines of comment
 
 
 def load(path: str | os.PathLike[str]) -> Capture:
     """Read a run folder, any folder or file below one, a checkpoint's path, a record or a torchviz file.
 
     Of a run's several captures this gives the first; for a checkpoint, the one that held at its step.
+    Of several runs it reads the latest, with a warning that says so.
     """
-    return load_at(path, 0)
+    file, note = locate(os.fspath(path))
+    if note:
+        warnings.warn(note, GraphWarning, stacklevel=2)
+    return read(file)
 
 
-def load_at(path: str | os.PathLike[str], step: int) -> Capture:
-    with _naming_the_cause(os.fspath(path)):
-        return _load(Place(os.fspath(path)), step)
+def locate(path: str, step: int = 0) -> tuple[Place, str]:
+    """The file of the capture that a path means; and, if it holds several runs, a note on which this is."""
+    with _naming_the_cause(path):
+        place, is_folder = _resolve(Place(path))
+        if not is_folder:
+            return place, ""
+        runs = _of_first_rank(find_runs(place), place)
+        run = latest(runs)
+        return run.at(step), _note(run, len(runs), place)
+
+
+def read(file: Place) -> Capture:
+    with _naming_the_cause(str(file)):
+        return read_file(file)
+
+
+class Opened(NamedTuple):
+    run: Run
+    named: int  # which of its captures the path names; or else the first
+    name: str
+    note: str  # which run this is, if there was a choice
+    damage: Sequence[Damage] = ()
+
+
+def open_run(path: str) -> Opened:
+    """The whole run that a path leads into, or the latest in a folder of several."""
+    with _naming_the_cause(path):
+        place, runs = _runs_at(path)
+        if not runs:
+            return _open_file(place)
+        run = latest(runs)
+        return _open(run, place, _note(run, len(runs), place))
+
+
+def open_runs(paths: Sequence[str]) -> Iterator[Opened | GraphError]:
+    """Each run that the paths hold, once; of those that share a folder, the latest. A failure spares the rest."""
+    seen = set()
+    for path in paths:
+        try:
+            with _naming_the_cause(path):
+                place, runs = _runs_at(path)
+                if not runs:
+                    yield _open_file(place)._replace(note=path if len(paths) > 1 else "")
+        except GraphError as error:
+            yield error
+            continue
+        for run, note in _latest_of_each_folder(runs):
+            if (first_file := run.captures[0].file.real_path()) in seen:
+                continue
+            seen.add(first_file)
+            if len(paths) > 1 or len(runs) > 1 or run.start.version:
+                note = note or f"run {_name(run)}"
+            try:
+                with _naming_the_cause(_name(run)):
+                    yield _open(run, place, note)
+            except GraphError as error:
+                yield error
+
+
+def _latest_of_each_folder(runs: list[SavedRun]) -> list[tuple[SavedRun, str]]:
+    """Each with a note, if it stands for several."""
+    by_folder: dict[str, list[SavedRun]] = {}
+    for run in oldest_first(runs):
+        for path in {capture.position.folder.path for capture in run.captures}:
+            by_folder.setdefault(path, []).append(run)
+    notes: dict[SavedRun, str] = {}
+    for sharing in by_folder.values():
+        run = sharing[-1]
+        notes[run] = notes.get(run) or _note(run, len(sharing), home_of(sharing[0].start.folder))
+    return [(run, notes[run]) for run in runs if run in notes]
+
+
+def _runs_at(path: str) -> tuple[Place, list[SavedRun]]:
+    """The file or folder that a path means, and its runs; none if it is a file by itself."""
+    place, is_folder = _resolve(Place(path))
+    if not is_folder:
+        if place.name != record.FILE_NAME or not is_step_folder(place.parent):
+            return place, []
+        place = place.parent
+    return place, _of_first_rank(whole_runs(place), place)
+
+
+def _open_file(file: Place) -> Opened:
+    capture = read_file(file)
+    return Opened(Run(capture.run, (capture,)), 0, str(file), note="")
+
+
+def _open(saved: SavedRun, folder: Place, note: str) -> Opened:
+    run, damage = saved.read()
+    if not run.captures:
+        raise GraphError("; ".join(map(str, damage)))
+    unread = [one.file for one in damage]
+    files = [one.file for one in saved.captures if one.file not in unread]
+    named = (index for index, file in enumerate(files) if file.path.startswith(f"{folder.path}/"))
+    return Opened(run, next(named, 0), _name(saved), note, damage)
+
+
+def _name(run: SavedRun) -> str:
+    return run_name(run.captures[0].file)
+
+
+def _note(run: SavedRun, count: int, folder: Place) -> str:
+    if count == 1:
+        return ""
+    return f"run {_name(run)}, the latest of {count} in {run_name(folder)}"
+
+
+def _of_first_rank(runs: list[SavedRun], folder: Place) -> list[SavedRun]:
+    """Or all, where there is none of rank 0."""
+    if not runs:
+        raise GraphError(f"there is no {record.FILE_NAME} in {folder} or below it")
+    return [run for run in runs if not run.start.rank] or runs
 
 
 @contextmanager
@@ -45,105 +156,53 @@ def _naming_the_cause(name: str) -> Iterator[None]:
         raise GraphError(f"cannot load {name}: {reason}") from None
 
 
-class WholeRun(NamedTuple):
-    capture: Capture  # the one that `load` gives
-    captures: list[Capture]  # for a run's folder all of them, and otherwise that one
-    history: History
-
-
-def load_run(path: str | os.PathLike[str]) -> WholeRun:
-    capture, place = load(path), Place(os.fspath(path))
-    if not place.is_folder() or (place / record.FILE_NAME).is_file():
-        return WholeRun(capture, [capture], History())
-    run = one_run(place)
-    with _naming_the_cause(os.fspath(path)):
-        return WholeRun(capture, [capture, *map(read_file, run.captures[1:])], run.read_history())
-
-
-def _load(place: Place, step: int) -> Capture:
+def _resolve(place: Place) -> tuple[Place, bool]:
+    """The file to read or the folder to search, and whether it is a folder."""
     if place.name.endswith(".ckpt"):
-        return _load_for_checkpoint(place)
+        return _held_at_checkpoint(place), False
     if place.is_folder():
-        return read_file(one_run(place).at(step))
+        return _with_captures(place), True
     if not place.is_file():
         raise GraphError("there is no such file or folder")
-    if capture := _capture_that_wrote(place):
-        return capture
+    if _was_written_with_a_record(place):
+        return place.parent / record.FILE_NAME, False
     if _is_log_of_a_run(place):
-        return read_file(one_run(place.parent).at(step))
-    return read_file(place)
+        return place.parent, True
+    return place, False
 
 
-def _load_for_checkpoint(checkpoint: Place) -> Capture:
-    """It goes by the checkpoint's name. The file is a pickle, so it is never opened."""
+def _with_captures(folder: Place) -> Place:
+    """A run's folder of checkpoints, if it holds no capture, stands for the run's home."""
+    if folder.name.startswith("checkpoint") and not captures_below(folder):
+        return home_of(folder)
+    return folder
+
+
+def _held_at_checkpoint(checkpoint: Place) -> Place:
+    """It goes by the checkpoint's name and time."""
     if not (checkpoint.is_file() or checkpoint.is_folder()):
         raise GraphError("there is no such checkpoint")
-    run = one_run(checkpoint.parent)
-    steps_done = re.search(r"step=([0-9]+)", checkpoint.name)
-    return read_file(run.at(int(steps_done[1]) - 1 if steps_done else max(run.steps)))
+    folder = _with_captures(checkpoint.parent)
+    runs = _of_first_rank(find_runs(folder), folder)
+    named = re.search(r"step=([0-9]+)", checkpoint.name)
+    writers = possible_writers(runs, checkpoint, int(named[1]) if named else math.inf)
+    run = writers[0] if writers else latest(runs)
+    return run.at(int(named[1]) - 1 if named else run.captures[-1].position.step)
 
 
-def _capture_that_wrote(file: Place) -> Capture | None:
-    """For a picture, report or DOT file in a step's folder, the record beside it."""
+def _was_written_with_a_record(file: Place) -> bool:
+    """Is it a picture, report or DOT file of the capture in its folder?"""
     beside = file.parent / record.FILE_NAME
     if file.name == record.FILE_NAME or not file.parent.name.startswith("step=") or not beside.is_file():
-        return None
-    capture = read_file(beside)
-    is_ours = file.name.endswith(_BESIDE_A_RECORD) or any(file.name == f"{g.name}.dot" for g in capture.graphs)
-    return capture if is_ours else None
+        return False
+    if not file.name.endswith(".dot"):
+        return file.name.endswith(_BESIDE_A_RECORD)
+    try:
+        return any(file.name == f"{graph.name}.dot" for graph in read_file(beside).graphs)
+    except GraphError:  # so that the damage is named, and the rest of the run is found
+        return True
 
 
 def _is_log_of_a_run(file: Place) -> bool:
     is_log = "tfevents" in file.name or file.name.endswith((".yaml", ".csv", ".log"))
     return is_log and ((file.parent / GRAPHS).is_folder() or (file.parent / "checkpoints" / GRAPHS).is_folder())
-
-
-def one_run(folder: Place) -> SavedRun:
-    runs = find_runs(folder)
-    runs = [run for run in runs if not run.rank] or runs
-    if not runs:
-        raise GraphError(f"there is no {record.FILE_NAME} in {folder} or below it")
-    if len(runs) > 1:
-        raise GraphError(f"it holds {len(runs)} runs; choose one of {listing(str(run.at(0).parent) for run in runs)}")
-    return runs[0]
-
-
-def _text(data: bytes) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding or "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode(encoding or "cp1252", errors="replace")  # what older Windows tools write
-    return re.sub(r"\r+\n?", "\n", text) if "\r" in text else text
-
-
-def is_dot_file(place: Place) -> bool:
-    """By its suffix or else by how it starts, as torchviz's `render` gives its DOT file no suffix."""
-    if place.name.endswith((".dot", ".gv")):
-        return place.is_file()
-    is_worth_a_look = place.is_local or "." not in place.name  # each look at a remote file is a request
-    if not is_worth_a_look or place.name.startswith(".") or not place.is_file():
-        return False
-    try:
-        with place.fs.open(place.path, "rb") as file:
-            return bool(_DOT_START.match(_text(file.read(_START_BYTES))))
-    except OSError:
-        return False
-
-
-def read_file(place: Place) -> Capture:
-    if place.size() > record.MOST_BYTES:
-        raise GraphError(f"it is larger than {record.MOST_BYTES // 2**20} MiB")
-    data = place.read()
-    if data.startswith(b'{"format"'):
-        return record.decode(data)
-    text = _text(data)
-    if not text.strip():
-        raise GraphError("the file is empty")
-    if re.match(r'\s*\{\s*("|$)', text):
-        return record.decode(text)
-    if _FORMAT_FIELD.search(text) and (start := re.search(r'\{\s*"', text)):  # in prose or a code fence
-        return record.decode(text[start.start() : text.rfind("}") + 1])
-    return record.checked(Capture((read_graph(dotfile.parse(text)),)))

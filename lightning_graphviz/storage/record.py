@@ -1,10 +1,13 @@
 """`capture.json`: a Capture with a format version (docs/format.md)."""
 
+import re
+
 import msgspec
 from msgspec.structs import replace
 
 from ..values.errors import GraphError
 from ..values.graph import Capture, Graph, Model, Node, Parameter
+from .files import Place
 
 FORMAT = "lightning-graphviz"
 VERSION = 1
@@ -16,21 +19,42 @@ MOST_NODES = 2_000_000
 MOST_NESTING = 2_000  # of module calls, of the parts of a name, and of a DOT file's subgraphs
 MOST_DIMENSIONS = 2_000  # of a parameter, as multiplying its sizes takes quadratic time
 
+_FIT = re.compile(rb'"fit"\s*:\s*(\{[^{}]*\})')
+_FIT_BYTES = 256  # it lies within the first so many
+
+
+class Fit(msgspec.Struct, frozen=True):
+    """The fit that wrote a record. It comes first in the file, so it is quick to read, and outlives a cut."""
+
+    run: str = ""  # the capture's
+    began: int = 0  # in microseconds since 1970
+
 
 class _Header(msgspec.Struct):
     format: str = ""
     version: int = 0
 
 
-class _Record(msgspec.Struct):
+class _Record(msgspec.Struct, kw_only=True, omit_defaults=True):
     format: str
     version: int
+    fit: Fit | None = None
     capture: Capture
 
 
-def encode(capture: Capture) -> bytes:
+def encode(capture: Capture, fit: Fit | None = None) -> bytes:
     graphs = tuple(replace(graph, model=Model()) for graph in capture.graphs)  # they share the capture's
-    return msgspec.json.encode(_Record(FORMAT, VERSION, replace(capture, graphs=graphs))) + b"\n"
+    stored = _Record(format=FORMAT, version=VERSION, fit=fit, capture=replace(capture, graphs=graphs))
+    return msgspec.json.encode(stored) + b"\n"
+
+
+def read_fit(file: Place) -> Fit:
+    """An empty one if the file names none, or is damaged there."""
+    try:
+        found = _FIT.search(file.read_start(_FIT_BYTES))
+        return msgspec.json.decode(found[1], type=Fit) if found else Fit()
+    except (OSError, msgspec.MsgspecError, UnicodeError):
+        return Fit()
 
 
 def decode(data: bytes | str) -> Capture:

@@ -1,143 +1,227 @@
-"""The run folder: `graphs/[rank=R/]step=S[.K][-vN]/capture.json`, where K counts further captures of one step."""
+"""Runs on disk: which captures belong together, and reading them into a `Run` (docs/runs.md)."""
 
+import posixpath
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import count
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..values.history import History
-from . import history
+from ..values.errors import GraphError, explain
+from ..values.run import Run, joined_history
+from ..values.text import listing
+from . import history, record
 from .files import Place
-from .record import FILE_NAME
-
-GRAPHS = "graphs"
-
-_STEP = re.compile(r"step=(?P<step>[0-9]+)(?P<again>\.[0-9]+)?(?:-v(?P<version>[0-9]+))?")
-_RANK = re.compile(r"rank=(?P<rank>[0-9]+)")
-_MOST_DEPTH = 8  # below the folder given; it also ends a loop of links
-
-
-def rank_folder(folder: Place, rank: int) -> Place:
-    return folder / f"rank={rank}" if rank else folder
+from .folders import (
+    Position,
+    captures_at_home,
+    captures_below,
+    home_of,
+    is_step_folder,
+    natural,
+    position_of,
+    unused_version,
+)
+from .reader import read_file
 
 
 def claim(folder: Place, step: int, version: int, again: int = 0) -> tuple[Place, int]:
-    """A step's folder that is no other run's, with the first suffix from `version` on that is free."""
+    """A new folder for a step: with the suffix `version` if that is free, and else with one that no run has."""
     name = f"step={step}.{again}" if again else f"step={step}"
-    return next((place, v) for v in count(version) if (place := folder / (f"{name}-v{v}" if v else name)).claim())
+    while True:
+        place = folder / (f"{name}-v{version}" if version else name)
+        if place.claim():
+            return place, version
+        version = max(version + 1, unused_version(folder))
 
 
-@dataclass
+class SavedCapture(NamedTuple):
+    file: Place
+    position: Position
+    fit: record.Fit
+
+    @property
+    def history_file(self) -> Place:
+        return self.file.parent / history.FILE_NAME
+
+
+class Damage(NamedTuple):
+    file: Place
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.reason}"
+
+
+@dataclass(eq=False)
 class SavedRun:
     """The captures of one rank of one `fit`, and of those that resumed it."""
 
-    folder: Place
-    version: int
-    rank: int
-    steps: dict[int, Place] = field(default_factory=dict)  # to the capture.json of each one's first capture
-    captures: list[Place] = field(default_factory=list)  # all of them, in order
+    captures: list[SavedCapture]  # in the order in which they were taken
+
+    @property
+    def identity(self) -> str:
+        return self.captures[0].fit.run
+
+    @property
+    def start(self) -> Position:
+        return self.captures[0].position
+
+    @property
+    def times(self) -> set[int]:
+        """When its fits began."""
+        return {capture.fit.began for capture in self.captures}
+
+    def fits(self) -> list[list[SavedCapture]]:
+        """Its captures, split where a fit resumed it. A fit has its history beside its first capture."""
+        fits: list[list[SavedCapture]] = []
+        for capture in self.captures:
+            if not fits or capture.fit != fits[-1][0].fit or capture.history_file.is_file():
+                fits.append([])
+            fits[-1].append(capture)
+        return fits
 
     def at(self, step: int) -> Place:
         """The capture that held at a step."""
-        latest = max((s for s in self.steps if s <= step), default=min(self.steps))
-        if latest < step and len(self.steps) > 1:
-            returns = [
-                back
-                for back in self.read_history().returns
-                if latest < back.step <= step and back.capture in self.steps
-            ]
-            latest = returns[-1].capture if returns else latest
-        return self.steps[latest]
+        earlier = [one for one in self.captures if one.position.step <= step and not one.position.again]
+        if not earlier:
+            return self.captures[0].file
+        held, by_step = earlier[-1], {one.position.step: one for one in earlier}
+        if held.position.step < step and len(earlier) > 1:
+            fit = next(fit for fit in self.fits() if held in fit)
+            with suppress(GraphError, OSError):  # a damaged history only loses the returns
+                for back in history.read_history(fit[0].history_file).returns:
+                    if earlier[-1].position.step < back.step <= step:
+                        held = by_step.get(back.capture, held)
+        return held.file
 
-    def fits(self) -> list[list[Place]]:
-        """Its captures, split where a fit resumed it. Each fit has a history beside its first capture."""
-        fits: list[list[Place]] = []
-        for place in self.captures:
-            if not fits or (place.parent / history.FILE_NAME).is_file():
-                fits.append([])
-            fits[-1].append(place)
-        return fits
-
-    def read_history(self) -> History:
-        return history.read_history(self.captures[0].parent / history.FILE_NAME)
+    def read(self) -> tuple[Run, list[Damage]]:
+        """All of it that can be read, and the files that can't."""
+        captures, histories = [], []
+        damage: list[Damage] = []
+        for fit in self.fits():
+            for saved in fit:
+                with _noting_damage(saved.file, damage):
+                    captures.append(read_file(saved.file))
+            with _noting_damage(fit[0].history_file, damage):
+                histories.append(history.read_history(fit[0].history_file))
+        return Run(self.identity, tuple(captures), joined_history(histories)), damage
 
     def name(self, root: Place) -> str:
         """As short as tells it from the others below `root`, such as `version_3` or `version_3 rank 1`."""
-        parts = self.folder.path.removeprefix(root.path).strip("/").split("/")
-        while parts and parts[-1] in (GRAPHS, "checkpoints", ""):
-            parts.pop()
-        return self.with_version_and_rank("/".join(parts) or root.name)
+        return _with_version_and_rank(short_name(self.start.folder, root), self.start)
 
-    def with_version_and_rank(self, name: str) -> str:
-        words = [name, f"-v{self.version}" if self.version else "", f"rank {self.rank}" if self.rank else ""]
-        return " ".join(filter(None, words))
+
+@contextmanager
+def _noting_damage(file: Place, damage: list[Damage]) -> Iterator[None]:
+    try:
+        yield
+    except (GraphError, OSError) as error:
+        damage.append(Damage(file, explain(error)))
+
+
+def short_name(folder: Place, root: Place) -> str:
+    """The path from `root` to the home of a run's folder."""
+    home = home_of(folder)
+    if len(home.path) <= len(root.path):
+        return root.name
+    return home.path.removeprefix(root.path).strip("/")
+
+
+def _with_version_and_rank(name: str, position: Position) -> str:
+    if position.version:
+        name += f" -v{position.version}"
+    if position.rank:
+        name += f" rank {position.rank}"
+    return name
 
 
 def run_name(place: Place) -> str:
     """A path without our part of it: `logs/a/graphs/rank=1/step=0/capture.json` gives `logs/a rank 1`."""
-    folder = place.parent if place.name == FILE_NAME else place
-    _, run = _read_folder_name(folder)
-    home = run.folder
-    while home.name in (GRAPHS, "checkpoints"):
-        home = home.parent
+    position = position_of(place.parent if place.name == record.FILE_NAME else place)
+    home = home_of(position.folder)
     path = str(home) if home.is_local else str(home).partition("?")[0]  # a URL's query may hold a token
-    return run.with_version_and_rank(path)
+    return _with_version_and_rank(path, position)
 
 
-def natural(name: str) -> list[tuple[int, str]]:
-    """A key by which version_9 comes before version_10."""
-    return [(len(part), part) if part.isdecimal() else (0, part) for part in re.split("([0-9]+)", name)]
+def _by_step(capture: SavedCapture) -> tuple[int, int]:
+    return capture.position.step, capture.position.again
 
 
-def files_in(folder: Place) -> list[Place]:
-    """Folders too; nothing where it can't be listed."""
-    try:
-        folder.fs.invalidate_cache(folder.path)
-        listed = folder.fs.ls(folder.path, detail=False)
-    except OSError:
-        return []
-    return [folder / path.rstrip("/").rpartition("/")[2] for path in sorted(listed)]
+def _by_name(run: SavedRun) -> tuple[list[tuple[int, str]], int, int]:
+    return natural(run.start.folder.path), run.start.version, run.start.rank
 
 
-def is_event_file(place: Place) -> bool:
-    return "tfevents" in place.name and place.is_file()
+def _parts(folders: Iterable[Place]) -> list[SavedRun]:
+    """The captures that share a folder, a suffix and an identity."""
+    by_suffix = defaultdict(list)
+    for folder in folders:
+        file, position = folder / record.FILE_NAME, position_of(folder)
+        capture = SavedCapture(file, position, record.read_fit(file))
+        by_suffix[position.folder.path, position.version, position.rank].append(capture)
+    parts = defaultdict(list)
+    for suffix, captures in by_suffix.items():
+        captures.sort(key=_by_step)
+        fit = next((capture.fit for capture in captures if capture.fit.run), record.Fit())
+        for capture in captures:
+            if capture.fit.run:  # one that names no run, as it is damaged or older, goes with its neighbour
+                fit = capture.fit
+            parts[suffix, fit.run].append(capture._replace(fit=fit))
+    return list(map(SavedRun, parts.values()))
 
 
-def holds_event_files(root: Place) -> bool:
-    return any(is_event_file(file) for folder, _ in _folders_below(root) for file in files_in(folder))
+def _nearest(runs: list[SavedRun], part: SavedRun) -> SavedRun:
+    return max(runs, key=lambda run: len(posixpath.commonpath([run.start.folder.path, part.start.folder.path])))
 
 
-def _folders_below(root: Place) -> Iterator[tuple[Place, bool]]:
-    """Each with whether it is a capture's, below which nothing is sought."""
-    pending = [(root, 0)]
-    while pending:
-        folder, depth = pending.pop()
-        has_capture = (folder / FILE_NAME).is_file()
-        yield folder, has_capture
-        if not has_capture and depth < _MOST_DEPTH:
-            pending += [(below, depth + 1) for below in folder.folders() if not below.name.startswith(".")]
-
-
-def _capture_folders(root: Place) -> Iterator[Place]:
-    return (folder for folder, has_capture in _folders_below(root) if has_capture)
-
-
-def _read_folder_name(folder: Place) -> tuple[int, SavedRun]:
-    """The step of a capture's folder, and the run that it is in. A folder of any other name is a run of its own."""
-    named = _STEP.fullmatch(folder.name)
-    if named is None:
-        return 0, SavedRun(folder, version=0, rank=0)
-    step, version = int(named["step"]), int(named["version"] or 0)
-    if ranked := _RANK.fullmatch(folder.parent.name):
-        return step, SavedRun(folder.parent.parent, version, int(ranked["rank"]))
-    return step, SavedRun(folder.parent, version, rank=0)
+def runs_of(folders: Iterable[Place]) -> list[SavedRun]:
+    """The runs that these captures' folders make up, by name."""
+    runs: list[SavedRun] = []
+    by_identity: defaultdict[tuple[str, int], list[SavedRun]] = defaultdict(list)
+    for part in sorted(_parts(folders), key=lambda part: (min(part.times), _by_name(part))):
+        alike = by_identity[part.identity, part.start.rank] if part.identity else []
+        resumed = [run for run in alike if run.times.isdisjoint(part.times)]  # a copy of a folder resumes nothing
+        if resumed:
+            _nearest(resumed, part).captures += part.captures
+        else:
+            alike.append(part)
+            runs.append(part)
+    for run in runs:
+        run.captures.sort(key=lambda capture: (capture.fit.began, _by_step(capture)))
+    return sorted(runs, key=_by_name)
 
 
 def find_runs(root: Place) -> list[SavedRun]:
-    runs: dict[tuple[str, int, int], SavedRun] = {}
-    for folder in sorted(_capture_folders(root), key=lambda folder: natural(folder.name.partition("-v")[0])):
-        step, found = _read_folder_name(folder)
-        run = runs.setdefault((found.folder.path, found.version, found.rank), found)
-        run.steps.setdefault(step, folder / FILE_NAME)
-        run.captures.append(folder / FILE_NAME)
-    return sorted(runs.values(), key=lambda run: (natural(run.folder.path), run.version, run.rank))
+    """The runs below a folder, as far as they lie below it."""
+    return runs_of(captures_below(root))
+
+
+def whole_runs(root: Place) -> list[SavedRun]:
+    """The runs below a folder. Where that is one run's home or in it, with their parts in the homes beside it."""
+    inside = {folder.real_path(): folder for folder in captures_below(root)}
+    home, folders = home_of(root), dict(inside)
+    at_home = [one for one in inside.values() if is_step_folder(one) and home_of(one).path == home.path]
+    for rank in {position_of(folder).rank for folder in at_home}:
+        for other in [home, *sorted(home.parent.folders(), key=Place.is_link)]:
+            for folder in captures_at_home(other, rank):
+                folders.setdefault(folder.real_path(), folder)
+    runs = runs_of(folders.values())
+    return [run for run in runs if any(one.file.parent.real_path() in inside for one in run.captures)]
+
+
+def oldest_first(runs: list[SavedRun]) -> list[SavedRun]:
+    """By when their last fit began. One that does not say comes right after the one before it by name."""
+    times, time = {}, 0
+    for run in sorted(runs, key=_by_name):
+        time = times[run] = max(run.times) or time
+    return sorted(times, key=times.__getitem__)
+
+
+def latest(runs: list[SavedRun]) -> SavedRun:
+    """It refuses runs of which neither a stored time nor a number in the name tells the order."""
+    names = {re.sub("[0-9]+", "", home_of(run.start.folder).path) for run in runs}
+    if len(names) > 1 and not any(run.identity for run in runs):
+        choices = listing(str(run.captures[0].file.parent) for run in runs)
+        raise GraphError(f"it holds {len(runs)} runs that don't say which is the latest; choose one of {choices}")
+    return oldest_first(runs)[-1]

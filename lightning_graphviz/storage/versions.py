@@ -3,7 +3,7 @@
 import re
 
 from .files import Place
-from .runs import find_runs
+from .runs import find_runs, oldest_first
 
 
 def _version(folder: Place) -> int:
@@ -22,6 +22,6 @@ def previous_capture(folder: Place, step: int) -> Place | None:
     """That of the latest earlier version; or, where runs share a folder, of the last run in it."""
     version = next((above for above in (folder.parent, folder.parent.parent) if _version(above) >= 0), None)
     for home in versions_before(version) if version else [folder]:
-        if runs := [run for run in find_runs(home) if not run.rank]:
-            return runs[-1].at(step)
+        if runs := [run for run in find_runs(home) if not run.start.rank]:
+            return oldest_first(runs)[-1].at(step)
     return None

@@ -2,6 +2,7 @@
 
 import json
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +14,7 @@ from ...compare import Diff, diff
 from ...picture.engine import Engine, font_files
 from ...values.errors import GraphError, explain
 from ...values.graph import Capture
+from ...values.run import joined_history
 from .catalog import Catalog, labels, run_json
 from .downloads import download_headers, file_name
 from .scene import Scene, TooMuch
@@ -115,15 +117,20 @@ class App:
         return stored
 
     def _history(self, request: Request) -> dict[str, Any]:
-        """That of the fit which the given capture is in; without one, of the first fit."""
+        """That of the given capture's fit, or else the first, together with the fits of the same identity."""
         captures = self._captures_of_run(request)
         chosen = self._find(request) if request.args.get("capture") else min(captures, key=lambda stored: stored.fit)
-        of_fit = self._catalog.run(chosen.run, (stored for stored in captures if stored.fit == chosen.fit))
+        listed = self._catalog.run(chosen.run, captures).captures
+        identities = {one.header.run for one in listed if one.stored.fit == chosen.fit} - {""}
+        joined = [one for one in listed if one.stored.fit == chosen.fit or one.header.run in identities]
         try:
-            history = chosen.history()
+            histories = {chosen.fit: chosen.history()}
         except (GraphError, OSError) as error:
             raise GraphError(f"{_run_in_words(request)} has no readable history: {explain(error)}") from None
-        return self._timelines.json(of_fit.captures, history)
+        for fit, stored in {one.stored.fit: one.stored for one in joined if one.stored.fit != chosen.fit}.items():
+            with suppress(GraphError, OSError):  # it is named when a capture of that fit is chosen
+                histories[fit] = stored.history()
+        return self._timelines.json(joined, joined_history(histories[fit] for fit in sorted(histories)))
 
     def _name_parts(self, request: Request) -> list[str]:
         """What a download is named after."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from msgspec.structs import asdict
 
 from ...compare.grouping import grouped
-from ...storage.runs import natural
+from ...storage.folders import natural
 from ...values.errors import explain
 from ..header import Header
 from .source import Stored
@@ -29,7 +29,7 @@ class Damaged(NamedTuple):
     error: str
 
 
-class Run(NamedTuple):
+class ListedRun(NamedTuple):
     name: str
     captures: list[Listed]  # by fit, then by step
     damaged: list[Damaged]
@@ -45,18 +45,18 @@ class Catalog:
         except Exception as error:  # it spoils only its own run, and is not cached, as it may pass
             return Damaged(stored, explain(error))
 
-    def runs(self, captures: Iterable[Stored]) -> list[Run]:
+    def runs(self, captures: Iterable[Stored]) -> list[ListedRun]:
         by_run = grouped((stored.run, stored) for stored in captures)
         return [self.run(name, by_run[name]) for name in sorted(by_run, key=natural)]
 
-    def run(self, name: str, captures: Iterable[Stored]) -> Run:
+    def run(self, name: str, captures: Iterable[Stored]) -> ListedRun:
         read = list(map(self._read_header, captures))
         listed = [one for one in read if isinstance(one, Listed)]
         listed.sort(key=lambda one: (one.stored.fit, one.header.step))
-        return Run(name, listed, [one for one in read if isinstance(one, Damaged)])
+        return ListedRun(name, listed, [one for one in read if isinstance(one, Damaged)])
 
 
-def labels(run: Run) -> dict[str, str]:
+def labels(run: ListedRun) -> dict[str, str]:
     """For each capture's id a name that is unique in the run, such as `120` or `0 (fit 2)`."""
     names = [(one.stored, str(one.header.step)) for one in run.captures]
     names += [(one.stored, "damaged") for one in run.damaged]
@@ -79,7 +79,7 @@ def _changes_of_graph(captures: Sequence[Listed]) -> Iterator[int]:
             yield after.header.step
 
 
-def run_json(run: Run) -> dict[str, Any]:
+def run_json(run: ListedRun) -> dict[str, Any]:
     label_of = labels(run)
     facts = [(one.stored.id, asdict(one.header)) for one in run.captures]
     facts += [(one.stored.id, {"step": 0, "error": one.error}) for one in run.damaged]

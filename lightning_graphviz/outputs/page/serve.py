@@ -11,8 +11,8 @@ from werkzeug import Response
 from werkzeug.serving import make_server
 
 from ...storage.files import Place
+from ...storage.folders import holds_event_files
 from ...storage.load import load
-from ...storage.runs import holds_event_files
 from ...values.errors import GraphError
 from .app import App
 from .source import FileSource

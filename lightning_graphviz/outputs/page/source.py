@@ -9,8 +9,10 @@ from typing import Any, Protocol
 from ...findings import judge_saved
 from ...storage import history
 from ...storage.files import Place
-from ...storage.load import is_dot_file, load, read_file
-from ...storage.runs import SavedRun, files_in, find_runs
+from ...storage.folders import files_in
+from ...storage.load import load
+from ...storage.reader import is_dot_file, read_file
+from ...storage.runs import SavedRun, find_runs
 from ...values.graph import Capture
 from ...values.history import History
 from ..header import Header, header_of
@@ -39,11 +41,14 @@ def _stored(run: str, place: Place, read: Callable[[], Capture]) -> Stored:
 
 
 def _captures_of(name: str, saved: SavedRun) -> Iterator[Stored]:
-    for fit, places in enumerate(saved.fits(), 1):
-        read_history = partial(history.read_history, places[0].parent / history.FILE_NAME)
-        for place in places:
+    for fit, captures in enumerate(saved.fits(), 1):
+        read_history = partial(history.read_history, captures[0].history_file)
+        for file, position, _ in captures:
+            key = file.parent.name
+            if position.folder.path != saved.start.folder.path:  # another folder may have the same names
+                key += f"/fit={fit}"
             with suppress(FileNotFoundError):  # deleted since it was found
-                yield replace(_stored(name, place, partial(read_file, place)), history=read_history, fit=fit)
+                yield replace(_stored(name, file, partial(read_file, file)), id=key, history=read_history, fit=fit)
 
 
 class FileSource:
@@ -58,7 +63,7 @@ class FileSource:
             return [_stored(root.name, root, partial(load, self._path))] if root.is_file() else []
         named = [(saved.name(root), saved) for saved in find_runs(root)]
         found = [stored for name, saved in named if run in (None, name) for stored in _captures_of(name, saved)]
-        if not any(place.parent.path == root.path for _, saved in named for place in saved.captures):
+        if not any(one.file.parent.path == root.path for _, saved in named for one in saved.captures):
             files = [file for file in files_in(root) if run in (None, file.name) and is_dot_file(file)]
             found += [_stored(file.name, file, partial(read_file, file)) for file in files]
         return found

@@ -10,7 +10,7 @@ from ...values.graph import Capture
 from ...values.setting_texts import setting_texts
 from ...values.settings import flat_settings
 from ...values.text import printable
-from .catalog import Listed, Run
+from .catalog import Listed, ListedRun
 from .source import Stored
 
 _SETTINGS_KEPT = 10_000  # so that a new run costs one reading, and not that of all
@@ -22,7 +22,7 @@ class SweepTable:
         self._settings = lru_cache(_SETTINGS_KEPT)(lambda stored: flat_settings(read(stored)))
         self._table = lru_cache(1)(self._make_table)
 
-    def json(self, runs: Sequence[Run]) -> dict[str, Any]:
+    def json(self, runs: Sequence[ListedRun]) -> dict[str, Any]:
         return self._table(tuple(run.captures[0] for run in runs if run.captures))
 
     def _groups(self, firsts: Sequence[Listed]) -> list[Group]:

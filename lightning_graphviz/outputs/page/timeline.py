@@ -1,4 +1,4 @@
-"""One fit's history for the page: the gradients' sizes, and marks for its captures, changes of graph and warnings."""
+"""A run's history for the page: the gradients' sizes, and marks for its captures, changes of graph and warnings."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
@@ -52,7 +52,7 @@ class Timelines:
         self._warnings = lru_cache(_WARNINGS_KEPT)(lambda stored: judge_saved(read(stored)).warnings)
 
     def json(self, captures: Sequence[Listed], history: History) -> dict[str, Any]:
-        """`captures` are those of one fit."""
+        """`captures` are those of the fits that the history covers."""
         marks = [*_capture_marks(captures), *_graph_marks(captures, history.returns), *self._finding_marks(captures)]
         return {
             "modules": history.modules,

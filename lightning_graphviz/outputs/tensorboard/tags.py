@@ -4,7 +4,7 @@ import re
 import time
 
 from ...storage.files import Place
-from ...storage.runs import files_in, is_event_file
+from ...storage.folders import files_in, is_event_file
 from ...values.graph import Capture
 
 FIRST_FIT = 0  # a later one goes by the time of its first capture, in microseconds
