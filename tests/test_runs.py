@@ -180,6 +180,16 @@ def test_a_resume_on_a_remote_file_system(show, tmp_path):
     assert steps_of(show(folder)) == list(range(5))
 
 
+def test_a_store_that_fails_in_the_search_costs_only_the_joining(monkeypatch, tmp_path):
+    def refuse(*_):
+        raise RuntimeError("no such request")
+
+    checkpoint = train(Lit(), f"memory://{tmp_path.name}")
+    monkeypatch.setattr("fsspec.implementations.memory.MemoryFileSystem.modified", refuse)
+    (warning,) = fit(Lit(), ckpt_path=checkpoint, max_steps=5).warned
+    assert ("no such request" in warning, load("lightning_logs").step) == (True, 3)
+
+
 def test_histories_are_joined_by_module_and_cut_where_the_later_begins():
     first = History(
         ("a", "b"), (Span(0, 3, (1, 2)), Span(4, 7, (3, 4)), Span(8, 9, (5, 6))), (Return(2, 0), Return(6, 0))

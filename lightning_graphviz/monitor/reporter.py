@@ -87,7 +87,10 @@ class Reporter:
             folder = rank_folder(destination.folder, self._rank)
             self._publisher = Publisher(folder, destination.sinks, self._options, console.say)
             if first_step > 0:
-                self._resume = Resume(destination.folder, self._rank, first_step, destination.resumed_from)
+                try:
+                    self._resume = Resume(destination.folder, self._rank, first_step, destination.resumed_from)
+                except Exception as error:  # each remote store has errors of its own; the fit is then a new run
+                    self._failures.append(error)
 
     def has_published(self, inquiry: Inquiry) -> bool:
         return inquiry in self._published
