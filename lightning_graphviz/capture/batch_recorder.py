@@ -82,8 +82,9 @@ class BatchRecorder:
     def backward_begins(self, backward: Backward, tape: Tape | None, row: Pass | None) -> None:
         training = self._training()
         self.close()
+        self._losses = {recorder: row for recorder, row in self._losses.items() if recorder.has_ended}
         self._leaks.backward_begins(backward)
-        if self._has_announced_loss and training.one_loss:
+        if self._losses and self._has_announced_loss and training.one_loss:
             return
         if len(self._losses) >= MOST_GRAPHS:
             self._uncaptured_passes += 1
@@ -135,9 +136,10 @@ class BatchRecorder:
         while self._running:
             self._running.pop().close()
 
-    def finish(self) -> Recorded | None:
-        """None if the batch had no backward pass."""
+    def finish(self, *, with_failed: bool) -> Recorded | None:
+        """None if the batch had no backward pass. One that failed counts only if its error ends the run."""
         self.close()
+        self._losses = {recorder: row for recorder, row in self._losses.items() if with_failed or recorder.has_ended}
         if not self._losses:
             return None
         training, model = self._training(), self._model()

@@ -34,6 +34,17 @@ def name_of(node: ast.AST | None) -> str:
     return ""
 
 
+def is_loop_variable(node: ast.AST) -> bool:
+    """It stands for each of several values in turn, and so names none."""
+    around = _parent(node)
+    while around and isinstance(node, ast.Name):
+        loops = [around] if isinstance(around, ast.For) else getattr(around, "generators", [])
+        if any(name_of(part) == node.id for loop in loops for part in ast.walk(loop.target)):
+            return True
+        around = _parent(around)
+    return False
+
+
 def _binding(node: ast.AST, position: int | None) -> str:
     """The name that an expression, or that member of it, is given on the spot."""
     match parent := _parent(node):

@@ -91,8 +91,8 @@ def _graph_of(tape: Tape, failed: Op, inventory: Inventory) -> Graph:
         call = attribution.index(op.call)
         for source in op.takes:
             if isinstance(source, Weight) and id(source) not in places:
-                places[id(source)], owned = len(nodes), parameters.get(id(source.tensor))
-                shapes, dtypes = (shape_of(source.tensor),), (dtype_name(source.tensor.dtype),)
+                places[id(source)], owned, tensor = len(nodes), parameters.get(source.key), tape.parameters[source.key]
+                shapes, dtypes = (shape_of(tensor),), (dtype_name(tensor.dtype),)
                 nodes.append(
                     Node("parameter", owned.names[0] if owned else "", shapes=shapes, dtypes=dtypes, call=call)
                 )

@@ -79,10 +79,6 @@ class LossRecorder(passes.PassListener):
     def pass_begins(self, call: passes.EngineCall) -> None:
         self._keep_from_compiler()
 
-    def pass_failed(self, call: passes.EngineCall, error: BaseException) -> None:
-        if not call.is_nested:
-            self.close()  # a retry after running out of memory needs the graph to be freed
-
     def _keep_from_compiler(self) -> None:
         if private.backward_is_compiled():
             self._unhook()

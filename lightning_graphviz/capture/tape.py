@@ -46,7 +46,7 @@ class Input:
 
 @dataclass(eq=False, slots=True)
 class Weight:
-    tensor: Tensor
+    key: int  # into Tape.parameters
 
 
 class Op(Struct, gc=False, eq=False):
@@ -109,12 +109,13 @@ class Tape(passes.PassListener):
         self.calls: list[RunningCall] = []
         self.first = 0  # the index of ops[0]
         self.unsharded: dict[int, Inventory] = {}  # by module: FSDP2 computes with other tensors than it lists
+        self.parameters: dict[int, Tensor] = {}  # by id. They are held, so that their ids stay theirs
         self.keywords: dict[str, object] | None = None  # see `take_keywords_for_batch`
         self.failed: FailedOp | None = None  # if the latest op raised
         self.fetches = 0  # of a DataLoader
         self.scales: list[tuple[Op, Tensor]] = []  # each product of a gradient scaler, with the scale
         self.is_whole = not private.mode_would_stop_compiling()
-        self.idle_ops = 0
+        self.idle_ops = self._end_at_pass = 0
         self.patience, self._deepest, self._numbers_kept = patience, 0, 0
         self._next_node = private.op_counter()
         self.first_node = self._next_node()
@@ -141,6 +142,12 @@ class Tape(passes.PassListener):
         self._mode.remove(self)
         passes.stop_listening(self)
 
+    def close(self) -> None:
+        """Stop, and let go of all tensors without waiting for a garbage collection."""
+        self.stop()
+        self.ops, self.parameters, self.unsharded, self.scales, self.keywords = [], {}, {}, [], None
+        self._sources.clear()
+
     def forget_before(self, index: int) -> None:
         """So that a tape may run on from batch to batch."""
         for op in self.between(0, index):
@@ -148,6 +155,7 @@ class Tape(passes.PassListener):
             self.first_node = op.next_node
         self.ops, self.first = self.between(index, self.end), max(self.first, index)
         self.calls = [call for call in self.calls if call.last >= index]
+        self.scales = [(op, scale) for op, scale in self.scales if op.index >= index]
         self._numbers_kept = sum(op.value is not None for op in self.ops)
 
     # Where tensors came from
@@ -181,7 +189,7 @@ class Tape(passes.PassListener):
             self._sources[key] = source, known[1]
 
     def _meet(self, parameter: Tensor) -> Weight:
-        weight = Weight(parameter)
+        weight, self.parameters[id(parameter)] = Weight(id(parameter)), parameter
         self._sources[id(parameter)] = weight, None
         return weight
 
@@ -242,12 +250,16 @@ class Tape(passes.PassListener):
     def pass_ends(self, call: passes.EngineCall, result: object) -> None:
         if call.accumulates:
             self.idle_ops = self._deepest = 0
+            self._end_at_pass = self.end
         elif not call.is_nested:
             self.op_ran(call.frame, GRAD, call.tensors, {}, result)
 
     def _give_up(self) -> None:
         self.is_whole = False
         self.stop()
+        del self.ops[max(0, self._end_at_pass - self.first) :]
+        self.calls = [call for call in self.calls if call.first < self._end_at_pass]
+        self._sources.clear()
 
     def _describe(self, function: Any) -> tuple[str, bool, bool]:
         name, writes = private.op_name_of(function)
@@ -337,6 +349,6 @@ class Tape(passes.PassListener):
                 known = self.unsharded.get(id(module))
                 if known is None:
                     self.unsharded[id(module)] = Inventory(module)
-                elif id(weight.tensor) in known.parameters:
+                elif weight.key in known.parameters:
                     return
             call = call.parent

@@ -75,6 +75,7 @@ class BackwardCalls(passes.PassListener):
         if self._is_users(call):
             self._is_in_pass = self.is_in_announced_pass = False
             self.last_error = RuntimeError(str(error) or "the backward pass failed")
+            self._monitor.guard(self._monitor.backward_failed)
 
     def describe(
         self, tensors: Sequence[Tensor], scalings: Sequence[Scaling], frame: FrameType, *, announced: bool

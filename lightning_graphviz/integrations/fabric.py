@@ -147,7 +147,7 @@ class _Run(PlainLoop):
         try:
             super().end(error or self.last_error or self.monitor.last_op_error)
         finally:
-            self._modules, self._wrappers, self._whole, self._strategy = [], [], None, None
+            self._modules, self._wrappers, self._whole = [], [], None
 
 
 class FabricRuns:

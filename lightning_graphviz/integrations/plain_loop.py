@@ -167,5 +167,8 @@ class PlainLoop:
         self._calls.stop()
         if self._hook:
             self._hook.stop()
-        self._first_weight = self._last_scale = None
-        self.monitor.run_ends(error, with_batch=True)
+        try:
+            self.monitor.run_ends(error, with_batch=True)
+        finally:  # we and our listeners refer to each other, so the model would wait for a garbage collection
+            self._model, self._ddp_needs_all = nn.Module, bool
+            self._first_weight = self._last_scale = self._strategy = None

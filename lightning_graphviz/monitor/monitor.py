@@ -128,6 +128,10 @@ class Monitor:
             self._tracker.backward_ends()
         self._raise_objections()
 
+    def backward_failed(self) -> None:
+        if self._tracker:
+            self._tracker.backward_failed()
+
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self._expects_training = True
         if self._tracker:
@@ -177,8 +181,9 @@ class Monitor:
 
     def stop(self) -> None:
         """Remove every hook, and let go of the model."""
-        self.batch_abandoned()
-        self._tracker = None
+        tracker, self._tracker = self._tracker, None
+        if tracker:
+            tracker.close()
 
     def _report(self) -> None:
         for failure in self._reporter.take_failures():

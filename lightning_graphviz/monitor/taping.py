@@ -67,8 +67,8 @@ class Taping:
     def stop(self) -> None:
         tape, self._tape = self._tape, None
         if tape:
-            tape.stop()
-            self._patience -= 0 if self._had_pass or self.is_ahead else len(tape.ops)
+            self._patience -= 0 if self._had_pass or self.is_ahead else max(tape.end, tape.idle_ops)
+            tape.close()
 
 
 def what_is_missing() -> str:

@@ -112,6 +112,10 @@ class Tracker:
         if self._options.strict and not self._aftermath.lasts:
             self._find_nan_before_step()
 
+    def backward_failed(self) -> None:
+        if self._recorder:
+            self._recorder.close()  # a retry after running out of memory needs the graph to be freed
+
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         if self._ledger:
             self._ledger.optimizer_stepped(optimizer, self._batch.step if self._batch else self._step)
@@ -126,11 +130,11 @@ class Tracker:
         if batch is None:
             return
         self._batch = self._recorder = None
-        if not self._taping.is_ahead:
-            self._taping.stop()
         if ledger and (recorder or self._inquiries.any_open):
             ledger.read()
         recorded = self._finish(recorder, batch, limit) if recorder else None
+        if not self._taping.is_ahead:
+            self._taping.stop()
         has_changed = False
         if ledger:
             passes = len(ledger.batch_passes)
@@ -148,7 +152,7 @@ class Tracker:
         self._keep_history()
 
     def _finish(self, recorder: BatchRecorder, batch: Batch, limit: str) -> Recorded | None:
-        if (recorded := recorder.finish()) is None:
+        if (recorded := recorder.finish(with_failed=bool(limit))) is None:
             return None
         capture = self._described(recorded.capture, batch.step, self._reason, limit)
         if self._reason is Reason.DUE:
@@ -170,6 +174,11 @@ class Tracker:
     def batch_abandoned(self) -> None:
         self._drop_batch()
         self._taping.stop()
+
+    def close(self) -> None:
+        """Let go of the model at once: the ledger and we refer to each other."""
+        self.batch_abandoned()
+        self._ledger = None
 
     def conclude(self, error: BaseException | None) -> None:
         if self._ledger:

@@ -57,7 +57,7 @@ class CheckpointReader(passes.PassListener):
     @outside_compiler
     def _rerun_ends(self, *_gradients: object) -> None:
         if self._tape:
-            self._tape.stop()
+            self._tape.close()
             self._tape = None
             this_thread.mode.pause()
             this_thread.mode.is_paused = self._was_paused

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...values.base import Size, as_size
 from ...values.graph import Graph, Term
 from ...values.ops import op_name
-from ..expressions import name_of, names_given, operand
+from ..expressions import is_loop_variable, name_of, names_given, operand
 from ..norms import read_all
 from ..private import saved_tensors
 from ..stack import Role
@@ -85,19 +85,17 @@ class TermFinder:
         return None if shape is None else math.prod(shape)
 
     def _name(self, part: Part) -> str:
-        """Where a value is used, it has the last word."""
+        """What it is called where it is made or returned to; or else where it is used."""
         made, used = self._taped.get(part.node), self._taped.get(part.parent.node) if part.parent else None
-        if made is None and used is None:
-            return ""
+        if made and used and made.site is used.site:
+            return ""  # each op of one call has that call's expression, and only the last one's result is named
         key = made and made.site, used and (used.site, used.name), part.position
         if key not in self._names:
-            # Each op of one call has that call's expression. Only the last one's result is what the code names.
-            is_inner = bool(made and used and made.site is used.site)
-            names = [] if is_inner or made is None else names_given(made)
-            if used and not is_inner and not self._is_in_functional(part.parent.node if part.parent else 0):
+            names = names_given(made)[::-1] if made else []
+            if used and used.through is not Role.FUNCTIONAL:
                 expressions = operand(used, 0 if used.number is not None else part.position)
-                names += map(name_of, expressions) if len(expressions) == 1 else ()
-            self._names[key] = next(filter(is_telling, reversed(names)), "")
+                names += [name_of(one) for one in expressions if len(expressions) == 1 and not is_loop_variable(one)]
+            self._names[key] = next(filter(is_telling, names), "")
         return self._names[key]
 
     def _source_of_factor(self, op: Op) -> Source:

@@ -9,7 +9,7 @@ from ...values.text import clip, printable
 
 # Names that say only that a value is some loss, or is on its way somewhere.
 _EMPTY_WORDS = frozenset(
-    {"loss", "losses", "total", "total_loss", "loss_value", "term", "value", "val"}
+    {"loss", "losses", "total", "total_loss", "loss_value", "term", "val"}
     | {"out", "output", "outputs", "result", "res", "ret", "tmp"}
 )
 _UNTELLING = LAYOUT | {"Mean", "Sum", "Neg", "Mul", "Div", "Add"}
@@ -75,6 +75,8 @@ def _module_of(graph: Graph, index: int | None) -> str:
 def names_for(graph: Graph, nodes: Sequence[int | None], given: Sequence[str]) -> list[str]:
     """One for each term, all different. A term without a node has a given name."""
     modules = [_module_of(graph, node) for node in nodes]
+    if len(nodes) == 1 and any(call.path.startswith(f"{modules[0]}.") for call in graph.calls):
+        modules = [""]  # it is the model that computes its own loss
     module_counts = Counter(modules)
     names = [
         name or (module if module and module_counts[module] == 1 else telling_op(graph, node or 0))
