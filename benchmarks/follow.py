@@ -31,17 +31,15 @@ class Stopwatch(pl.Callback):
 
     @contextmanager
     def timing_the_monitor(self):
-        guarded = Monitor.guarded
+        guard = Monitor.guard
 
-        @contextmanager
-        def timed(monitor):
+        def timed(*arguments):
             start = time.thread_time()
-            with guarded(monitor):
-                yield
+            guard(*arguments)
             if self.ours:
                 self.ours[-1] += time.thread_time() - start
 
-        with mock.patch.object(Monitor, "guarded", timed):
+        with mock.patch.object(Monitor, "guard", timed):
             yield
 
     def steps(self, skip):

@@ -38,7 +38,7 @@ STARVED = {
 }
 OTHER_CAUSES = {
     "no_grad": torch.no_grad()(lambda block, x: block(x)),
-    "no_grad around a checkpoint": torch.no_grad()(reentrant),
+    "no_grad around a checkpoint": torch.no_grad()(lambda block, x: reentrant(block, 2 * x)),
     "another Function": Opaque.apply,
     "a detach after a sound checkpoint": lambda block, x: reentrant(block, x.requires_grad_()).detach(),
     "a detach after a starved one of nothing": lambda block, x: block(reentrant(torch.sin, x)).detach(),
@@ -61,7 +61,7 @@ def test_checkpointing_is_named(name):
 @pytest.mark.parametrize("name", OTHER_CAUSES)
 def test_other_causes_are_not_called_checkpointing(name):
     (finding,) = findings(OTHER_CAUSES[name])
-    assert finding.code == "no-gradient" and "checkpoint" not in finding.message
+    assert finding.code == "no-gradient" and "reentrant" not in finding.message
 
 
 @pytest.mark.parametrize("name", HEALTHY)
@@ -74,7 +74,7 @@ def test_a_cut_before_the_checkpoint_is_a_finding_of_its_own():
         return regress(m, reentrant(m.adapter, m.stem(x).detach()), y)
 
     warnings = captured(Lit(step, stem=mlp(4, 4), adapter=mlp(4, 4), net=mlp())).warnings
-    assert {f.subjects: "checkpoint" in f.message for f in warnings} == {("adapter",): True, ("stem",): False}
+    assert {f.subjects: "reentrant" in f.message for f in warnings} == {("adapter",): True, ("stem",): False}
 
 
 def graphless(m, x, _y=None):

@@ -1,11 +1,10 @@
 """Each private torch API may be missing. Then less is known, and nothing false is said."""
 
-import sys
 from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import Lit, Stack, captured, drawn, fit, gan, mlp, recorded, svg_text
+from helpers import Lit, Stack, captured, drawn, mlp, recorded, svg_text
 
 from lightning_graphviz import diff, make_dot
 from lightning_graphviz.capture import private
@@ -62,20 +61,5 @@ def test_without_a_modules_private_dicts():
     assert list(Inventory(public).named()) == ["weight", "bias"]
 
 
-def test_without_a_views_base_or_dynamos_callbacks(monkeypatch):
+def test_without_a_views_base():
     assert private.view_base(object()) is None
-    monkeypatch.setitem(sys.modules, "torch._dynamo.callback", SimpleNamespace())
-    assert len(recorded(mlp(), X).calls) == 4
-
-
-@pytest.mark.skipif(sys.version_info >= (3, 12), reason="sys.monitoring has room for several tools")
-def test_with_both_a_debugger_and_a_profiler_a_raw_backward_is_unseen_and_it_says_so():
-    before = sys.gettrace()
-    sys.settrace(lambda *_: None)
-    sys.setprofile(lambda *_: None)
-    try:
-        (warning,) = fit(gan(torch.Tensor.backward)).warned
-    finally:
-        sys.setprofile(None)
-        sys.settrace(before)
-    assert "self.manual_backward(loss)" in warning

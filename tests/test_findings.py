@@ -202,6 +202,7 @@ FAULTS = {
     "retained state": (lambda: carrying(False, retain=True), "graph-leak", ["state"], "state and through it the loss"),
 }
 PLANTED_ELSEWHERE = {
+    "forward-error",
     "batch-mixing",
     "non-finite-loss",
     "gradient-underflow",
@@ -474,8 +475,8 @@ def test_strict_check_and_diff(capsys):
 
 
 @pytest.mark.parametrize(("cut", "word"), [(lambda m, h: h.detach(), "detach"), (lambda m, h: h.data, "data")])
-def test_source_lines_name_the_cut(cut, word):
-    (finding,) = captured(through(cut), options={"source_lines": True}).warnings
+def test_the_line_of_a_cut_is_named(cut, word):
+    (finding,) = captured(through(cut)).warnings
     assert f"by {word} at tests/test_findings.py:{cut.__code__.co_firstlineno}" in finding.message
 
 

@@ -346,8 +346,8 @@ def test_the_history_has_each_modules_true_gradient_in_the_folder_and_the_events
 def test_a_thinned_history_is_bounded_covers_every_step_and_keeps_a_spike(steps, spike, stride):
     keeper, spike = HistoryKeeper(["a.weight"]), spike % steps
     for step in range(steps):
-        keeper.add(step * stride, {"a.weight": 9.0 if step == spike else 1.0})
-    spans = keeper.history().spans
+        keeper.add(step * stride, ["a.weight"], [9.0 if step == spike else 1.0])
+    spans = keeper.snapshot()().spans
     assert len(spans) <= MOST_SPANS
     assert [span.first for span in spans] == [0, *(span.last + stride for span in spans[:-1])]
     assert [span.first <= spike * stride <= span.last for span in spans] == [span.sizes == (9.0,) for span in spans]
@@ -356,8 +356,8 @@ def test_a_thinned_history_is_bounded_covers_every_step_and_keeps_a_spike(steps,
 def test_a_large_models_modules_are_taken_together():
     names = [f"layers.{layer}.experts.{expert}.weight" for layer in range(30) for expert in range(64)]
     keeper = HistoryKeeper(names)
-    keeper.add(0, dict.fromkeys(names, 1.0))
-    assert (len(keeper.history().modules), set(keeper.history().spans[0].sizes)) == (30, {8.0})
+    keeper.add(0, names, [1.0] * len(names))
+    assert (len(keeper.snapshot()().modules), set(keeper.snapshot()().spans[0].sizes)) == (30, {8.0})
     assert len(names) > MOST_MODULES
 
 
@@ -407,9 +407,11 @@ def test_a_step_waits_for_the_device_at_most_once(name, follow):
 
 def test_without_follow_nothing_is_left_watching():
     model = mlp()
-    with watch(model, follow=False):
+    with watch(model, optimizer := adam(model), follow=False):
         for _ in range(3):
+            optimizer.zero_grad()
             model(torch.ones(4)).sum().backward()
+            optimizer.step()
         assert no_listener()
 
 

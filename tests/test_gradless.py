@@ -1,7 +1,6 @@
 """The way from the batch, through frozen and no-grad modules, into the graph."""
 
 import gc
-import sys
 import weakref
 
 import pytest
@@ -18,8 +17,6 @@ from lightning_graphviz.picture.engine import Engine
 from lightning_graphviz.values.gradless import Gradless, Link
 from lightning_graphviz.values.graph import Capture
 from lightning_graphviz.values.ops import op_name
-
-reads_columns = pytest.mark.skipif(sys.version_info < (3, 11), reason="code has no columns before Python 3.11")
 
 
 def frozen(module):
@@ -131,6 +128,11 @@ def bootstrapped(m, x):
     return F.mse_loss(m.head(x), goal)
 
 
+def one_of_two_losses(m, x):
+    goal, out = m.backbone(x) * 2, m.head(x)
+    return F.mse_loss(out, goal) + F.l1_loss(out, torch.ones(8, 4))
+
+
 def through_a_method(m, x):
     def encode():
         return m.backbone(x) * 2
@@ -138,10 +140,15 @@ def through_a_method(m, x):
     return m.head(encode() + torch.randn(4)).sum()
 
 
-@reads_columns
 @pytest.mark.parametrize(
     ("step", "taker"),
-    [(pooled, "head"), (pooled_in_line, "head"), (bootstrapped, "MseLoss"), (through_a_method, "head")],
+    [
+        (pooled, "head"),
+        (pooled_in_line, "head"),
+        (bootstrapped, "MseLoss"),
+        (through_a_method, "head"),
+        (one_of_two_losses, "MseLoss"),
+    ],
 )
 def test_plain_ops_are_bridged_by_an_edge_that_says_so(step, taker):
     graph = graph_of(step)
@@ -166,12 +173,7 @@ def freed_and_its_address_reused(m, x):
     return m.head(torch.ones(8, 4)).sum()
 
 
-def one_of_two_losses(m, x):
-    goal, out = m.backbone(x) * 2, m.head(x)
-    return F.mse_loss(out, goal) + F.l1_loss(out, torch.ones(8, 4))
-
-
-@pytest.mark.parametrize("step", [only_its_form, replaced_in_a_branch, freed_and_its_address_reused, one_of_two_losses])
+@pytest.mark.parametrize("step", [only_its_form, replaced_in_a_branch, freed_and_its_address_reused])
 def test_no_edge_is_guessed(step):
     assert {link for link in links(graph_of(step)) if "backbone" in link} == {"input -> backbone"}
 

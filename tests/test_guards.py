@@ -31,6 +31,7 @@ def step(model, optimizer):
 def test_a_gradient_without_a_norm_costs_only_its_figure(monkeypatch):
     real = torch.linalg.vector_norm
     monkeypatch.setattr(torch.linalg, "vector_norm", lambda x, *a, **k: real(x, *a, **k) if x.ndim == 1 else 1 / 0)
+    monkeypatch.setattr(torch, "_foreach_norm", lambda *_, **__: torch.ones(2) @ torch.ones(3))
     capture = captured(Lit())
     assert [parameter.gradient is None for parameter in capture.model.parameters] == [True, False, True, False]
     assert capture.findings == ()

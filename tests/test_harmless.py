@@ -203,7 +203,7 @@ def test_nothing_is_left_behind(ending, manual):
     "target",
     [
         "capture.walk.Walk.add_ops",
-        "capture.batch_recorder.assemble",
+        "capture.batch_recorder.BatchRecorder.finish",
         "monitor.inquiry.judge",
         "integrations.lightning.home_folder",
         "monitor.publisher.complete_dot",

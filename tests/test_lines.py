@@ -44,7 +44,7 @@ def test_no_stored_file_tells_where_the_project_is(tmp_path):
     assert not [path for path in tmp_path.rglob("*.*") if path.suffix != ".ckpt" and project in path.read_bytes()]
 
 
-def test_a_debugger_keeps_its_events_and_we_note_no_line():
+def test_a_debugger_keeps_its_events_and_we_note_the_same_lines():
     seen = []
 
     def debugger(frame, event, _argument):
@@ -61,7 +61,7 @@ def test_a_debugger_keeps_its_events_and_we_note_no_line():
     finally:
         sys.settrace(before)
     assert seen == ["call", "line", "line", "line", "return"]
-    assert set(lines_by_op(graph).values()) == {""}
+    assert set(lines_by_op(graph).values()) == set(lines_by_op(captured(Lit(step)).graphs[0]).values()) != {""}
     assert [term.name for term in graph.terms] == ["MseLoss"]
 
 

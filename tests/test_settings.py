@@ -208,13 +208,14 @@ def test_groups_and_schedulers():
         optimizer = torch.optim.SGD(
             [{"params": net[0].parameters()}, {"params": net[2].parameters(), "lr": head_lr}], 0.1
         )
-        return watched(net, optimizer, kind(optimizer, gamma).step)
+        scheduler = kind(optimizer, gamma)
+        return watched(net, optimizer, scheduler.step, schedulers=scheduler)
 
     a = run(0.01, 0.9)
     assert told(a, run(0.02, 0.5)) == ["SGD group 1 lr: 0.01 → 0.02", "SGD ExponentialLR gamma: 0.9 → 0.5"]
     assert told(a, run(0.01, 5, lr_scheduler.StepLR)) == ["SGD scheduler: ExponentialLR → StepLR"]
     net = mlp()
-    assert told(a, watched(net, torch.optim.SGD(net.parameters(), 0.1))) == [
+    assert told(a, watched(net, torch.optim.SGD(net.parameters(), 0.1), schedulers=[])) == [
         "SGD parameter groups: 2 → 1",
         "SGD lr: (0.1, 0.01) → 0.1",
         "SGD scheduler: ExponentialLR → none",
@@ -225,7 +226,8 @@ def test_the_parts_of_a_sequence_of_schedulers():
     def run(warmup):
         optimizer = adam(net := mlp())
         parts = [lr_scheduler.LinearLR(optimizer, total_iters=warmup), lr_scheduler.CosineAnnealingLR(optimizer, 9)]
-        return watched(net, optimizer, lr_scheduler.SequentialLR(optimizer, parts, [warmup]).step)
+        scheduler = lr_scheduler.SequentialLR(optimizer, parts, [warmup])
+        return watched(net, optimizer, scheduler.step, schedulers=scheduler)
 
     assert told(run(3), run(5)) == ["Adam SequentialLR milestones: (3) → (5)", "Adam LinearLR total_iters: 3 → 5"]
 

@@ -127,7 +127,7 @@ def test_a_setting_of_a_missing_module_is_refused():
     ("loop", "own"),
     [
         (loops.lightning, {"precision": "32-true", "accumulate_grad_batches": 2, "Adam scheduler": None}),
-        (loops.plain, {"Adam scheduler": None}),
+        (loops.plain, {"Adam lr": 0.01}),
         (loops.fabric, {"precision": "32-true"}),
         (
             loops.transformers,

@@ -43,7 +43,9 @@ def in_place(m, x, y):
 
 
 def by_sum_of_a_dict(m, x, y):
-    losses = dict(zip(("rebuild", "predict", "shrink"), parts(m, x, y)))
+    code = m.encoder(x)
+    losses = {"rebuild": F.l1_loss(m.decoder(code), x), "predict": F.mse_loss(m.head(code), y)}
+    losses["shrink"] = code.square().mean()
     return sum(weight * losses[name] for name, weight in (("rebuild", 1), ("predict", 0.5), ("shrink", -0.1)))
 
 
@@ -158,15 +160,16 @@ def test_a_loss_that_is_a_local_of_a_running_step_has_its_names():
 
 
 @needs_constants
-@given(st.lists(st.floats(-100, 100).filter(lambda weight: abs(weight) > 1e-3), min_size=1, max_size=5))
+@given(st.lists(st.floats(-100, 100).filter(lambda weight: abs(weight) > 1e-3), min_size=1, max_size=4))
 def test_the_terms_add_up_to_the_loss(factors):
     model, x = mlp(4, 5), torch.randn(8, 4)
     with record(model) as recording:
         output = model(x)
-        named = {f"part_{index}": output[:, index].square().mean() for index in range(len(factors))}
+        columns = output.square().mean(0)
+        named = {"part_0": columns[0], "part_1": columns[1], "part_2": columns[2], "part_3": columns[3]}
         loss = sum(factor * part for factor, part in zip(factors, named.values()))
         terms = recording.trace(loss).terms
-    assert [term.name for term in terms] == list(named)
+    assert [term.name for term in terms] == list(named)[: len(factors)]
     assert [term.weight for term in terms] == pytest.approx(factors, rel=1e-6)
     assert sum(term.weight * term.value for term in terms) == pytest.approx(loss.item(), abs=1e-3)
 

@@ -4,16 +4,12 @@ Each mask, weight and mean that the sum goes through is applied to its addends t
 result. Only the latest sums are followed, and only small ones, so that the peak of memory stays as it is.
 """
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from .tape import Op
+from .taped import Amounts, Op
 
-Amounts = dict[tuple[int, int], Tensor]  # by an addition's index on the tape, and the addend's position in it
 _MOST_ELEMENTS = 2**16
 _MOST_SUMS, _MOST_ADDENDS = 2, 12
 _SUMS = frozenset({"add", "sub", "add_", "sub_"})

@@ -9,7 +9,7 @@ from .attribution import nearest_path, path_of
 from .expressions import expression_at
 from .inventory import Inventory
 from .stack import Role, RunningCall
-from .tape import GRAD, ITEM, Op
+from .taped import GRAD, ITEM, Op
 
 
 def is_cut(op: Op) -> bool:
@@ -40,7 +40,7 @@ def find_cuts(ops: Sequence[Op], in_graphs: Set[int], inventory: Inventory) -> t
         if op.site and op.through is not Role.FRAMEWORK and is_cut(op):
             for position, source in enumerate(op.takes):
                 if isinstance(source, Op) and op.live >> position & 1 and source.index not in in_graphs:
-                    cuts.append(Cut(nearest_path(source.call, inventory), how_it_cuts(op), str(op.site)))
+                    cuts.append(Cut(nearest_path(source.call, inventory), how_it_cuts(op).strip(".()"), str(op.site)))
     return tuple(dict.fromkeys(cuts))
 
 

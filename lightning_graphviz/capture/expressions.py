@@ -8,7 +8,7 @@ from typing import Any
 import executing
 
 from .stack import Site
-from .tape import Op
+from .taped import Op
 
 _SEQUENCES = (ast.Tuple, ast.List)
 

@@ -20,8 +20,9 @@ from .grad_fn_reader import dtype_name
 from .interruptions import is_interruption
 from .inventory import Inventory, plain_shape, shape_of
 from .regions.op_names import camel_case
-from .stack import Site
-from .tape import FailedOp, Input, Op, Tape, Weight
+from .stack import Role, Site
+from .tape import Tape
+from .taped import FailedOp, Input, Op, Weight
 from .walk import Walk
 
 _RAISED = "The forward pass raised, so the graph has the ops that ran, with or without a gradient."
@@ -65,6 +66,8 @@ def _by_traceback(error: BaseException, inventory: Inventory, tape: Tape) -> Fai
     tape.failed = None
     tape.op_failed(frames[-1], "", tensors_in([args, kwargs]), error)
     failed: FailedOp | None = tape.failed
+    if failed and failed.op.through is Role.FRAMEWORK:  # under DDP, Lightning's whole step is a module's call
+        return None
     if failed:
         code, line = frames[-1].f_code, frames[-1].f_lineno or 0
         running = expression_at(Site(code, frames[-1].f_lasti, line, None))

@@ -12,7 +12,8 @@ from . import private
 from .attribution import path_of
 from .inventory import Inventory, plain_shape
 from .stack import RunningCall
-from .tape import Input, Op, Source, Tape
+from .tape import Tape
+from .taped import Input, Op, Source
 from .walk import Walk
 
 _MOST_APART = 4  # calls of one module from one place, or inputs of one name. More are a loop's, and become one

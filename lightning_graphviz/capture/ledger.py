@@ -6,9 +6,10 @@ for it, and a row is entered once they have been read. `monitor/gradient_use.py`
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,8 +56,8 @@ class Step:
     step: int
     optimizer: int  # its id
     held: Names
-    edited: Names  # their gradient was written to since the last row, as by clipping
-    replaced: Names  # it is gone, or is another tensor
+    edited: Names = NONE  # their gradient was written to since the last row, as by clipping
+    replaced: Names = NONE  # it is gone, or is another tensor
     # Only of those that have not moved yet:
     rates: dict[str, float] = field(default_factory=dict)
     with_gradient: Names | None = None  # other than zero. None if that was not measured
@@ -69,12 +70,19 @@ class Look:
     still: Names = NONE
 
 
+class Norms(NamedTuple):
+    """The L2 norms that a pass left, without the trainer's scale."""
+
+    names: Sequence[str]
+    sizes: Sequence[float]
+
+
 Row = Pass | Step | Look
 
 
 class Ledger:
-    def __init__(self, training: Callable[[], Training], on_norms: Callable[[Pass, dict[str, float]], None]) -> None:
-        """`on_norms` gets each pass with the L2 norms that it left, without the trainer's scale."""
+    def __init__(self, training: Callable[[], Training], on_norms: Callable[[Pass, Norms], None]) -> None:
+        """`on_norms` gets each pass as it is entered."""
         self.rows: deque[Row] = deque()  # the latest
         self.reached, self.nonzero = Attendance(), Attendance()  # of all batches
         self.moved: set[str] = set()
@@ -85,15 +93,17 @@ class Ledger:
         self._strangers: list[Tensor] = []
         self._is_listed = self._reruns = self._has_stepped = False
         self._may_wait = True
+        self._is_routine = self._assigns_by_hand = False
         self._passes = self._rounds = self._last_node = 0
         self._round_starts: deque[Pass] = deque()
-        self._stamps: dict[str, tuple[int, int]] = {}  # of the gradients, as the last row left them
+        self._stamps: dict[str, tuple[int, int]] = {}  # of the gradients, as the last row left them; or empty
         self._last = Pass(0)  # that has ended
         self._running: tuple[Pass, float, Tensor | None] | None = None  # with the trainer's factor and scale
         self._still: set[str] = set()
         self._checksums: dict[str, tuple[float, float]] = {}
         self.batch_passes: list[Pass] = []
         self._read_passes: list[Pass] = []  # those that were entered during this batch
+        self._assigned: list[Names] = []  # whose gradient was set by hand for a step of this batch
         self._list_model()
 
     def _list_model(self) -> None:
@@ -159,10 +169,12 @@ class Ledger:
     def _note_leftovers(self, row: Pass, closely: bool) -> None:
         gradients = self._gradients(self.parameters)
         before, self._stamps = self._stamps, {name: private.stamp_of(one) for name, one in gradients.items()}
+        # Most loops clear every gradient before each pass. Then there is no need to note what happens to them.
+        self._is_routine = not (gradients or closely or self._assigns_by_hand or self._still)
         if not gradients:
             return
         row.present = frozenset(gradients)
-        row.edited = frozenset(name for name, stamp in self._stamps.items() if before.get(name) != stamp)
+        row.edited = frozenset(name for name, stamp in self._stamps.items() if before and before.get(name) != stamp)
         if closely or self._has_stepped:  # one that looks untouched may have been zeroed through `.data`
             self._ask_nonzero({n: gradients[n] for n in gradients if closely or n not in row.edited}, row, "kept")
         else:  # gradients are accumulated
@@ -183,7 +195,8 @@ class Ledger:
             self._list_model()
         self.trained_strangers.update(id(tensor) for tensor in self._strangers if tensor.grad is not None)
         gradients = self._gradients(self.parameters)
-        before, self._stamps = self._stamps, {name: private.stamp_of(one) for name, one in gradients.items()}
+        before = self._stamps
+        self._stamps = {} if self._is_routine else {name: private.stamp_of(one) for name, one in gradients.items()}
         if before:
             gradients = {name: one for name, one in gradients.items() if before.get(name) != self._stamps[name]}
         if not gradients:
@@ -209,16 +222,18 @@ class Ledger:
         if begins_round:
             self._round_starts.append(row)
         oldest = self._round_starts.popleft() if len(self._round_starts) > _MOST_ROUNDS else None
-        while len(self.rows) > _MOST_ROWS or (oldest and oldest in self.rows and self.rows[0] is not oldest):
+        excess = self.rows.index(oldest) if oldest and oldest in self.rows else 0
+        for _ in range(max(excess, len(self.rows) - _MOST_ROWS)):
             self.rows.popleft()
         divisor = factor * (row.scale or 1.0)
-        self._on_norms(row, dict(zip(names, sizes if divisor == 1 else [size / divisor for size in sizes])))
+        self._on_norms(row, Norms(names, sizes if divisor == 1 else [size / divisor for size in sizes]))
 
     def batch_ends(self) -> None:
         if self.batch_passes:
-            self.reached.note([row.written for row in self.batch_passes], self.batch_passes[0].step)
+            self.reached.note([row.written for row in self.batch_passes] + self._assigned, self.batch_passes[0].step)
         if self._read_passes:
-            self.nonzero.note([row.nonzero for row in self._read_passes], self._read_passes[0].step)
+            self.nonzero.note([row.nonzero for row in self._read_passes] + self._assigned, self._read_passes[0].step)
+        self._assigned = []
         self.batch_passes, self._read_passes = [], []
 
     # Steps, and what they move
@@ -230,20 +245,26 @@ class Ledger:
         if id(optimizer) not in self.optimizers:
             return
         _, held = self.optimizers[id(optimizer)]
-        gradients, before = self._gradients(held), self._stamps
-        stamps = {name: private.stamp_of(gradient) for name, gradient in gradients.items()}
-        edited = frozenset(name for name, stamp in stamps.items() if before.get(name) != stamp)
-        replaced = held.difference(gradients).union(n for n in edited if before.get(n, (0, 0))[0] != stamps[n][0])
-        before.update(stamps)
-        row, self._has_stepped = Step(step, id(optimizer), held, edited, replaced), True
+        row, self._has_stepped = Step(step, id(optimizer), held), True
+        if not self._is_routine:
+            self._note_edits(row)
         if still := held & self._still:
             self._note_rates(row, optimizer, still)
             if self._is_look_due():
-                self._ask_nonzero({name: gradients[name] for name in still & gradients.keys()}, row, "with_gradient")
+                self._ask_nonzero(self._gradients(still), row, "with_gradient")
         self._readings.ask([], lambda _: self.rows.append(row))
         if len(self._readings.waiting) > _MOST_ROWS:  # the loop steps without backward passes that we can see
             self.read()
             self.rows.clear()
+
+    def _note_edits(self, row: Step) -> None:
+        stamps, before = {name: private.stamp_of(one) for name, one in self._gradients(row.held).items()}, self._stamps
+        row.edited = frozenset(name for name, stamp in stamps.items() if before.get(name) != stamp)
+        assigned = frozenset(name for name in row.edited if name not in before or before[name][0] != stamps[name][0])
+        row.replaced = row.held.difference(stamps) | assigned
+        before.update(stamps)
+        if assigned:
+            self._assigned, self._assigns_by_hand = [assigned.union(*self._assigned)], True
 
     def _note_rates(self, row: Step, optimizer: Optimizer, names: Set[str]) -> None:
         name_of = {id(self.parameters[name]): name for name in names}
@@ -263,10 +284,11 @@ class Ledger:
     def _is_look_due(self) -> bool:
         return self._rounds <= _FIRST_LOOKS or self._rounds % _LOOK_EVERY == 0
 
-    def look_at_weights(self) -> None:
+    def look_at_weights(self, *, only_unheld: bool = False) -> None:
         """Nearly all move at their first step, and are then never looked at again."""
         self._still &= self.parameters.keys()
-        values = {name: found for name in self._still if (found := _plain_values(self.parameters[name])) is not None}
+        names = self._still.difference(*(held for _, held in self.optimizers.values())) if only_unheld else self._still
+        values = {name: found for name in names if (found := _plain_values(self.parameters[name])) is not None}
         norms = l2_norms(values)  # for where two changes cancel in the sum of the bits
         if not norms:
             return

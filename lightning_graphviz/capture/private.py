@@ -4,7 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import wraps
 from itertools import count
 from types import CodeType, FrameType
@@ -137,10 +137,8 @@ def saved_storages(fn: GradFn, fields: Iterable[str]) -> list[tuple[int, int]]:
     return found
 
 
-def subclasses_off() -> AbstractContextManager[object]:
-    """Treat tensors of a subclass as plain ones. Without this, one that rewraps its results adds ops as it is read."""
-    context: AbstractContextManager[object] = getattr(torch._C, "DisableTorchFunctionSubclass", nullcontext)()
-    return context
+# In it, tensors of a subclass act as plain ones. Outside, one that rewraps its results adds ops as it is read.
+subclasses_off: Callable[[], AbstractContextManager[object]] = torch._C.DisableTorchFunctionSubclass
 
 
 def view_base(tensor: Tensor) -> Tensor | None:
@@ -249,6 +247,12 @@ def stamp_of(tensor: Tensor) -> tuple[int, int]:
 
 # torch wraps every optimizer's `step` in this.
 STEP_CODE: CodeType = torch.optim.Optimizer.profile_hook_step(print).__code__
+
+
+def stepping_optimizer(frames: Iterable[FrameType]) -> torch.optim.Optimizer | None:
+    """The outermost whose `step` is among the frames."""
+    steps = [frame for frame in frames if frame.f_code is STEP_CODE]
+    return steps[-1].f_locals.get("self") if steps else None
 
 
 def saved_operand(fn: GradFn, *, left: bool) -> float | None:

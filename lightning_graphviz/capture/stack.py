@@ -74,6 +74,9 @@ class RunningCall:
         return calls
 
 
+# An enum's members are slow to look up, and these are wanted for each frame of each op.
+_OWN, _LIBRARY, _TORCH, _SCALER, _OPTIMIZER = Role.OWN, Role.LIBRARY, Role.TORCH, Role.SCALER, Role.OPTIMIZER
+_TRAINER, _CALL, _INNER_CALL = Role.TRAINER, Role.CALL, Role.INNER_CALL
 _BY_MODULE = {
     "torch.nn.functional": Role.FUNCTIONAL,
     "torch.amp.grad_scaler": Role.SCALER,
@@ -124,36 +127,36 @@ class StackReader:
     def place(self, innermost: FrameType, number: int, in_function: bool) -> Place | None:
         """None for an op of one of torch's optimizers. `number` is that of the latest node."""
         frames: list[tuple[FrameType, Role, object]] = []
-        call, forward = None, None
+        call, forward, roles = None, None, self._roles
         frame: FrameType | None = innermost
         while frame is not None:  # outwards, up to a call that is known
-            role = self._roles.get(id(frame.f_code)) or self._learn_role(frame)
-            if role is Role.INNER_CALL:
+            role = roles.get(id(frame.f_code)) or self._learn_role(frame)
+            if role is _INNER_CALL:
                 forward = private.bound_forward(frame)
                 known = self._by_forward.get(id(forward))
                 if known and known[0]() is forward:
                     call = known[1]
                     break
-            elif role is Role.TRAINER:
+            elif role is _TRAINER:
                 break
-            elif role is Role.OPTIMIZER and not frames:
+            elif role is _OPTIMIZER and not frames:
                 return None
-            elif role is not Role.TORCH or in_function:
+            elif role is not _TORCH or in_function:
                 frames.append((frame, role, forward))
                 forward = None
             frame = frame.f_back
 
-        site, through = call.site if call else None, Role.TORCH
+        site, through = call.site if call else None, _TORCH
         for frame, role, forward in reversed(frames):
-            if role is Role.CALL:
+            if role is _CALL:
                 call = self._module_call(frame, forward, call, site, number)
                 continue
             if in_function and _is_static_forward(frame.f_code):
                 call = self._function_call(frame, call, site, number)
-            if role is Role.OWN or role is Role.LIBRARY:
+            if role is _OWN or role is _LIBRARY:
                 key = id(frame.f_code), frame.f_lasti, site
-                site, through = self._sites.get(key) or self._add_site(frame, role, site), Role.TORCH
-            elif through is Role.TORCH or role is Role.SCALER:
+                site, through = self._sites.get(key) or self._add_site(frame, role, site), _TORCH
+            elif through is _TORCH or role is _SCALER:
                 through = role
         self._last_call = call
         return call, site, through

@@ -6,25 +6,22 @@ It only watches. Of the user's tensors it keeps copies of single numbers, and no
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
 from types import FrameType, MethodType
 from typing import Any
 
 import torch
-from msgspec import Struct
 from torch import Tensor, nn
 
-from ..values.base import Shape
 from ..values.text import clip, printable
 from . import passes, private
-from .addends import Addends, Amounts
+from .addends import Addends
 from .batch_entries import batch_entries, tensors_in
 from .interruptions import forgive, is_interruption
 from .inventory import Inventory, shape_of
 from .mode import this_thread
-from .stack import Role, RunningCall, Site, StackReader
+from .stack import Role, RunningCall, StackReader
+from .taped import GRAD, FailedOp, Input, Op, Source, Weight
 
 # Ops in a row that make no graph deeper, as those of a rollout don't. A long stretch must not be slowed for long.
 PATIENCE, LONG_PATIENCE = 8_000, 250_000
@@ -33,62 +30,6 @@ _MOST_NUMBERS = 10_000  # on a GPU each takes 512 bytes
 # These take only the form of their first argument.
 _OVERWRITING = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"})
 _ARITHMETIC = frozenset({"add", "add_", "sub", "sub_", "rsub", "mul", "mul_", "div", "div_"})
-ITEM, FROM_PYTHON, GRAD = "_local_scalar_dense", "lift_fresh", "autograd.grad"
-
-
-@dataclass(eq=False, slots=True)
-class Input:
-    """A tensor of the batch."""
-
-    name: str
-    shape: Shape | None
-
-
-@dataclass(eq=False, slots=True)
-class Weight:
-    key: int  # into Tape.parameters
-
-
-class Op(Struct, gc=False, eq=False):
-    name: str  # as the dispatcher has it, such as `addmm`
-    index: int  # on the tape
-    next_node: int  # the number that the next node would get. This op's own, if it has one, is just below
-    call: RunningCall | None
-    site: Site | None
-    through: Role
-    takes: tuple[Op | Input | Weight | None, ...]  # for each tensor whose values it uses; None if that is unknown
-    live: int  # a bit for each of those that requires a gradient
-    with_gradients: bool  # they were on
-    depth: int  # of the graph behind it
-    is_known: bool  # it owes something to the batch or to a module
-    shape: Sequence[int] | None = None  # of its first result
-    is_float: bool = False
-    number: float | None = None  # the Python number that it computes with, or that it hands to Python
-    value: Tensor | None = None  # a copy of its result, if that is one number
-    amounts: Amounts | None = None  # what that number has of each addend that was reduced into it
-
-
-Source = Op | Input | Weight | None
-
-
-@dataclass(frozen=True)
-class FailedOp:
-    op: Op
-    shapes: tuple[Shape | None, ...]  # of its inputs
-    error: str  # its class
-    message: str
-
-
-def ancestors(source: Source, most: int = 10_000) -> Iterator[Op]:
-    """It, and the ops that it is computed from, the nearest first. They end where a tensor has a graph."""
-    pending = [source] if isinstance(source, Op) else []
-    seen = set(map(id, pending))
-    for op in pending:
-        yield op
-        for position, taken in enumerate(op.takes):
-            if isinstance(taken, Op) and not op.live >> position & 1 and id(taken) not in seen and len(seen) < most:
-                seen.add(id(taken))
-                pending.append(taken)
 
 
 def _tensors_among(values: Any) -> list[Tensor]:
@@ -96,7 +37,7 @@ def _tensors_among(values: Any) -> list[Tensor]:
     for value in values:
         if isinstance(value, Tensor):
             tensors.append(value)
-        elif type(value) is list or type(value) is tuple:
+        elif (type(value) is list or type(value) is tuple) and value and type(value[0]) is not int:
             tensors += [member for member in value if isinstance(member, Tensor)]
     return tensors
 
@@ -120,10 +61,11 @@ class Tape(passes.PassListener):
         self._next_node = private.op_counter()
         self.first_node = self._next_node()
         self._stack, self._addends = StackReader(self._call_begins), Addends()
-        self._sources: dict[int, tuple[Op | Input | Weight, object]] = {}  # by a tensor's id
-        self._functions: dict[Any, tuple[str, bool, bool]] = {}
+        self._sources: dict[int, tuple[Op | Input, weakref.ref[Tensor]]] = {}  # by a tensor's id
+        self._weights: dict[int, Weight] = {}
+        self._functions: dict[int, tuple[str, bool, bool, object]] = {}
         self._last_instruction = 0, 0
-        self._knows_batch = self._wants_keywords = False
+        self._knows_batch = self._wants_keywords = self._has_shards = False
         self._mode = this_thread.mode
         if self.is_whole:
             passes.listen(self)
@@ -171,30 +113,29 @@ class Tape(passes.PassListener):
         self._wants_keywords = True
 
     def source_of(self, tensor: Tensor) -> Source:
-        if known := self._sources.get(id(tensor)):
+        known = self._sources.get(id(tensor))
+        if known and known[1]() is tensor:
             return known[0]
         if type(tensor) is Tensor:
             return None
         if isinstance(tensor, nn.Parameter):
-            return self._meet(tensor)
+            return self._weights.get(id(tensor)) or self._meet(tensor)
         base = private.view_base(tensor)  # a subclass wraps each result in an alias that no mode sees
-        return None if base is None else self._sources.get(id(base), (None,))[0]
+        return None if base is None or base is tensor else self.source_of(base)
 
     def _label(self, tensor: Tensor, source: Op | Input) -> None:
-        # The callback is no Python code, in which an exception from a signal handler would be lost.
-        key, known = id(tensor), self._sources.get(id(tensor))
-        if known is None:
-            self._sources[key] = source, weakref.ref(tensor, partial(self._sources.pop, key))
-        elif type(known[0]) is not Weight:
-            self._sources[key] = source, known[1]
+        """A weak reference needs no callback, as a later tensor takes the place of a dead one with its id."""
+        if type(tensor) is Tensor or not isinstance(tensor, nn.Parameter):
+            self._sources[id(tensor)] = source, weakref.ref(tensor)
 
     def _meet(self, parameter: Tensor) -> Weight:
-        weight, self.parameters[id(parameter)] = Weight(id(parameter)), parameter
-        self._sources[id(parameter)] = weight, None
+        self.parameters[id(parameter)] = parameter
+        weight = self._weights[id(parameter)] = Weight(id(parameter))
         return weight
 
     def _call_begins(self, call: RunningCall, frame: FrameType) -> None:
         self.calls.append(call)
+        self._has_shards |= type(call.module()).__name__.startswith("FSDP")
         if not call.kind:
             self._function_begins(call, frame)
         elif call.parent is None and not self._knows_batch:
@@ -261,14 +202,15 @@ class Tape(passes.PassListener):
         self.calls = [call for call in self.calls if call.first < self._end_at_pass]
         self._sources.clear()
 
-    def _describe(self, function: Any) -> tuple[str, bool, bool]:
+    def _describe(self, function: Any) -> tuple[str, bool, bool, object]:
+        """It is kept by id, as an op's hash is slow; and with the op, so that the id stays its own."""
         name, writes = private.op_name_of(function)
         takes_form = name in _OVERWRITING or name.endswith("_like") or name.startswith("new_")
-        self._functions[function] = name, writes, takes_form
-        return name, writes, takes_form
+        self._functions[id(function)] = name, writes, takes_form, function
+        return self._functions[id(function)]
 
     def _record(self, frame: FrameType, function: Any, args: Any, kwargs: Any, result: object) -> None:
-        name, writes, takes_form = self._functions.get(function) or self._describe(function)
+        name, writes, takes_form, _ = self._functions.get(id(function)) or self._describe(function)
         instruction, before = (id(frame), frame.f_lasti), self._last_instruction
         self._last_instruction = instruction
         if name == "detach" and instruction == before and self.ops and self.source_of(args[0]) is self.ops[-1]:
@@ -294,27 +236,32 @@ class Tape(passes.PassListener):
                 depth, is_known = max(depth, source.depth), is_known or source.is_known
             elif source is not None:
                 is_known = True
-                if type(source) is Weight and with_gradients:
+                if self._has_shards and type(source) is Weight and with_gradients:
                     self._note_unsharded(source, call)
         depth = depth + 1 if in_function or (live and with_gradients) else 0
 
-        op = Op(name, self.end, next_node, call, site, through, tuple(takes), live, with_gradients, depth, is_known)
+        index = self.first + len(self.ops)
+        op = Op(name, index, next_node, call, site, through, tuple(takes), live, with_gradients, depth, is_known)
         self.ops.append(op)
         self.failed = None
         while call:
-            call.first, call.last = op.index if call.first < 0 else call.first, op.index
-            call.had_gradients |= with_gradients
+            if call.first < 0:
+                call.first = index
+            call.last = index
+            if with_gradients:
+                call.had_gradients = True
             call = call.parent
         if name in _ARITHMETIC and len(args) > 1 and type(args[1]) in (int, float):
             op.number = args[1]
-        if through is Role.SCALER and name == "mul" and live:
+        if name == "mul" and live and through is Role.SCALER:
             self.scales.append((op, args[1]))
         self._note_result(op, result, writes)
         if live and with_gradients and result is not None:
             op.amounts = self._addends.follow(op, function, args, kwargs, result)
 
-        self.idle_ops = 0 if depth > self._deepest else self.idle_ops + 1
-        self._deepest = max(depth, self._deepest)
+        self.idle_ops += 1
+        if depth > self._deepest:
+            self._deepest, self.idle_ops = depth, 0
         if self.idle_ops > self.patience or len(self.ops) > _MOST_OPS:
             self._give_up()
 

@@ -14,7 +14,8 @@ from .edges import Edges, discover
 from .grad_fn_reader import OutputReader, SavedStorages, classes_of, read_constant
 from .inventory import Inventory
 from .private import Edge, GradFn
-from .tape import Op, Tape
+from .tape import Tape
+from .taped import Op
 
 
 class PlacedNode(Struct):

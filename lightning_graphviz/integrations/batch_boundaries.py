@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence, Set
-from types import FrameType
 from typing import NamedTuple
 
 from torch import nn
@@ -11,9 +10,7 @@ from torch import nn
 from ..capture.edges import discover, is_leaf
 from ..capture.events import Backward, Optimizer
 from ..capture.optimizers import optimizers_by_tensor
-from ..capture.private import STEP_CODE
-from ..capture.user_code import stack_of
-from .backward_calls import CallSite, call_site
+from .backward_calls import CallSite
 
 _MOST_PASSES = 64  # a batch that seems to have more has an end that we can't see
 
@@ -25,11 +22,6 @@ class Sighting(NamedTuple):
     reached: Set[int] | None  # the ids of its parameters
     follows_fetch: bool | None  # of a DataLoader
     is_in_closure: bool
-
-    @classmethod
-    def of(cls, frame: FrameType, reached: Set[int] | None, follows_fetch: bool | None) -> Sighting:
-        is_in_closure = any(caller.f_code is STEP_CODE for caller in stack_of(frame))
-        return cls(call_site(frame), reached, follows_fetch, is_in_closure)
 
 
 def reached_parameters(backward: Backward) -> frozenset[int]:
@@ -49,6 +41,9 @@ class BatchBoundaries:
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self._stepped.add(id(optimizer))
+        self.step_skipped()
+
+    def step_skipped(self) -> None:
         self._passes_since_step, self._in_closure = [], False
 
     def batch_ended(self) -> None:

@@ -32,9 +32,10 @@ class Optimizers:
     They are held weakly: one that the user drops must take its state with it.
     """
 
-    def __init__(self, named: Iterable[Optimizer] | None = None, schedulers: Iterable[object] = ()) -> None:
+    def __init__(self, named: Iterable[Optimizer] | None = None, schedulers: Iterable[object] | None = None) -> None:
         self._order = WeakKeyDictionary((unwrapped(optimizer), 0) for optimizer in named or ())  # ties keep their turn
-        self._schedulers = WeakKeyDictionary(dict.fromkeys(schedulers))
+        bare = [getattr(one, "scheduler", one) for one in schedulers or ()]  # Accelerate wraps them
+        self._schedulers = None if schedulers is None else WeakKeyDictionary(dict.fromkeys(bare))
         self.were_named, self.has_had_any = named is not None, bool(self._order)
         self._others: WeakSet[Optimizer] = WeakSet()  # whose steps are not the model's
         self._unrelated: WeakSet[Optimizer] = WeakSet()  # that hold nothing of the model, and are no neighbours yet
@@ -50,7 +51,7 @@ class Optimizers:
 
     def schedulers(self) -> list[object] | None:
         """None if they are unknown: an optimizer does not know its scheduler."""
-        return list(self._schedulers) or None
+        return None if self._schedulers is None else list(self._schedulers)
 
     def note_loss(self, reached: Set[int]) -> None:
         """By the ids of the parameters that a loss of the model reaches."""

@@ -9,11 +9,12 @@ from ..capture import private
 from ..capture.events import Backward, Batch, Optimizer, Training
 from ..capture.norms import sample
 from ..capture.optimizers import OptimizerSteps, optimizers_by_tensor
+from ..capture.user_code import stack_of
 from ..monitor import console
 from ..monitor.monitor import Monitor
 from ..monitor.options import MonitorOptions
 from ..monitor.reporter import Destination
-from .backward_calls import BackwardCalls
+from .backward_calls import BackwardCalls, call_site
 from .batch_boundaries import BatchBoundaries, Sighting, reached_parameters
 from .optimizers import Optimizers
 from .strategies import why_hidden
@@ -92,7 +93,9 @@ class PlainLoop:
         reached = reached_parameters(backward) if monitor.is_attentive else None  # too slow for every step
         if reached is not None:
             self._note_reached(reached)
-        sighting = Sighting.of(frame, reached, self._follows_fetch())
+        if stepping := private.stepping_optimizer(stack_of(frame)):  # it runs a closure
+            self._optimizers.identify(stepping, self._model)
+        sighting = Sighting(call_site(frame), reached, self._follows_fetch(), stepping is not None)
         if self._boundaries.begins_batch(sighting, self._optimizers.alive(), self._unclaimed):
             monitor.batch_ends()
             monitor.batch_begins(Batch(self._step))
@@ -123,13 +126,15 @@ class PlainLoop:
         if self._last_scale and private.stamp_of(self._last_scale[0]) != self._last_scale[1]:
             self._step += 1
             self._passes_less_steps = 0
-            self._boundaries.batch_ended()
+            self._boundaries.step_skipped()
         elif self._first_weight and not self._optimizers.has_had_any:
             weight, values = self._first_weight
             self._updates_by_hand = self._updates_by_hand or repr(sample(weight)) != repr(values)
             self._step += self._updates_by_hand
 
     def _backward_ends(self) -> None:
+        if not self.has_trained:
+            return
         self.monitor.backward_ends()
         self._passes_less_steps += 1
         if self._first_weight is None and not self._optimizers.has_had_any and not self.monitor.is_done:

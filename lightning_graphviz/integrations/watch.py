@@ -65,7 +65,7 @@ def watch(
     optimizers: Optimizer | Iterable[Optimizer] | None = None,
     logdir: Path = "runs",
     *,
-    schedulers: object = (),
+    schedulers: object = None,
     **options: Any,
 ) -> Iterator[Watched]:
     """Does for the loop inside the block what `GraphCallback` does for a Trainer, and takes the same options.
@@ -76,7 +76,7 @@ def watch(
     """
     checked, module, rank = checked_options(options), _checked_model(model), global_rank()
     home = checked_path("logdir", logdir) or "runs"
-    known = Optimizers(checked_optimizers(optimizers), [getattr(one, "scheduler", one) for one in _listed(schedulers)])
+    known = Optimizers(checked_optimizers(optimizers), None if schedulers is None else _listed(schedulers))
     loop = PlainLoop(checked, lambda: module, known, rank, lambda: ddp_needs_all_within(module))
     del optimizers, schedulers  # one that the user drops must take its state with it
 

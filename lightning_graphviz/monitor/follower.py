@@ -1,15 +1,15 @@
 """Follows a run by its ledger, and tells when something calls for a capture."""
 
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Callable, Set
 
-import torch
 from msgspec.structs import replace
 
 from ..capture.attendance import Attendance
 from ..capture.edges import discover, is_leaf
 from ..capture.events import Backward
-from ..capture.ledger import Ledger, Pass
+from ..capture.grad_fn_reader import dtype_name
+from ..capture.ledger import Ledger, Norms, Pass
 from ..values import paths
 from ..values.graph import Capture
 from ..values.history import History
@@ -106,16 +106,16 @@ class Follower:
         edges = discover(tensor.grad_fn for tensor in backward.tensors)
         return any(is_leaf(fn) and id(fn.variable) in awaited for incoming in edges.values() for fn, _ in incoming)
 
-    def norms_read(self, row: Pass, norms: dict[str, float], ledger: Ledger) -> None:
+    def norms_read(self, row: Pass, norms: Norms, ledger: Ledger) -> None:
         if row.scale is not None:
             self._overflows.note(row.step, overflowed=not row.is_finite)
         self._aftermath.note_pass(is_finite=row.is_finite and row.loss_is_finite)
         is_fault = not row.loss_is_finite or (not row.is_finite and row.scale is None)
         if is_fault and not (row.is_captured or self._aftermath.lasts or self._missed_nan):
-            self._missed_nan = row, norms
-        if norms and (row.is_finite or row.scale is None):
+            self._missed_nan = row, dict(zip(*norms))
+        if norms.names and (row.is_finite or row.scale is None):
             self._history = self._history or HistoryKeeper(ledger.parameters)
-            self._history.add(row.step, norms)
+            self._history.add(row.step, *norms)
 
     def take_missed_nan(self) -> Capture | None:
         """The capture of an earlier pass, if its gradient has just turned out not to be finite."""
@@ -168,13 +168,14 @@ class Follower:
             or self._leftovers
         )
         unmoved = ledger.reached.accounts.keys() & ledger.parameters.keys() - ledger.moved
-        dtypes = {name: ledger.parameters[name].dtype for name in unmoved}
-        narrow = {name for name, dtype in dtypes.items() if dtype in (torch.float16, torch.bfloat16)}
-        self._still |= standstills(rows, ledger.moved, narrow, _FEWEST_STEPS if final else _ENOUGH_STEPS)
+        dtypes = {name: dtype_name(ledger.parameters[name].dtype) for name in unmoved}
+        narrow = {name for name, dtype in dtypes.items() if dtype in ("float16", "bfloat16")}
+        if unmoved:
+            self._still |= standstills(rows, ledger.moved, narrow, _FEWEST_STEPS if final else _ENOUGH_STEPS)
         groups: dict[tuple[Stillness, str], list[str]] = {}
         for name, still in self._still.items():
             if name in unmoved and still.optimizer in names:
-                dtype = str(dtypes[name]).removeprefix("torch.") if still.cause == "rounded" else ""
+                dtype = dtypes[name] if still.cause == "rounded" else ""
                 groups.setdefault((still, dtype), []).append(name)
         self._standstills = tuple(
             Standstill(names[still.optimizer], tuple(sorted(group)), _first_step(group, ledger), still.cause, dtype)
@@ -182,13 +183,15 @@ class Follower:
         )
 
     def with_faults_of_run(self, observed: Observed) -> Observed:
+        if (observed.leftovers, observed.standstills) == (self._leftovers, self._standstills):
+            return observed
         return replace(observed, leftovers=self._leftovers, standstills=self._standstills)
 
     def growth(self) -> Growth | None:
         return self._history.growth() if self._history else None
 
-    def history(self) -> History:
-        return self._history.history() if self._history else History()
+    def history(self) -> Callable[[], History] | None:
+        return self._history.snapshot() if self._history else None
 
 
 def _first_step(names: list[str], ledger: Ledger) -> int:

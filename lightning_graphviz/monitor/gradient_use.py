@@ -97,7 +97,8 @@ def standstills(rows: Sequence[Row], moved: Set[str], narrow: Set[str], steps: i
 
 def _stillness(name: str, rows: Sequence[Row], moved: Set[str], is_narrow: bool, steps: int) -> Stillness | None:
     chances = chances_at_rate_zero = 0
-    is_fed, was_cleared, last = False, True, None
+    found_after_step: set[bool] = set()  # was a gradient that it had been given still there?
+    is_fed, last = False, None
     for row in rows:
         if isinstance(row, Pass) and name in row.written:
             is_fed = row.is_finite and name in row.nonzero
@@ -107,13 +108,15 @@ def _stillness(name: str, rows: Sequence[Row], moved: Set[str], is_narrow: bool,
             elif is_fed and row.rates.get(name) != 0:
                 chances += 1
             chances_at_rate_zero += is_fed and row.rates.get(name) == 0
-            was_cleared &= name not in (row.with_gradient or NONE)
+            if is_fed and row.with_gradient is not None:
+                found_after_step.add(name in row.with_gradient)
             is_fed, last = False, row
     if last is None:
         return None
     if chances < steps:
         is_off = last.rates.get(name) == 0 and chances_at_rate_zero >= steps
         return Stillness(last.optimizer, "zero rate") if is_off else None
+    was_cleared = found_after_step == {False}
     if was_cleared or is_narrow:
         return Stillness(last.optimizer, "cleared" if was_cleared else "rounded")
     # In full precision one alone has a gradient of mere rounding noise, as a bias before a batch norm does.

@@ -2,8 +2,10 @@
 
 import math
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Sequence
+from copy import copy
 from dataclasses import dataclass
+from functools import partial
 
 from ..values import paths
 from ..values.base import Size, as_size
@@ -48,6 +50,12 @@ def _size(square: float) -> Size | None:
     return None if square < 0 else as_size(float(f"{math.sqrt(square):.4g}"))
 
 
+def _history_of(modules: list[str], spans: list[_Span]) -> History:
+    rows = [row for row in range(len(modules)) if any(span.square(row) >= 0 for span in spans)]
+    sized = (Span(span.first, span.last, tuple(_size(span.square(row)) for row in rows)) for span in spans)
+    return History(tuple(modules[row] for row in rows), tuple(sized))
+
+
 class HistoryKeeper:
     def __init__(self, parameters: Iterable[str]) -> None:
         names = list(parameters)
@@ -56,6 +64,8 @@ class HistoryKeeper:
         self._row_of: dict[str, int | None] = {}  # None if there was no room
         for name in names:
             self._add_parameter(name)
+        self._names: Sequence[str] = ()  # of the last pass, with their rows
+        self._rows: list[int | None] = []
         self._spans: list[_Span] = []
         self._width = 1  # of a span, in steps
         self._recent: deque[_Span] = deque(maxlen=_RECENT_STEPS + 1)
@@ -66,15 +76,17 @@ class HistoryKeeper:
             self._modules[module] = len(self._modules)
         self._row_of[name] = self._modules.get(module)
 
-    def add(self, step: int, norms: Mapping[str, float]) -> None:
-        if not norms.keys() <= self._row_of.keys():
-            for name in norms:
+    def add(self, step: int, names: Sequence[str], norms: Sequence[float]) -> None:
+        if names != self._names:
+            for name in names:
                 self._add_parameter(name)
+            self._names, self._rows = names, [self._row_of[name] for name in names]
+        if math.isnan(sum(norms)):
+            norms = [math.inf if math.isnan(norm) else norm for norm in norms]
         squares = [_NO_GRADIENT] * len(self._modules)
-        for name, norm in norms.items():
-            if (row := self._row_of[name]) is not None:
-                square = math.inf if math.isnan(norm) else norm * norm
-                squares[row] = square if squares[row] < 0 else square + squares[row]
+        for row, norm in zip(self._rows, norms):
+            if row is not None:
+                squares[row] = norm * norm if squares[row] < 0 else norm * norm + squares[row]
         for spans, width in ((self._recent, 1), (self._spans, self._width)):
             if spans and step - spans[-1].first < width:
                 spans[-1].take_in(step, squares)
@@ -85,11 +97,9 @@ class HistoryKeeper:
                 earlier.take_in(later.last, later.squares)
             self._spans, self._width = self._spans[::2], 2 * self._width
 
-    def history(self) -> History:
-        rows = [row for row in self._modules.values() if any(span.square(row) >= 0 for span in self._spans)]
-        names = list(self._modules)
-        spans = (Span(span.first, span.last, tuple(_size(span.square(row)) for row in rows)) for span in self._spans)
-        return History(tuple(names[row] for row in rows), tuple(spans))
+    def snapshot(self) -> Callable[[], History]:
+        """The history as it is now, for another thread to make."""
+        return partial(_history_of, list(self._modules), [copy(span) for span in self._spans])
 
     def growth(self) -> Growth | None:
         """Of the top-level module whose gradient has grown most in the last steps, if any has grown much."""

@@ -94,6 +94,9 @@ class Inquiry:
     ) -> None:
         """Bring the capture's findings up to date. `final` says that no batch will follow."""
         observed = of_run(self.capture.observed or Observed())
+        has_doubtful_parts = observed.unreached or observed.only_zeros or observed.foreign
+        if self.closed and observed is self.capture.observed and not has_doubtful_parts:
+            return
         if ledger:
             observed = _with_reach(observed, ledger, is_open=not self.closed)
         if self._membership:

@@ -93,8 +93,8 @@ class Publisher:
         for entry in self._unsettled.copy():
             self.settle(entry)
 
-    def publish_history(self, history: History, *, to_sinks: bool) -> None:
-        self.worker.add_record(lambda: self._write_history(history, to_sinks))
+    def publish_history(self, history: Callable[[], History], *, to_sinks: bool) -> None:
+        self.worker.add_record(lambda: self._write_history(history(), to_sinks))
 
     def _write_settled_report(self, entry: Entry) -> None:
         report, entry.report = entry.report, None

@@ -162,9 +162,11 @@ class Reporter:
         published.capture, published.is_outdated = capture, False
         self._objections += self._warnings.tell(capture)
 
-    def publish_history(self, history: History, *, to_sinks: bool) -> None:
-        if self._publisher and self._latest and (history.spans or self._returns):
-            self._publisher.publish_history(replace(history, returns=tuple(self._returns)), to_sinks=to_sinks)
+    def publish_history(self, snapshot: Callable[[], History] | None, *, to_sinks: bool) -> None:
+        """The writer's thread makes the history of the snapshot."""
+        history, returns = snapshot or History, tuple(self._returns)
+        if self._publisher and self._latest and (snapshot or returns):
+            self._publisher.publish_history(lambda: replace(history(), returns=returns), to_sinks=to_sinks)
 
     def _compare(self, capture: Capture) -> Entry:
         before, observed = self.latest, capture.observed

@@ -9,7 +9,7 @@ from ..capture.batch_recorder import BatchRecorder, Recorded
 from ..capture.events import Backward, Batch, Optimizer, Training, is_distributed
 from ..capture.failures import capture_forward_error, capture_graphless
 from ..capture.inventory import Inventory
-from ..capture.ledger import Ledger, Pass
+from ..capture.ledger import Ledger, Norms, Pass
 from ..capture.settings.reader import SettingsReader
 from ..findings.cuts import lost_to_checkpoint
 from ..findings.rules.non_finite_gradient import MOST_SKIPS
@@ -120,7 +120,7 @@ class Tracker:
         if self._ledger:
             self._ledger.optimizer_stepped(optimizer, self._batch.step if self._batch else self._step)
 
-    def _norms_read(self, row: Pass, norms: dict[str, float]) -> None:
+    def _norms_read(self, row: Pass, norms: Norms) -> None:
         if self._follower and self._ledger:
             self._follower.norms_read(row, norms, self._ledger)
 
@@ -131,6 +131,7 @@ class Tracker:
             return
         self._batch = self._recorder = None
         if ledger and (recorder or self._inquiries.any_open):
+            ledger.look_at_weights(only_unheld=True)  # something else may update them, as from master weights
             ledger.read()
         recorded = self._finish(recorder, batch, limit) if recorder else None
         if not self._taping.is_ahead:
@@ -267,8 +268,8 @@ class Tracker:
             return False
         return self._inquiries.await_accepted_step or self._overflows.look_suspicious
 
-    def _history(self) -> History:
-        return self._follower.history() if self._follower else History()
+    def _history(self) -> Callable[[], History] | None:
+        return self._follower.history() if self._follower else None
 
     def _keep_history(self) -> None:
         self._batches += 1

@@ -79,7 +79,7 @@ class Cut(Value, frozen=True, gc=False):
     """A place where the user's code took a tensor out of the graph."""
 
     after: str  # the module that made the tensor
-    how: str  # such as "detach()"
+    how: str  # such as "detach"
     source: str  # file:line
 
 

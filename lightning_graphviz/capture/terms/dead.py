@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..cuts import how_it_cuts
 from ..expressions import expression_at, name_of, names_given, operand
-from ..tape import FROM_PYTHON, Op, Source
+from ..taped import FROM_PYTHON, Op, Source
 from .naming import is_telling
 from .outside import Outside
 
@@ -62,7 +62,7 @@ def _name(source: Op, expressions: list[ast.expr], cut: Op) -> str:
     names = [name_of(written), *reversed(names_given(source, or_what_is_made_of_it=source.value is None))]
     if isinstance(written, ast.Call) and source.site and expression_at(source.site.caller) is written:
         names.append(name_of(written.func))
-    if source is cut or source.name == FROM_PYTHON:
+    if cut.name != FROM_PYTHON and (source is cut or source.name == FROM_PYTHON):
         called = expression_at(cut.site)
         method = called.func if isinstance(called, ast.Call) else called
         names.append(name_of(method.value) if isinstance(method, ast.Attribute) else "")

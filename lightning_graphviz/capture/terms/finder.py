@@ -14,13 +14,14 @@ from ..expressions import is_loop_variable, name_of, names_given, operand
 from ..norms import read_all
 from ..private import saved_tensors
 from ..stack import Role
-from ..tape import Op, Source, Tape
+from ..tape import Tape
+from ..taped import Op, Source
 from ..walk import Walk
 from .dead import corrects_a_live_term, dead_addends, how_it_was_cut
 from .naming import is_telling, names_for
 from .outside import Outside
 from .reach import terms_by_node, trained_by
-from .split import Factor, Known, Part, Split, Splitter
+from .split import Factor, Known, Part, Split, Splitter, factors_of_sum
 from .turns import group_turns, weight_of
 
 
@@ -50,14 +51,12 @@ class TermFinder:
         self._outside = Outside(tape) if tape else None
         self._factors: dict[int, Factor | None] = {}
         self._names: dict[object, str] = {}  # by the sites that a part was made and used at
-        self._splitter = Splitter(
-            graph, Known(self._factor_of, lambda part: bool(self._name(part)), self._is_in_functional, self._elements)
-        )
 
     def find(self, loss: Tensor, scale: float) -> FoundTerms:
         """`scale` is the trainer's multiplier."""
         (total,) = _numbers([loss])
-        split = self._splitter.split()
+        known = Known(self._factor_of, lambda part: bool(self._name(part)), self._is_in_functional, self._elements)
+        split = Splitter(self._graph, known).split()
         groups = group_turns(self._graph, split.terms, lambda node: getattr(self._taped.get(node), "site", None))
         masks = terms_by_node(self._graph, groups)
         trains = trained_by(self._graph, masks, len(groups))
@@ -209,7 +208,7 @@ class TermFinder:
                 continue
             for addend in dead_addends(op, self._outside):
                 outer = part.parts[0].weight / part.weight if is_stack else None
-                factor = outer or self._splitter.factors_of_sum(part.node)[addend.position]
+                factor = outer or factors_of_sum(self._graph.nodes[part.node])[addend.position]
                 value, source = _stored(_numbers([addend.value])[0]), str(addend.cut.site or "")
                 term = Term(addend.name, part.weight * factor * addend.factor, value, source=source, cut=addend.how)
                 yield None if corrects_a_live_term(addend, live) else term

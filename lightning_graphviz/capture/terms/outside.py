@@ -6,17 +6,22 @@ from itertools import islice
 
 from ..cuts import is_cut
 from ..expressions import expression_at, lies_in, name_of, names_given, operand
-from ..tape import FROM_PYTHON, ITEM, Input, Op, Source, Tape, Weight, ancestors
+from ..tape import Tape
+from ..taped import FROM_PYTHON, ITEM, Input, Op, Source, Weight, ancestors
 
 _MOST_CANDIDATES = 64  # the latest numbers that left torch
 _REDUCTIONS = frozenset({"sum", "mean", "count_nonzero", "nansum"})
 
 
+def _is_exit(op: Op) -> bool:
+    """Do values leave torch here? `numpy()` shows as a detach of what has no graph."""
+    return op.name == ITEM or (op.name == "detach" and not op.live)
+
+
 class Outside:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
-        # `numpy()` shows as a detach of what has no graph.
-        self._exits = [op for op in tape.ops if op.name == ITEM or (op.name == "detach" and not op.live)]
+        self._exits = list(filter(_is_exit, tape.ops))
 
     def behind_number(self, op: Op) -> Op | None:
         """The `item()` or `numpy()` that an op's Python number came from.
@@ -44,9 +49,8 @@ class Outside:
         if not isinstance(call, ast.Call) or not call.args:
             return None
         before = reversed(self._tape.between(op.index - 1_000, op.index))
-        numbers = (one for one in before if one.name == ITEM or (one.name == "detach" and not one.live) or one.depth)
-        small = (one for one in numbers if not one.depth or one.value is not None)
-        return next((one for one in islice(small, _MOST_CANDIDATES) if _feeds(one, call.args[0], op)), None)
+        numbers = (one for one in before if _is_exit(one) or (one.depth and one.value is not None))
+        return next((one for one in islice(numbers, _MOST_CANDIDATES) if _feeds(one, call.args[0], op)), None)
 
     def _history(self, source: Source) -> Iterator[Op]:
         pending, seen = [source], set[int]()

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...values.base import numel
-from ...values.graph import Graph
+from ...values.graph import Graph, Node
 from ...values.ops import CAST, RESHAPES, op_name
 
 _PASSING = RESHAPES - {"Expand"} | {CAST, "Squeeze", "Unsqueeze"}
@@ -50,6 +50,13 @@ class Known(NamedTuple):
     elements: Callable[[int], int | None] = lambda _: None  # for where torch shows no shapes
 
 
+def factors_of_sum(node: Node) -> list[float]:
+    """By which it multiplies each input."""
+    alpha = dict(node.attrs).get("alpha", 1)
+    scale = float(alpha) if isinstance(alpha, (int, float)) else 1.0
+    return {"Add": [1.0, scale], "Sub": [1.0, -scale], "Rsub": [-scale, 1.0]}[op_name(node.name)]
+
+
 class Splitter:
     def __init__(self, graph: Graph, known: Known) -> None:
         self._graph, self._known = graph, known
@@ -75,12 +82,6 @@ class Splitter:
             elif self._has_graphless_addend(part):
                 split.with_constants.append(part)
         return split
-
-    def factors_of_sum(self, index: int) -> list[float]:
-        node, name = self._graph.nodes[index], self._name(index)
-        alpha = dict(node.attrs).get("alpha", 1)
-        scale = float(alpha) if isinstance(alpha, (int, float)) else 1.0
-        return {"Add": [1.0, scale], "Sub": [1.0, -scale], "Rsub": [-scale, 1.0]}[name]
 
     def _name(self, index: int) -> str:
         node = self._graph.nodes[index]
@@ -132,7 +133,7 @@ class Splitter:
         live = [(position, source) for position, source in enumerate(node.inputs) if source is not None]
         factors, is_count, reduction = [1.0] * len(node.inputs), False, part.reduction
         if name in _SUMS:
-            factors = self.factors_of_sum(part.node)
+            factors = factors_of_sum(node)
             if any(self._elements(source) != self._elements(part.node) for _, source in live):
                 return []  # what is broadcast would count several times
         elif name == "Neg":

@@ -24,7 +24,6 @@ from . import (
 )
 
 RULES = (
-    forward_error.RULE,
     non_finite_loss.RULE,
     no_gradient.RULE,
     not_optimized.RULE,
@@ -44,5 +43,6 @@ RULES = (
     graph_leak.RULE,
     stale_gradient.RULE,
     no_update.RULE,
+    forward_error.RULE,
 )
 CODES = tuple(rule.code for rule in RULES)
