@@ -16,8 +16,6 @@ import torch
 from models import llama, lstm
 from run import graph_of, header, row
 
-from lightning_graphviz.values.gc_pause import collector_paused
-
 OURS = Path(__file__).resolve().parents[1]
 TURNS = 3
 STEPS, LAYERS = 10_000, 1_950  # either makes 150,000 nodes
@@ -49,8 +47,7 @@ def diff_row(name, theirs, files, changes):
 
 
 def saved(model, path):
-    with collector_paused():
-        graph_of(model).save(path)
+    graph_of(model).save(path)
     return path
 
 

@@ -213,3 +213,31 @@ def test_the_page_finds_a_node_by_its_index_in_the_record():
     at = next(at for at, node in enumerate(graph.nodes) if op_name(node.name) == "MseLoss")
     shown = Scene.of_loss(Capture((graph,), graph.model), None, "kind", Engine()).show(None, f"node:{at}")
     assert shown["parts"][shown["focus"]]["title"] == "MseLoss"
+
+
+def test_another_slice_of_the_same_text_is_not_the_input():
+    net, text = nn.Sequential(nn.Embedding(9, 4), nn.Linear(4, 9)), torch.randint(9, (100,))
+    with record(net) as recording:
+        graph = recording.trace(F.cross_entropy(net(text[:16]), text[1:17]))
+    assert links(graph) == {"input -> 0"}
+
+
+def test_only_the_call_whose_result_was_used_has_an_edge_and_it_is_labelled_no_grad():
+    def step(m, x):
+        with torch.no_grad():
+            action, _ = m.head(x).argmax(1, keepdim=True), m.other(x)
+        return m.head(x).gather(1, action).mean() + m.other(x).square().mean()
+
+    graph = graph_of(step)
+    assert links(graph) == {"input -> head", "input -> other", "head ~| Gather"}
+    assert "run under no_grad" in svg_text(drawn(graph))
+    assert "not trained by this loss" not in svg_text(drawn(graph))
+
+
+def test_a_value_is_followed_through_a_buffer_that_it_was_written_into():
+    def step(m, x):
+        buffer = torch.zeros(2, 8, 4)
+        buffer[1] = m.backbone(x)
+        return m.head(buffer).sum()
+
+    assert links(graph_of(step)) == {"input -> backbone", "backbone -> head"}

@@ -1,5 +1,8 @@
 """A loss's terms: names, weights, values, what each trains, and its share of the gradient."""
 
+from contextlib import nullcontext
+from itertools import accumulate
+
 import pytest
 import torch
 from helpers import Lit, captured, data, mlp, update
@@ -9,7 +12,7 @@ from test_constants import needs_constants
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_graphviz import record
+from lightning_graphviz import record, watch
 
 
 def autoencoder(step, **options):
@@ -200,3 +203,125 @@ def test_no_share_is_measured_where_part_of_a_term_has_already_joined_another():
     terms = terms_of(Lit(step, encoder=mlp(4, 4), spread=mlp(4, 4))).values()
     assert {term.met_at for term in terms} == {"the output of spread"}
     assert sum(term.share for term in terms) == pytest.approx(1)
+
+
+def per_token(m, x, y):
+    log_p, mask = m.net(x).log_softmax(1), (x > -1).float()
+    policy = -log_p * y
+    kl = (-log_p).exp() + log_p - 1
+    return policy, kl, mask
+
+
+def masked(m, x, y):
+    policy, kl, mask = per_token(m, x, y)
+    return ((policy + 0.04 * kl) * mask).sum() / mask.sum()
+
+
+def masked_for_each_sample(m, x, y):
+    policy, kl, mask = per_token(m, x, y)
+    both = policy + 0.04 * kl
+    return ((both * mask).sum(-1) / mask.sum(-1).clamp(min=1)).mean()
+
+
+def picked(m, x, y):
+    policy, kl, mask = per_token(m, x, y)
+    return (policy + 0.04 * kl)[mask.bool()].mean()
+
+
+def by_a_python_count(m, x, y):
+    policy, kl, mask = per_token(m, x, y)
+    tokens = max(1, int(mask.sum()))
+    return (policy + 0.04 * kl).masked_fill(mask == 0, 0).sum() / tokens
+
+
+def weighted(m, x, y):
+    policy, kl, _ = per_token(m, x, y)
+    return ((policy + 0.04 * kl) * x.abs()).sum() / x.abs().sum()
+
+
+def flat_mean(values, mask, _x):
+    return (values * mask).sum() / mask.sum()
+
+
+@pytest.mark.parametrize(
+    ("step", "mean"),
+    [
+        (masked, flat_mean),
+        (picked, flat_mean),
+        (by_a_python_count, flat_mean),
+        (masked_for_each_sample, lambda values, mask, _: ((values * mask).sum(-1) / mask.sum(-1).clamp(min=1)).mean()),
+        (weighted, lambda values, _, x: flat_mean(values, x.abs(), x)),
+    ],
+)
+def test_terms_are_found_through_a_masked_or_weighted_mean_and_a_count_is_no_weight(step, mean):
+    model, (x, y) = Lit(step, net=mlp(4, 4)), next(iter(data()))
+    policy, kl, mask = per_token(model, x, y)
+    values = {"policy": mean(policy, mask, x).item(), "kl": mean(kl, mask, x).item()}
+    terms = terms_of(model)
+    assert weights(terms) == {"policy": 1, "kl": 0.04}
+    assert {name: term.value for name, term in terms.items()} == pytest.approx(values, rel=1e-4)
+
+
+def test_a_reward_is_part_of_the_one_term_that_it_weighs():
+    def step(m, x, y):
+        log_p = m.net(x).log_softmax(1)[:, :1]
+        return -(log_p * y).mean()
+
+    assert list(terms_of(Lit(step, net=mlp(4, 4)))) != ["log_p"]
+
+
+def test_a_tensor_subclass_has_the_terms_of_a_plain_tensor():
+    class Tagged(torch.Tensor):
+        pass
+
+    def step(m, x, y):
+        guess = m.net(m.wrap(x))
+        recon, sparse = (guess - y).square().mean(), guess.abs().mean()
+        return recon + 0.1 * sparse
+
+    found = []
+    for wrap in (lambda x: x, lambda x: x.as_subclass(Tagged)):
+        torch.manual_seed(0)
+        model = Lit(step)
+        model.wrap = wrap
+        found.append({name: (term.weight, term.value) for name, term in terms_of(model).items()})
+    assert found[0] == found[1]
+    assert list(found[0]) == ["recon", "sparse"]
+
+
+def test_the_variable_of_a_loop_over_the_terms_names_none():
+    def step(m, x, y):
+        total = 0
+        for each in (F.mse_loss(m.net(x), y), m.net(x).abs().mean()):
+            total = total + each
+        return total
+
+    assert list(terms_of(Lit(step))) == ["MseLoss", "Abs"]
+
+
+def peak_bytes(context, train):
+    with torch.profiler.profile(profile_memory=True) as profile, context:
+        train()
+    events = (event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]")
+    return max(accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("kind", ["several calls", "large logits"])
+def test_several_terms_add_little_to_the_peak_of_memory(kind, dtype):
+    net = (mlp(*[512] * 6) if kind == "several calls" else mlp(16, 4096)).to(dtype)
+    x = torch.randn(8 if kind == "several calls" else 512, net[0].in_features, dtype=dtype)
+    optimizer = torch.optim.SGD(net.parameters(), 0.1)
+
+    def train():
+        for _ in range(3):
+            log_p = net(x).log_softmax(1)
+            if kind == "several calls":
+                other = F.triplet_margin_loss(net(x + 1), net(x + 2), net(x + 3))
+            else:
+                other = (log_p.exp() * log_p).mean()
+            (F.nll_loss(log_p, torch.arange(len(x))) + other).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert peak_bytes(watch(net, optimizer), train) <= 1.02 * peak_bytes(nullcontext(), train)

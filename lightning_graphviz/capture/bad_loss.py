@@ -12,6 +12,7 @@ from ..values.measurements import BadLoss
 from ..values.ops import CLASS_LOSSES, MEAN_REDUCTION, op_name
 from . import private
 from .batch_entries import batch_entries
+from .interruptions import let_through
 from .inventory import Inventory
 from .norms import local_values, norm_of, read_all
 from .private import GradFn
@@ -39,10 +40,13 @@ def _peak_unless_masked(tensor: Tensor) -> Tensor | None:
     return _peak(tensor) if (values.isnan() | values.isposinf()).any() else None
 
 
+def peak_of(tensor: Tensor) -> float:
+    """Zero where that can't be told."""
+    return read_all([_peak(tensor)])[0] or 0.0
+
+
 def is_finite(tensor: Tensor) -> bool:
-    """True where that can't be told."""
-    peak = read_all([_peak(tensor)])[0]
-    return peak is None or math.isfinite(peak)
+    return math.isfinite(peak_of(tensor))
 
 
 def _is_spoilt(tensor: Tensor) -> bool:
@@ -128,7 +132,8 @@ def survey_bad_loss(
     for index, fn in ops.items():
         try:
             survey.look_at(index, fn, graph.nodes[index])
-        except RuntimeError:  # a layout or dtype that has no such kernel; the op then stays unknown
+        except RuntimeError as error:  # a layout or dtype that has no such kernel; the op then stays unknown
+            let_through(error)
             continue
     peaks = _largest(survey.peaks | {index: [_peak_unless_masked(leaf)] for index, leaf in leaves.items()})
     data = _largest(survey.data_peaks)

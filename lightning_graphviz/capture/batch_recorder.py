@@ -105,7 +105,7 @@ class BatchRecorder:
             self._settings = self._settings or self._settings_reader.read(training, self._inventory)
             self._entries = self._entries or describe_batch(data())
             self._tape, self._tape_end = tape if is_first or self._tape else None, tape.end if tape else 0
-            self._scale = self._scale if backward.scale is None else float(backward.scale)
+            self._scale = self._scale if backward.scale is None else max(float(backward.scale), self._scale or 0)
 
     def _is_of_model(self, recorder: LossRecorder, backward: Backward, training: Training) -> bool:
         """Also if it trains only a tensor of an optimizer's, or works on a model's outputs that were cut off."""

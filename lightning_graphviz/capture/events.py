@@ -1,5 +1,6 @@
 """What an adapter tells of a training loop, in words that are no trainer's."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -7,13 +8,14 @@ from typing import Literal, NamedTuple
 from torch import Tensor, distributed, nn
 from torch.optim import LBFGS, Optimizer
 
+from ..values.measurements import HUGE_SCALE
 from ..values.ops import op_name
 from . import private
 from .edges import unwrap
 from .private import Edge
 from .trace import edge_of, require_gradient
 
-__all__ = ["Backward", "Batch", "Loss", "Optimizer", "Scaling", "Training", "is_distributed"]
+__all__ = ["Backward", "Batch", "Loss", "Optimizer", "Scaling", "Training", "is_bad_loss", "is_distributed"]
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,10 @@ class Scaling(NamedTuple):
 
     def is_at(self, edge: Edge) -> bool:
         return self.may_be_at(edge) and (self.by is None or private.may_have_constant(edge[0], self.by))
+
+
+def is_bad_loss(scaled: float, scale: float) -> bool:
+    return math.isnan(scaled) or (math.isinf(scaled) and scale < HUGE_SCALE)
 
 
 class Loss(NamedTuple):

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
-import executing
+from executing import executing
 
+from .interruptions import optional
 from .stack import Site
 from .taped import Op
 
@@ -15,10 +16,26 @@ _SEQUENCES = (ast.Tuple, ast.List)
 
 def expression_at(site: Site | None) -> ast.AST | None:
     """None where there is no source. Each node has its `parent`."""
-    if site is None:
-        return None
+    if site and not site.was_looked_up:
+        with optional("an expression"):
+            site.expression = _look_up(site)
+        site.was_looked_up = True
+    return site.expression if site else None
+
+
+def _look_up(site: Site) -> ast.AST | None:
+    """As `Source.executing` does, which would also swallow an exception from a signal handler."""
     frame: Any = SimpleNamespace(f_code=site.code, f_lasti=site.instruction, f_lineno=site.line, f_globals={})
-    node: ast.AST | None = executing.Source.executing(frame).node
+    source = executing.Source.for_frame(frame)
+    statements = source.statements_at_line(site.line) if source.tree else None
+    if not statements or not source.tree:
+        return None
+    node: ast.AST | None
+    if executing.is_ipython_cell_code(site.code):
+        _, node = executing.find_node_ipython(frame, site.instruction, statements, source)
+    else:
+        finder = executing.NodeFinder  # type: ignore[attr-defined]
+        node = finder(frame, statements, source.tree, site.instruction, source).result
     return node
 
 

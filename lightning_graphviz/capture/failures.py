@@ -54,23 +54,30 @@ def capture_forward_error(error: BaseException, inventory: Inventory, tape: Tape
 
 
 def _by_traceback(error: BaseException, inventory: Inventory, tape: Tape) -> FailedOp | None:
-    """Many checks are made before any op runs. The inputs are then those of the innermost module."""
+    """Many checks are made before any op runs. The inputs are then those of torch's function, or of the module."""
     frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+    if not frames or is_interruption(error) or any(one.f_code is torch.autograd.backward.__code__ for one in frames):
+        return None
     calls = [private.called_module(frame) for frame in frames if frame.f_code is private.CALL_CODE]
-    is_in_backward = any(frame.f_code is torch.autograd.backward.__code__ for frame in frames)
-    if is_in_backward or is_interruption(error) or not any(id(module) in inventory.modules for module, _, _ in calls):
+    is_in_function = frames[-1].f_globals.get("__name__") in ("torch.nn.functional", "torch.functional")
+    if not is_in_function and not any(id(module) in inventory.modules for module, _, _ in calls):
         return None
-    module, args, kwargs = calls[-1]
-    if isinstance(module, nn.parallel.DistributedDataParallel):  # its error is about the last backward pass
+    if is_in_function:
+        code = frames[-1].f_code
+        inputs: object = [frames[-1].f_locals.get(name) for name in code.co_varnames[: code.co_argcount + 1]]
+    elif isinstance(calls[-1][0], nn.parallel.DistributedDataParallel):  # its error is about the last backward pass
         return None
+    else:
+        inputs = calls[-1][1:]
     tape.failed = None
-    tape.op_failed(frames[-1], "", tensors_in([args, kwargs]), error)
+    tape.op_failed(frames[-1], "", tensors_in(inputs), error)
     failed: FailedOp | None = tape.failed
     if failed and failed.op.through is Role.FRAMEWORK:  # under DDP, Lightning's whole step is a module's call
         return None
-    if failed:
-        code, line = frames[-1].f_code, frames[-1].f_lineno or 0
-        running = expression_at(Site(code, frames[-1].f_lasti, line, None))
+    if failed and is_in_function:
+        failed.op.name = frames[-1].f_code.co_name
+    elif failed:
+        running = expression_at(Site(frames[-1].f_code, frames[-1].f_lasti, frames[-1].f_lineno or 0, None))
         failed.op.name = name_of(running.func) if isinstance(running, ast.Call) else ""
     return failed
 
@@ -93,7 +100,7 @@ def _graph_of(tape: Tape, failed: Op, inventory: Inventory) -> Graph:
     for op in _ops_that_count(tape.ops, failed, inventory):
         call = attribution.index(op.call)
         for source in op.takes:
-            if isinstance(source, Weight) and id(source) not in places:
+            if isinstance(source, Weight) and id(source) not in places and tape.parameters[source.key].requires_grad:
                 places[id(source)], owned, tensor = len(nodes), parameters.get(source.key), tape.parameters[source.key]
                 shapes, dtypes = (shape_of(tensor),), (dtype_name(tensor.dtype),)
                 nodes.append(

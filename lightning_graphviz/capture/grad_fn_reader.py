@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..values.base import Shape
 from ..values.graph import Attrs, Scalar
 from . import private
+from .interruptions import let_through
 from .inventory import OwnedParameter, plain_shape, shape_of
 from .private import GradFn
 
@@ -42,7 +43,8 @@ class OpClass:
     def attrs(self, fn: GradFn) -> Attrs:
         try:
             values = self._get_values(fn)
-        except RuntimeError:  # lists of scalars are freed by a backward pass
+        except RuntimeError as error:  # lists of scalars are freed by a backward pass
+            let_through(error)
             return ()
         key = repr(values)  # as values, 2 and 2.0 would be one key
         if key not in self._attrs:
@@ -85,7 +87,8 @@ class OutputReader:
                 else:
                     key = tuple([(output.dtype, tuple(output.shape)) for output in metadata])
                 outputs.append(self._known.get(key) or self._learn(key, metadata))
-            except (RuntimeError, TypeError, AttributeError):  # nested, or with sizes that can't be hashed
+            except (RuntimeError, TypeError, AttributeError) as error:  # nested, or with sizes that can't be hashed
+                let_through(error)
                 outputs.append(Outputs((None,) * len(metadata), ("",) * len(metadata)))
         return outputs
 
@@ -93,7 +96,8 @@ class OutputReader:
         try:
             key = (tensor.dtype, tuple(tensor.shape))
             return self._known.get(key) or self._learn(key, [tensor])
-        except (RuntimeError, TypeError):  # as above
+        except (RuntimeError, TypeError) as error:  # as above
+            let_through(error)
             return Outputs((shape_of(tensor),), (dtype_name(tensor.dtype),))
 
     def _learn(self, key: Hashable, outputs: Sequence[Any]) -> Outputs:

@@ -24,10 +24,15 @@ def is_interruption(error: BaseException) -> bool:
     return not isinstance(error, Exception) or any(map(_is_signal_handler, frames[1:], frames))
 
 
-def forgive(error: Exception, what: str) -> None:
-    """In an `except` block, for a failure that costs only `what`. An interruption goes on to the user."""
+def let_through(error: Exception) -> None:
+    """Every `except` on the training thread begins with this, as a handler may raise anything anywhere."""
     if is_interruption(error):
         raise error
+
+
+def forgive(error: Exception, what: str) -> None:
+    """For a failure that costs only `what`."""
+    let_through(error)
     log.debug("GraphCallback goes on without %s", what, exc_info=error)
 
 

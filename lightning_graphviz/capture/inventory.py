@@ -12,6 +12,7 @@ from ..values.base import Shape
 from ..values.graph import Model, Parameter
 from ..values.text import printable
 from . import private
+from .interruptions import let_through
 
 _PARALLEL = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 # Dropouts share no public base class. These cover torch's, torchvision's, timm's and those of Transformers.
@@ -26,7 +27,8 @@ def plain_shape(sizes: Iterable[object]) -> Shape:
 def shape_of(tensor: Tensor) -> Shape | None:
     try:
         return plain_shape(tensor.shape)
-    except RuntimeError:  # lazy and not yet initialised, or nested
+    except RuntimeError as error:  # lazy and not yet initialised, or nested
+        let_through(error)
         return None
 
 

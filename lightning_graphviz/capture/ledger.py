@@ -18,7 +18,7 @@ from ..values.near_loss import Signature, which_loss
 from . import private
 from .attendance import Attendance
 from .edges import nearest
-from .events import Backward, Optimizer, Training
+from .events import Backward, Optimizer, Training, is_bad_loss
 from .interruptions import forgive
 from .inventory import Inventory
 from .norms import Readings, can_read, joined, l2_norms, local_values, total_of
@@ -98,7 +98,7 @@ class Ledger:
         self._round_starts: deque[Pass] = deque()
         self._stamps: dict[str, tuple[int, int]] = {}  # of the gradients, as the last row left them; or empty
         self._last = Pass(0)  # that has ended
-        self._running: tuple[Pass, float, Tensor | None] | None = None  # with the trainer's factor and scale
+        self._running: tuple[Pass, float] | None = None  # with the trainer's factor
         self._still: set[str] = set()
         self._checksums: dict[str, tuple[float, float]] = {}
         self.batch_passes: list[Pass] = []
@@ -160,8 +160,10 @@ class Ledger:
         if muted is not None and backward.scale is None:  # under a scaler an infinite gradient is no fault
             positions = {position for which, position in muted if which == which_loss(row.signature)}
             slopes = slopes_near_loss(near, row.signature, positions)
+        if backward.scale is not None:
+            self._readings.ask([backward.scale.detach().sum()], lambda numbers: setattr(row, "scale", numbers[0]))
         self._readings.ask([*slopes.values(), *map(total_of, backward.tensors)], partial(_note_loss, row, list(slopes)))
-        self._running = row, loss.scale, None if backward.scale is None else backward.scale.detach().clone().sum()
+        self._running = row, loss.scale
         if self._may_wait:
             self.read()
         return row
@@ -189,7 +191,7 @@ class Ledger:
         """None if it was not looked at, or gave the model no gradient."""
         if self._running is None:
             return None
-        (row, factor, scale), self._running = self._running, None
+        (row, factor), self._running = self._running, None
         self._passes += 1
         if not self._is_listed or self._passes % _PASSES_PER_LISTING == 0:
             self._list_model()
@@ -203,8 +205,6 @@ class Ledger:
             return None
         # Rows that are alike share one set, which is then quick to compare.
         row.written = self._last.written if gradients.keys() == self._last.written else frozenset(gradients)
-        if scale is not None:
-            self._readings.ask([scale], lambda numbers: setattr(row, "scale", numbers[0]))
         norms = l2_norms(gradients)
         self._readings.ask(list(norms.values()), partial(self._enter_pass, row, list(norms), factor, self._has_stepped))
         self._rounds += self._has_stepped
@@ -313,7 +313,7 @@ def _nonzero(names: Names, measured: list[str], sizes: list[float]) -> Names:
 
 def _note_loss(row: Pass, positions: list[int], numbers: list[float]) -> None:
     row.slopes = {position: math.isfinite(number) for position, number in zip(positions, numbers)}
-    row.loss_is_finite = all(map(math.isfinite, numbers[len(positions) :]))
+    row.loss_is_finite = not any(is_bad_loss(loss, row.scale or 1.0) for loss in numbers[len(positions) :])
 
 
 def _note_rate(row: Step, names: list[str], numbers: list[float]) -> None:

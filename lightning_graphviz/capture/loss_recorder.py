@@ -9,8 +9,8 @@ from ..values.measurements import Measured
 from ..values.near_loss import near_loss
 from ..values.ops import op_name
 from . import passes, private
-from .bad_loss import is_finite, survey_bad_loss
-from .events import Loss
+from .bad_loss import peak_of, survey_bad_loss
+from .events import Loss, is_bad_loss
 from .inventory import Inventory
 from .private import GradFn
 from .probes import MOST_NODES, FlowProbe, GradientProbe
@@ -55,7 +55,7 @@ class LossRecorder(passes.PassListener):
             zero_factors=tuple(index for index in products if private.constant_of(ops[index]) == 0),
             zero_operands=zero_operands(graph, ops) if len(graph.nodes) <= MOST_NODES else (),
         )
-        if not is_finite(loss.tensor):
+        if is_bad_loss(peak_of(loss.tensor), loss.scale):
             leaves = {index: fn.variable for index, fn in self.accumulators.items()}
             bad_loss = survey_bad_loss(graph, ops, leaves, inventory, batch())
             self._before_pass = replace(self._before_pass, bad_loss=bad_loss)

@@ -15,6 +15,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from .interruptions import let_through
+
 GradFn = Any  # torch has no usable type for a grad_fn node
 Edge = tuple[GradFn, int]
 
@@ -86,7 +88,8 @@ def peek_saved(fn: GradFn, field: str) -> list[Any]:
     try:
         raw = getattr(fn, field)
         return [saved.data for saved in raw] if type(raw) is tuple else [raw.data]
-    except RuntimeError:  # freed by a backward pass
+    except RuntimeError as error:  # freed by a backward pass
+        let_through(error)
         return []
     except AttributeError:
         return [PACKED]
@@ -96,14 +99,15 @@ def unpack_saved(fn: GradFn, field: str) -> Any:
     """The saved tensor or tensors themselves where that runs no hook, or else what `peek_saved` sees."""
     try:
         raw = getattr(fn, field)
-    except RuntimeError:
+    except RuntimeError as error:
+        let_through(error)
         return None
     several = type(raw) is tuple
     if all(getattr(saved, "unpack_hook", PACKED) is None for saved in (raw if several else [raw])):
         try:
             return fn.saved_tensors if is_custom(fn) else getattr(fn, field[4:])
-        except RuntimeError:  # freed, or changed in place since
-            pass
+        except RuntimeError as error:  # freed, or changed in place since
+            let_through(error)
     seen = [value if value is None or isinstance(value, Tensor) else PACKED for value in peek_saved(fn, field)]
     return tuple(seen) if several else next(iter(seen), None)
 
@@ -115,7 +119,8 @@ def storage_of(tensor: Any) -> tuple[int, int] | None:
     try:
         storage = tensor.untyped_storage()
         return storage.data_ptr(), storage.nbytes()
-    except RuntimeError:
+    except RuntimeError as error:
+        let_through(error)
         return None
 
 
@@ -125,15 +130,16 @@ def saved_storages(fn: GradFn, fields: Iterable[str]) -> list[tuple[int, int]]:
     for field in fields:
         try:
             raw = getattr(fn, field)
-        except (RuntimeError, AttributeError):  # freed by a backward pass, or not shown by this torch
+        except (RuntimeError, AttributeError) as error:  # freed by a backward pass, or not shown by this torch
+            let_through(error)
             continue
         for saved in raw if type(raw) is tuple else (raw,):
             try:
                 if type(tensor := saved.data) in _PLAIN_TENSORS:
                     storage = tensor.untyped_storage()
                     found.append((storage.data_ptr(), storage.nbytes()))
-            except (RuntimeError, AttributeError):  # as above, or it has no storage
-                pass
+            except (RuntimeError, AttributeError) as error:  # as above, or it has no storage
+                let_through(error)
     return found
 
 
@@ -263,7 +269,8 @@ def saved_operand(fn: GradFn, *, left: bool) -> float | None:
         if type(tensor) is not Tensor or tensor.ndim or not tensor.is_cpu or saved.unpack_hook is not None:
             return None
         number = tensor.item()
-    except (RuntimeError, AttributeError):  # freed by a backward pass, or not shown by this torch
+    except (RuntimeError, AttributeError) as error:  # freed by a backward pass, or not shown by this torch
+        let_through(error)
         return None
     return None if isinstance(number, complex) else float(number)
 
@@ -433,7 +440,8 @@ def is_dispatching() -> bool:
     try:
         with torch._C._RestorePythonTLSSnapshot():  # type: ignore[attr-defined]
             return True
-    except RuntimeError:
+    except RuntimeError as error:
+        let_through(error)
         return False
 
 

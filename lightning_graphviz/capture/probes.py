@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 
 from torch import Tensor
@@ -13,6 +12,7 @@ from ..values.base import Size, as_size
 from ..values.graph import Graph
 from ..values.half import SMALLEST_HALF, half_inputs
 from ..values.measurements import Gradient
+from .interruptions import optional
 from .norms import gradient_of, l2_norms, norm_of, read_all
 from .private import GradFn, outside_compiler
 
@@ -74,7 +74,7 @@ class GradientProbe(Probe):
         self._arrivals: dict[str, list[tuple[Tensor | None, Tensor | None]]] = {}
         self._hooked = {name: fn for name, fn in accumulators.items() if sharded or name in self._occupied}
         for name in self._occupied - accumulators.keys():  # a checkpointed block may reach it out of sight
-            with suppress(RuntimeError):
+            with optional("a gradient"):
                 self._hooked[name] = get_gradient_edge(parameters[name]).node
         self.hooks = [fn.register_prehook(partial(self._see, name)) for name, fn in self._hooked.items()]
 

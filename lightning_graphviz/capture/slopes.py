@@ -1,7 +1,6 @@
 """Foresees a NaN gradient: before the backward pass, asks the ops near the loss that have a pole for their slope."""
 
 from collections.abc import Sequence, Set
-from contextlib import suppress
 from functools import lru_cache
 
 import torch
@@ -11,6 +10,7 @@ from ..values.near_loss import Signature
 from ..values.ops import op_name
 from ..values.poles import ELEMENTWISE, power_has_pole
 from . import private
+from .interruptions import optional
 from .norms import total_of
 from .private import GradFn
 
@@ -53,7 +53,7 @@ def slopes_near_loss(near: Sequence[GradFn], signature: Signature, muted: Set[in
     for position in _checked_positions(signature):
         fn = near[position]
         # An op that can't be called will fail in the backward pass too, and say why.
-        with suppress(RuntimeError, AttributeError, TypeError):
+        with optional("a slope"):
             is_asked = position not in muted and len(slopes) < _MOST_OPS and _has_pole(fn, op_name(signature[position]))
             if is_asked and type(slope := _slope(fn)) is Tensor:
                 slopes[position] = slope

@@ -6,6 +6,7 @@ No variable of the user's functions is read, and no frame is kept.
 
 from __future__ import annotations
 
+import ast
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -43,6 +44,8 @@ class Site:
     line: int
     caller: Site | None
     own: Site | None = None  # the innermost that is in the user's own code
+    expression: ast.AST | None = None  # `expressions.py` looks it up when it is first wanted
+    was_looked_up: bool = False
     _text: str = ""
 
     def __str__(self) -> str:

@@ -9,7 +9,6 @@ import os
 
 from ..storage.load import load
 from ..values.errors import GraphError
-from ..values.gc_pause import collector_paused
 from ..values.graph import Capture, Finding, Graph
 from .changes import gather
 from .counts import count_ops
@@ -44,7 +43,6 @@ def _only_in(capture: Capture, other: Capture) -> tuple[Finding, ...]:
     return tuple(finding for finding in capture.warnings if (finding.code, finding.subjects) not in known)
 
 
-@collector_paused()
 def diff(a: Comparable, b: Comparable, *, settings: bool = False) -> Diff:
     """What changed from `a` to `b`: graphs, captures, or paths that `load` takes.
 

@@ -9,7 +9,6 @@ from ..storage.files import Place
 from ..storage.folders import natural
 from ..storage.runs import Damage, SavedRun, find_runs, short_name
 from ..values.errors import GraphError
-from ..values.gc_pause import collector_paused
 from ..values.graph import Capture
 from ..values.run import Run
 from ..values.settings import flat_settings, weight_subject
@@ -146,7 +145,6 @@ def _with_twins_joined(groups: list[Group]) -> list[Group]:
     return _largest_first(kept)
 
 
-@collector_paused()
 def sweep(logdir: str, progress: Callable[[int, int], None]) -> Sweep:
     root = Place(logdir)
     saved_runs = find_runs(root)

@@ -1,6 +1,6 @@
 """One small rule for each fault, in a file named after its code: a record in, findings out (docs/findings.md)."""
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -80,9 +80,8 @@ def _finding(rule: Rule, suspicion: Suspicion, capture: Capture) -> Finding:
     if named_lines := listing(filter(None, lines), 3):
         message += f" See {named_lines}."
     source = suspicion.source or _line_of(suspicion, capture)
-    return Finding(
-        rule.code, "note" if suspicion.note else "warning", subjects, message, places, suspicion.step, source
-    )
+    severity: Literal["note", "warning"] = "note" if suspicion.note else "warning"
+    return Finding(rule.code, severity, subjects, message, places, suspicion.step, source, details=suspicion.details)
 
 
 def _line_of(suspicion: Suspicion, capture: Capture) -> str:

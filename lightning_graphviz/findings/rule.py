@@ -53,6 +53,7 @@ class Suspicion:
     confirmed_by: Confirmation | None = None  # if not as its rule says
     step: int | None = None  # if it began at another than its capture's
     source: str = ""  # if it is not that of its first spot
+    details: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

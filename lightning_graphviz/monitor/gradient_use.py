@@ -62,8 +62,8 @@ class Fate(NamedTuple):
 
 def fate_of(row: Pass, given: Set[str], zeros: Set[str], rows: Sequence[Row]) -> Fate:
     """`zeros` were zero from the start, so finding zeros later proves nothing."""
-    if row not in rows or (row.scale is not None and not row.is_finite):
-        return Fate()  # the scaler throws these away, which tells nothing of the loop
+    if row not in rows:
+        return Fate()
     waiting, cleared, stepped, edited, is_used = row.written.intersection(given), NONE, NONE, NONE, False
     for later in rows[rows.index(row) + 1 :]:
         if isinstance(later, Pass):

@@ -7,13 +7,8 @@ from ..capture.ledger import Ledger
 from ..values.graph import Capture
 from ..values.measurements import Observed
 from .follower import Follower
-from .inquiry import Inquiry
+from .inquiry import Inquiry, has_overflowed
 from .reporter import Reporter
-
-
-def has_overflowed(capture: Capture) -> bool:
-    scaled = capture.observed is not None and capture.observed.scale is not None
-    return scaled and any(parameter.gradient == "non-finite" for parameter in capture.model.parameters)
 
 
 def _is_alarm(capture: Capture) -> bool:

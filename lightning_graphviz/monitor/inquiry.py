@@ -9,12 +9,18 @@ from ..capture.batch_recorder import Recorded
 from ..capture.events import Backward, Training
 from ..capture.ledger import Ledger, Step
 from ..findings import judge
-from ..values.graph import Finding, Graph
+from ..values.graph import Capture, Finding, Graph
 from ..values.measurements import THE_LOSS, Observed, Silence
 from .gradient_use import Fate, fate_of
 
 ENOUGH_BATCHES = 12  # a head that runs every few batches has run by then
 MOST_BATCHES = 256  # while no optimizer has stepped, as under long accumulation
+_UNUSED = "No optimizer step used this batch's gradients, so whether the model trains in eval mode is not judged."
+
+
+def has_overflowed(capture: Capture) -> bool:
+    scaled = capture.observed is not None and capture.observed.scale is not None
+    return scaled and any(parameter.gradient == "non-finite" for parameter in capture.model.parameters)
 
 
 def _with_error(observed: Observed, error: BaseException) -> Observed:
@@ -111,6 +117,8 @@ class Inquiry:
         is_same = self._judged is not None and replace(observed, batches=self._judged.batches) == self._judged
         if not is_same or graphs != self.capture.graphs:
             capture = replace(self.capture, graphs=graphs, observed=observed)
+            if all(graph.measured and graph.measured.unused for graph in graphs) and _UNUSED not in capture.limits:
+                capture = replace(capture, limits=(*capture.limits, _UNUSED))
             verdict = judge(capture)
             self.capture, self.doubts = replace(capture, findings=verdict.findings), verdict.doubts
             self._judged = observed
@@ -150,6 +158,8 @@ class Inquiry:
         training = self._training() if graphs else None
         if ledger is None or training is None or training.one_loss or training.reruns_closure:
             return []  # an optimizer that runs a closure uses gradients, and clears them, within one step
+        if has_overflowed(self.capture):
+            return []  # the scaler throws these away, which tells nothing of the loop
         fates, rows = [], list(ledger.rows)
         for graph, row in zip(graphs, self._rows):
             norms = {one.parameter: one.norm for one in graph.measured.gradients} if graph.measured else {}

@@ -53,8 +53,8 @@ class _Published:
 
 
 def _learnt_later(capture: Capture) -> list[object]:
-    """What the next batches add to its graphs."""
-    return [(graph.measured and graph.measured.discarded, graph.varying or ()) for graph in capture.graphs]
+    """What the next batches add to it, beside findings."""
+    return [capture.limits, *((one.measured and one.measured.discarded, one.varying or ()) for one in capture.graphs)]
 
 
 class Reporter:

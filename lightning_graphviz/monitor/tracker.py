@@ -17,8 +17,8 @@ from ..values.graph import Capture, has_nan
 from ..values.history import History
 from ..values.measurements import Observed
 from .follower import Follower
-from .inquiries import Inquiries, has_overflowed
-from .inquiry import Inquiry
+from .inquiries import Inquiries
+from .inquiry import Inquiry, has_overflowed
 from .nans import Aftermath, Overflows
 from .options import MonitorOptions
 from .reporter import Reporter

@@ -124,6 +124,7 @@ class _Writer:
             rows.append(
                 _text(clip(f"{_SIGNS[mark.kind]} {mark.text}", 40 if self.overview else 64), size, colour, bold=True)
             )
+            rows += [_text(clip(line, 64), size, colour) for line in mark.details if not self.overview]
         if len(marks) > _MOST_MARKS:
             rows.append(_text(f"and {len(marks) - _MOST_MARKS:,} more", size, paint.text if is_dark else MUTED))
         return rows

@@ -11,6 +11,7 @@ from ..values.graph import Finding, Graph
 class Mark(NamedTuple):
     kind: Literal["warning", "added", "removed", "changed"]
     text: str
+    details: tuple[str, ...] = ()
 
 
 class PartMarks(NamedTuple):
@@ -48,7 +49,8 @@ def mark_findings(graph: Graph, findings: Iterable[Finding]) -> Marks:
     if marks.paths:
         _mark_nodes_by_path(graph, marks)
     for finding in warnings:
-        marks.nodes.update((node, Mark("warning", finding.code)) for name, node in finding.places if name == graph.name)
+        mark = Mark("warning", finding.code, finding.details)
+        marks.nodes.update((node, mark) for name, node in finding.places if name == graph.name)
         if finding.code == "dead-term" and any(name == graph.name for name, _ in finding.places):
             marks.terms.update((subject, Mark("warning", finding.code)) for subject in finding.subjects)
     return marks

@@ -128,6 +128,7 @@ class Finding(Value, frozen=True):
     step: Count | None = None  # at which the fault began, if that is not its capture's
     source: str = ""  # file:line
     inner_places: tuple[Count | None, ...] = ()  # for each of `places`, the op in that node's region; or empty
+    details: tuple[str, ...] = ()  # short lines for its box in a picture
 
     def __str__(self) -> str:
         return f"[{self.code}] {self.message}"

@@ -5,6 +5,8 @@ from typing import Literal
 from .base import Count, Shape, Size, Value
 
 THE_LOSS = "the loss"  # as a holder of old graphs
+# Where gradients do not overflow, as in bfloat16, a scaler doubles its scale until single precision does.
+HUGE_SCALE = 2.0**64
 StandstillCause = Literal["cleared", "rounded", "zero rate", "unknown"]
 
 

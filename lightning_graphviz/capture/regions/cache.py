@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from contextlib import suppress
 from hashlib import blake2b
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from ...values import paths
 from ...values.base import Value
 from ...values.graph import Graph, Region
 from .. import private
+from ..interruptions import optional
 from ..inventory import Inventory
 from ..private import GradFn
 
@@ -48,7 +48,7 @@ class RegionCache:
 
     def keep(self, region: Region, files: Iterable[str]) -> None:
         if self._path:
-            with suppress(OSError):
+            with optional("keeping the ops of compiled code"):
                 self._path.parent.mkdir(exist_ok=True)
                 draft = self._path.with_suffix(f".{os.getpid()}")
                 draft.write_bytes(msgspec.json.encode(_Kept(region, _times(files))))

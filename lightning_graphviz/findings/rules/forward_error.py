@@ -18,7 +18,9 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
         message = (
             f"At step {capture.step} the forward pass raised {failure.error} at {op_text(graph, failure.node)}{inputs}."
         )
-        yield Suspicion(module_of(graph, failure.node), message, [Spot(graph.name, failure.node)])
+        node = graph.nodes[failure.node]
+        details = tuple(filter(None, [f"{node.name} of {listed}" if shapes else node.name, node.source]))
+        yield Suspicion(module_of(graph, failure.node), message, [Spot(graph.name, failure.node)], details=details)
 
 
 RULE = Rule("forward-error", _find, Needs.TRAINING, Confirmation.PROOF, explains_nan=True)

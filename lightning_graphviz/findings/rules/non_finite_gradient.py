@@ -7,7 +7,7 @@ from operator import or_
 
 from ...values import paths
 from ...values.graph import Capture, Graph
-from ...values.measurements import Measured, Observed
+from ...values.measurements import HUGE_SCALE, Measured, Observed
 from ...values.opaque import opaque
 from ...values.ops import CAST, op_name
 from ...values.poles import slope_has_pole
@@ -122,7 +122,7 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     if _is_stuck(observed):
         message = f"No step is taken: the gradient scaler has skipped {observed.skipped_steps} in a row, as {text}."
         yield Suspicion(subjects, f"{message} {_advice(graph, ops, observed)}", spots)
-    elif observed.scale is not None and all(_may_be_half(graph, op) for op in ops):
+    elif observed.scale is not None and (observed.scale >= HUGE_SCALE or all(_may_be_half(graph, op) for op in ops)):
         yield Suspicion(
             subjects,
             f"At step {capture.step} {text}. That is usual under a gradient scaler, which skips the step.",
