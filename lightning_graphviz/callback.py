@@ -57,7 +57,7 @@ class GraphCallback(_Callback):
         complete: Draw every node, as torchviz does.
         color: Colour boxes by "kind", "gradient" or "memory".
         all_ranks: Have every rank write its own capture.
-        follow: Glance at every step, to explain the first NaN and to notice faults and losses that come later.
+        follow: Follow every step, to explain the first NaN and to notice faults and losses that come later.
         source_lines: Has no effect, as lines are always noted.
         max_nodes: Give up on a graph with more ops than this.
         timeout: Seconds that Graphviz may take for one picture.

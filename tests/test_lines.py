@@ -7,7 +7,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import lightning_fabric
-import pytest
 import torch
 from helpers import Lit, captured, mlp, no_listener
 from torch.nn import functional as F
@@ -120,7 +119,6 @@ def test_an_installed_model_has_its_own_lines_and_not_that_of_the_fit(tmp_path):
     assert lines_by_op(captured(Installed()).graphs[0])["Sigmoid"] == "library.py:3"
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="a traced frame's variables are copied at each line")
 def test_a_fabric_loop_keeps_nothing_of_its_first_batch():
     fabric, model = lightning_fabric.Fabric(accelerator="cpu", callbacks=[GraphCallback()]), mlp()
     model, optimizer = fabric.setup(model, torch.optim.SGD(model.parameters(), 0.1))

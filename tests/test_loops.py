@@ -236,6 +236,8 @@ def test_a_callback_given_to_the_wrong_trainer_says_which_to_use():
     [
         ([3], {}, "model must be a torch.nn.Module"),
         ([mlp(), "runs/a"], {}, "optimizers must be an optimizer or a list of them, not a str"),
+        ([mlp()], {"schedulers": {"scheduler": 1}}, "schedulers must be a scheduler or a list of them, not a dict"),
+        ([{"a.b": mlp()}], {}, "a model's name must be one that a submodule could have"),
         ([mlp()], {"logdir": 3}, "logdir must be a path"),
         ([mlp()], {"every_n_steps": 0}, "every_n_steps"),
     ],

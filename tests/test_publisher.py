@@ -35,6 +35,7 @@ def publish(sinks, *revisions):
     entry = Entry()
     for capture in revisions:
         publisher.publish(entry, capture)
+        publisher.settle(entry)
         publisher.worker.flush()
     return list(publisher.worker.failures)
 

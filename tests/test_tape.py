@@ -288,7 +288,11 @@ def test_a_failed_pass_is_freed_and_its_retry_is_captured():
             x = hidden = None
         del batch
         assert saved() is None
-    assert (run.capture.graph().nodes[-3].shape, run.capture.limits, run.capture.findings) == ((2, 1), (), ())
+    assert (run.capture.graph().gradless.stand_ins[0].shape, run.capture.limits, run.capture.findings) == (
+        (2, 4),
+        (),
+        (),
+    )
 
 
 def test_a_finished_watch_frees_its_model_without_a_collection():

@@ -239,6 +239,23 @@ def weighted(m, x, y):
     return ((policy + 0.04 * kl) * x.abs()).sum() / x.abs().sum()
 
 
+def logged_first(m, x, y):
+    policy, kl, mask = per_token(m, x, y)
+    both = policy + 0.04 * kl
+    m.log("mean", both.mean() + both.detach().sum())
+    return (both * mask).sum() / mask.sum()
+
+
+def filled(m, x, y):
+    policy, kl, mask = per_token(m, x, y)
+    return (policy + 0.04 * kl).masked_fill(mask == 0, 5.0).mean()
+
+
+def chosen(m, x, y):
+    policy, kl, mask = per_token(m, x, y)
+    return torch.where(mask == 0, 5.0, policy + 0.04 * kl).mean()
+
+
 def flat_mean(values, mask, _x):
     return (values * mask).sum() / mask.sum()
 
@@ -248,6 +265,9 @@ def flat_mean(values, mask, _x):
     [
         (masked, flat_mean),
         (picked, flat_mean),
+        (logged_first, flat_mean),
+        (filled, lambda values, mask, _: (values * mask).mean()),
+        (chosen, lambda values, mask, _: (values * mask).mean()),
         (by_a_python_count, flat_mean),
         (masked_for_each_sample, lambda values, mask, _: ((values * mask).sum(-1) / mask.sum(-1).clamp(min=1)).mean()),
         (weighted, lambda values, _, x: flat_mean(values, x.abs(), x)),

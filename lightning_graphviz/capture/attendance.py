@@ -51,9 +51,7 @@ class Attendance:
     def is_current(self, name: str) -> bool:
         return name in self.accounts and not self.accounts[name].has_stopped(self.now)
 
-    def stopped(self) -> dict[str, int]:
-        """Each with the step of its first batch without."""
+    def stopped(self) -> set[str]:
         if len(self.present) == len(self.accounts):
-            return {}
-        absent = {name: self.accounts[name] for name in self.accounts.keys() - self.present}
-        return {name: account.since_step for name, account in absent.items() if account.has_stopped(self.now)}
+            return set()
+        return {name for name in self.accounts.keys() - self.present if self.accounts[name].has_stopped(self.now)}

@@ -9,7 +9,7 @@ from .inventory import Inventory
 from .private import GradFn
 from .stack import RunningCall
 from .tape import Tape
-from .taped import Op
+from .tape_ops import Op
 
 # Autograd makes these once the op before them has returned: for a write into a view, and for a tensor subclass.
 _MADE_AFTERWARDS = ("CopySlices", "AliasBackward0")

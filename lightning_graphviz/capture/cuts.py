@@ -9,7 +9,7 @@ from .attribution import nearest_path, path_of
 from .expressions import expression_at
 from .inventory import Inventory
 from .stack import Role, RunningCall
-from .taped import GRAD, ITEM, Op
+from .tape_ops import GRAD, ITEM, Op
 
 
 def is_cut(op: Op) -> bool:

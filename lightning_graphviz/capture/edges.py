@@ -3,6 +3,9 @@
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
 from ..values.errors import GraphError
 from ..values.near_loss import is_far_enough
 from . import private
@@ -99,3 +102,21 @@ def keep_freeing_flat(edges: Edges, safe_depth: int = _SAFE_DEPTH) -> None:
     if len(edges) > safe_depth:
         for fn, incoming in edges.items():
             fn.metadata["lightning_graphviz"] = incoming
+
+
+def edge_of(tensor: Tensor) -> Edge:
+    with private.subclasses_off():
+        if tensor.grad_fn is None and tensor.requires_grad:
+            return get_gradient_edge(tensor).node, 0
+        return unwrap((tensor.grad_fn, tensor.output_nr))
+
+
+def require_gradient(tensors: list[Tensor]) -> None:
+    with private.subclasses_off():
+        differentiable = any(tensor.requires_grad for tensor in tensors)
+    if not differentiable:
+        raise GraphError(
+            "there is no graph to trace, as no output requires a gradient. The usual causes: it was computed "
+            "under torch.no_grad() or inference_mode(), it went through detach(), .data, item(), argmax() or "
+            "NumPy, or every parameter is frozen."
+        )

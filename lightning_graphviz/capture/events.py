@@ -11,9 +11,8 @@ from torch.optim import LBFGS, Optimizer
 from ..values.measurements import HUGE_SCALE
 from ..values.ops import op_name
 from . import private
-from .edges import unwrap
+from .edges import discover, edge_of, is_leaf, require_gradient, unwrap
 from .private import Edge
-from .trace import edge_of, require_gradient
 
 __all__ = ["Backward", "Batch", "Loss", "Optimizer", "Scaling", "Training", "is_bad_loss", "is_distributed"]
 
@@ -108,6 +107,12 @@ class Backward:
             if scaling.may_be_at(edge):
                 edge, scale = unwrap(edge[0].next_functions[0]), scale * scaling.factor
         return Loss(self.tensors[0], edge, scale)
+
+    def reached_parameters(self) -> frozenset[int]:
+        """Their ids. It walks the whole graph."""
+        edges = discover(tensor.grad_fn for tensor in self.tensors)
+        leaves = (fn.variable for incoming in edges.values() for fn, _ in incoming if is_leaf(fn))
+        return frozenset(id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter))
 
     @property
     def has_graph(self) -> bool:

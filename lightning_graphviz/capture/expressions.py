@@ -9,7 +9,7 @@ from executing import executing
 
 from .interruptions import optional
 from .stack import Site
-from .taped import Op
+from .tape_ops import Op
 
 _SEQUENCES = (ast.Tuple, ast.List)
 

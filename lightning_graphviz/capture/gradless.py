@@ -13,7 +13,7 @@ from .attribution import path_of
 from .inventory import Inventory, plain_shape
 from .stack import RunningCall
 from .tape import Tape
-from .taped import Input, Op, Source
+from .tape_ops import Input, Op, Source
 from .walk import Walk
 
 _MOST_APART = 4  # calls of one module from one place, or inputs of one name. More are a loop's, and become one
@@ -33,7 +33,7 @@ class _Flow(NamedTuple):
     indirect: bool
 
 
-class _Tracker:
+class _FlowFinder:
     """Follows values back from where they were used to the nearest node, call or input that made them."""
 
     def __init__(self, graph: Graph, walk: Walk, tape: Tape) -> None:
@@ -139,7 +139,7 @@ class _Tracker:
 class _Builder:
     def __init__(self, graph: Graph, walk: Walk, tape: Tape, inventory: Inventory) -> None:
         self._graph, self._walk, self._tape, self._inventory = graph, walk, tape, inventory
-        self._tracker = _Tracker(graph, walk, tape)
+        self._tracker = _FlowFinder(graph, walk, tape)
         self._trainable = paths.with_ancestors(p.name for p in graph.model.parameters if p.trainable)
         self._nodes_by_op = sorted((op.index, node) for node, op in walk.taped.items())
 

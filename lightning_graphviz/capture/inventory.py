@@ -61,10 +61,10 @@ class Inventory:
         self.kinds: dict[str, str] = {}
         self._aliases: set[tuple[int, str]] = set()  # a parameter's id, with each name after its first
         if model is not None:
-            self.add(model, "")
+            self._add(model)
 
-    def add(self, model: nn.Module, root: str) -> None:
-        stack: list[tuple[str, nn.Module, tuple[int, ...]]] = [(root, model, ())]
+    def _add(self, model: nn.Module) -> None:
+        stack: list[tuple[str, nn.Module, tuple[int, ...]]] = [("", model, ())]
         while stack:
             path, module, above = stack.pop()
             key, prefix = id(module), f"{path}." if path else ""

@@ -187,10 +187,10 @@ class Ledger:
         measured = list(norms)
         self._readings.ask(list(norms.values()), lambda sizes: setattr(row, column, _nonzero(names, measured, sizes)))
 
-    def backward_ends(self) -> Pass | None:
-        """None if it was not looked at, or gave the model no gradient."""
+    def backward_ends(self) -> None:
+        """A pass that gave the model no gradient gets no row."""
         if self._running is None:
-            return None
+            return
         (row, factor), self._running = self._running, None
         self._passes += 1
         if not self._is_listed or self._passes % _PASSES_PER_LISTING == 0:
@@ -202,7 +202,7 @@ class Ledger:
         if before:
             gradients = {name: one for name, one in gradients.items() if before.get(name) != self._stamps[name]}
         if not gradients:
-            return None
+            return
         # Rows that are alike share one set, which is then quick to compare.
         row.written = self._last.written if gradients.keys() == self._last.written else frozenset(gradients)
         norms = l2_norms(gradients)
@@ -213,7 +213,6 @@ class Ledger:
             self.look_at_weights()
         self._last, self._has_stepped = row, False
         self.batch_passes.append(row)
-        return row
 
     def _enter_pass(self, row: Pass, names: list[str], factor: float, begins_round: bool, sizes: list[float]) -> None:
         row.nonzero, row.is_finite = _nonzero(row.written, names, sizes), math.isfinite(sum(sizes))

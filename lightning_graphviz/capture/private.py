@@ -1,4 +1,4 @@
-"""Every private torch API that we use, each behind a function with a fallback (docs/support.md)."""
+"""Every private torch API that we use. docs/support.md says what is lost without each."""
 
 import os
 import re

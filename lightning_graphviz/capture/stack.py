@@ -113,7 +113,7 @@ def _no_module() -> None:
     return None
 
 
-Place = tuple[RunningCall | None, Site | None, Role]  # the last is what the site called to make the op
+Location = tuple[RunningCall | None, Site | None, Role]  # the last is what the site called to make the op
 OnCall = Callable[[RunningCall, FrameType], None]
 
 
@@ -127,7 +127,7 @@ class StackReader:
         self._by_forward: dict[int, tuple[weakref.ref[MethodType], RunningCall]] = {}
         self._last_call: RunningCall | None = None
 
-    def place(self, innermost: FrameType, number: int, in_function: bool) -> Place | None:
+    def place(self, innermost: FrameType, number: int, in_function: bool) -> Location | None:
         """None for an op of one of torch's optimizers. `number` is that of the latest node."""
         frames: list[tuple[FrameType, Role, object]] = []
         call, forward, roles = None, None, self._roles

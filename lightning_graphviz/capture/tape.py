@@ -1,6 +1,6 @@
 """The tape: what each op of a forward pass was, where it ran, and where its tensors came from.
 
-It only watches. Of the user's tensors it keeps copies of single numbers, and nothing else for long.
+It only watches. It holds no activation but single numbers, and the addends of a small sum (`addends.py`).
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .interruptions import forgive, is_interruption
 from .inventory import Inventory, shape_of
 from .mode import this_thread
 from .stack import Role, RunningCall, StackReader
-from .taped import GRAD, FailedOp, Input, Op, Source, Weight
+from .tape_ops import GRAD, FailedOp, Input, Op, Source, Weight
 
 # Ops in a row that make no graph deeper, as those of a rollout don't. A long stretch must not be slowed for long.
 PATIENCE, LONG_PATIENCE = 8_000, 250_000
@@ -214,6 +214,8 @@ class Tape(passes.PassListener):
         instruction, before = (id(frame), frame.f_lasti), self._last_instruction
         self._last_instruction = instruction
         if name == "detach" and instruction == before and self.ops and self.source_of(args[0]) is self.ops[-1]:
+            if self.ops[-1].name == "detach" and isinstance(result, Tensor):  # older torch dispatches it twice
+                self._label(result, self.ops[-1])
             return  # autograd saves the last op's result
         if name.startswith("_record_function"):
             self.fetches += type(args[0]) is str and args[0].startswith("enumerate(DataLoader)")

@@ -1,42 +1,22 @@
-"""`trace` and `record`: graphs outside Lightning."""
+"""`trace` and `record`: the graph of a tensor, without any training loop."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from msgspec.structs import replace
 from torch import Tensor, nn
-from torch.autograd.graph import get_gradient_edge
 
 from ..values.errors import GraphError
 from ..values.graph import Graph
 from . import private
-from .edges import unwrap
+from .edges import edge_of, require_gradient
 from .inventory import Inventory, find_tensors
 from .mode import own_work, this_thread
-from .private import Edge
 from .reading import read_graph
 from .settings.modules import read_model
 from .tape import Tape
 from .terms.inside import with_inner_terms
 from .walk import Walk
-
-
-def edge_of(tensor: Tensor) -> Edge:
-    with private.subclasses_off():
-        if tensor.grad_fn is None and tensor.requires_grad:
-            return get_gradient_edge(tensor).node, 0
-        return unwrap((tensor.grad_fn, tensor.output_nr))
-
-
-def require_gradient(tensors: list[Tensor]) -> None:
-    with private.subclasses_off():
-        differentiable = any(tensor.requires_grad for tensor in tensors)
-    if not differentiable:
-        raise GraphError(
-            "there is no graph to trace, as no output requires a gradient. The usual causes: it was computed "
-            "under torch.no_grad() or inference_mode(), it went through detach(), .data, item(), argmax() or "
-            "NumPy, or every parameter is frozen."
-        )
 
 
 def require_tensors(outputs: object) -> list[tuple[str, Tensor]]:
@@ -87,7 +67,7 @@ def trace(outputs: object, model: nn.Module | None = None) -> Graph:
 
 
 class Recording:
-    """What `record` saw of a model's module calls."""
+    """What `record` has taped."""
 
     def __init__(self, model: nn.Module, tape: Tape) -> None:
         self._model = model

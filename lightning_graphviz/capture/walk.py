@@ -15,7 +15,7 @@ from .grad_fn_reader import OutputReader, SavedStorages, classes_of, read_consta
 from .inventory import Inventory
 from .private import Edge, GradFn
 from .tape import Tape
-from .taped import Op
+from .tape_ops import Op
 
 
 class PlacedNode(Struct):

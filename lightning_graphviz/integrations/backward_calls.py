@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..capture import passes, private
+from ..capture.edges import edge_of
 from ..capture.events import Backward, Scaling
-from ..capture.trace import edge_of
 from ..capture.user_code import stack_of
 from ..monitor.monitor import Monitor
 from .scalings import scalings_by_callers

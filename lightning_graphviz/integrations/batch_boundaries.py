@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence, Set
 from typing import NamedTuple
 
-from torch import nn
-
-from ..capture.edges import discover, is_leaf
-from ..capture.events import Backward, Optimizer
+from ..capture.events import Optimizer
 from ..capture.optimizers import optimizers_by_tensor
 from .backward_calls import CallSite
 
@@ -22,13 +19,6 @@ class Sighting(NamedTuple):
     reached: Set[int] | None  # the ids of its parameters
     follows_fetch: bool | None  # of a DataLoader
     is_in_closure: bool
-
-
-def reached_parameters(backward: Backward) -> frozenset[int]:
-    """Their ids. It walks the whole graph."""
-    edges = discover(tensor.grad_fn for tensor in backward.tensors)
-    leaves = (fn.variable for incoming in edges.values() for fn, _ in incoming if is_leaf(fn))
-    return frozenset(id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter))
 
 
 class BatchBoundaries:

@@ -15,7 +15,6 @@ from ..monitor.options import MonitorOptions
 from ..monitor.reporter import Destination
 from ..storage.files import Place
 from .backward_calls import BackwardCalls
-from .batch_boundaries import reached_parameters
 from .lightning_loggers import log_folder, sinks_for
 from .strategies import ddp_needs_all, why_hidden
 
@@ -103,7 +102,7 @@ class LightningRun:
         """With automatic optimization the loss is the one that is returned, unless it is computed in parts."""
         self._takes_raw_pass = not self._is_automatic or backward.passes_gradient_on
         if not self._takes_raw_pass and self.monitor.tape:  # the first part is of outputs that were cut off
-            self._takes_raw_pass = not reached_parameters(backward)
+            self._takes_raw_pass = not backward.reached_parameters()
         if self._takes_raw_pass:
             self._has_raw_passes = True
             self.monitor.backward_begins(backward)

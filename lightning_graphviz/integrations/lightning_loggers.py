@@ -7,6 +7,7 @@ each have their own classes.
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+from ..capture.interruptions import let_through
 from ..outputs.artifacts import Artifact
 from ..outputs.loggers import MLflowSink, Sink, TensorBoardSink, WandbSink
 from ..outputs.tensorboard.eventfile import EventFile, appendable_file
@@ -47,6 +48,7 @@ def _sink_for(logger: object) -> Sink | None:
             try:
                 return make_sink(logger)
             except Exception as error:
+                let_through(error)
                 return _UnavailableSink(f"no graph can be sent to the {type(logger).__name__}: {explain(error)}")
     return None
 

@@ -15,7 +15,7 @@ from ..monitor.monitor import Monitor
 from ..monitor.options import MonitorOptions
 from ..monitor.reporter import Destination
 from .backward_calls import BackwardCalls, call_site
-from .batch_boundaries import BatchBoundaries, Sighting, reached_parameters
+from .batch_boundaries import BatchBoundaries, Sighting
 from .optimizers import Optimizers
 from .strategies import why_hidden
 
@@ -90,7 +90,7 @@ class PlainLoop:
         monitor, self.has_trained = self.monitor, True
         self._count_unseen_step()
         self._last_scale = None if backward.scale is None else (backward.scale, private.stamp_of(backward.scale))
-        reached = reached_parameters(backward) if monitor.is_attentive else None  # too slow for every step
+        reached = backward.reached_parameters() if monitor.is_attentive else None  # too slow for every step
         if reached is not None:
             self._note_reached(reached)
         if stepping := private.stepping_optimizer(stack_of(frame)):  # it runs a closure
@@ -109,8 +109,8 @@ class PlainLoop:
 
     def _follows_fetch(self) -> bool | None:
         (last_tape, before), tape = self._fetches, self.monitor.tape
-        self._fetches = id(tape), tape.fetches if tape else 0
-        return None if tape is None else tape.fetches > (before if last_tape == id(tape) else 0)
+        self._fetches = tape, tape.fetches if tape else 0
+        return None if tape is None else tape.fetches > (before if last_tape is tape else 0)
 
     def _note_reached(self, reached: frozenset[int]) -> None:
         trainable = {id(parameter) for parameter in self._model().parameters() if parameter.requires_grad}

@@ -41,7 +41,10 @@ class Watched:
 
 def _checked_model(model: object) -> nn.Module:
     if isinstance(model, Mapping):
-        return Models({str(name): require_module(part) for name, part in model.items()})
+        try:
+            return Models({str(name): require_module(part) for name, part in model.items()})
+        except KeyError as error:
+            raise GraphError(f"a model's name must be one that a submodule could have: {error.args[0]}") from None
     return require_module(model)
 
 
@@ -56,6 +59,16 @@ def checked_optimizers(optimizers: object) -> list[Optimizer] | None:
     for one in given:
         if not hasattr(one, "param_groups"):
             raise GraphError(f"optimizers must be an optimizer or a list of them, not a {type(one).__name__}")
+    return given
+
+
+def _checked_schedulers(schedulers: object) -> list[object] | None:
+    if schedulers is None:
+        return None
+    given = _listed(schedulers)
+    for one in given:
+        if not hasattr(one, "step"):
+            raise GraphError(f"schedulers must be a scheduler or a list of them, not a {type(schedulers).__name__}")
     return given
 
 
@@ -76,7 +89,7 @@ def watch(
     """
     checked, module, rank = checked_options(options), _checked_model(model), global_rank()
     home = checked_path("logdir", logdir) or "runs"
-    known = Optimizers(checked_optimizers(optimizers), None if schedulers is None else _listed(schedulers))
+    known = Optimizers(checked_optimizers(optimizers), _checked_schedulers(schedulers))
     loop = PlainLoop(checked, lambda: module, known, rank, lambda: ddp_needs_all_within(module))
     del optimizers, schedulers  # one that the user drops must take its state with it
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Set
 from msgspec.structs import replace
 
 from ..capture.attendance import Attendance
-from ..capture.edges import discover, is_leaf
 from ..capture.events import Backward
 from ..capture.grad_fn_reader import dtype_name
 from ..capture.ledger import Ledger, Norms, Pass
@@ -101,10 +100,7 @@ class Follower:
         return True
 
     def _reaches_awaited(self, backward: Backward, ledger: Ledger) -> bool:
-        """It walks the whole graph."""
-        awaited = {id(ledger.parameters.get(name)) for name in self._awaited}
-        edges = discover(tensor.grad_fn for tensor in backward.tensors)
-        return any(is_leaf(fn) and id(fn.variable) in awaited for incoming in edges.values() for fn, _ in incoming)
+        return not backward.reached_parameters().isdisjoint(id(ledger.parameters.get(name)) for name in self._awaited)
 
     def norms_read(self, row: Pass, norms: Norms, ledger: Ledger) -> None:
         if row.scale is not None:
@@ -141,7 +137,7 @@ class Follower:
         self._had_several_passes |= passes > 1
         if self._first_unreached is None:
             return False
-        reached, stopped = ledger.reached, set(ledger.reached.stopped())
+        reached, stopped = ledger.reached, ledger.reached.stopped()
         self._shown -= stopped
         stopped.update(filter(reached.is_current, ledger.nonzero.stopped()))
         late = (

@@ -180,7 +180,7 @@ class Monitor:
         self.guard(self._reporter.flush)
 
     def stop(self) -> None:
-        """Remove every hook, and let go of the model."""
+        """Take the tape and the probes off, and let go of the model."""
         tracker, self._tracker = self._tracker, None
         if tracker:
             tracker.close()

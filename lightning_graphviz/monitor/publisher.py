@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import Protocol
 
 from ..compare import Diff
 from ..outputs import diff_picture, diff_report
@@ -26,20 +25,12 @@ from ..values import paths
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding, Graph
 from ..values.history import History
+from .options import MonitorOptions
 from .worker import Worker
 
 _IMAGE_FORMATS = (Format.SVG, Format.PNG)
 _LAYOUTS_PER_PICTURE = 4  # the picture and its overview, each with a second try
 _SECONDS_TO_WRITE = 60  # for a slow disk or upload
-
-
-class PublishingOptions(Protocol):
-    @property
-    def picture(self) -> PictureOptions: ...
-
-    @property
-    def timeout(self) -> float:
-        """For one layout, in seconds."""
 
 
 @dataclass(eq=False)
@@ -59,7 +50,7 @@ class Publisher:
     """The public methods only queue. All others run on the worker's thread."""
 
     def __init__(
-        self, folder: Place, sinks: Sequence[Sink], options: PublishingOptions, say: Callable[[str], None]
+        self, folder: Place, sinks: Sequence[Sink], options: MonitorOptions, say: Callable[[str], None]
     ) -> None:
         self._folder, self._sinks, self._say = folder, sinks, say
         self._picture_options = options.picture
@@ -75,13 +66,11 @@ class Publisher:
         """Before the first capture, where the run that this fit resumes has that suffix in our folder."""
         self._version = version
 
-    def publish(self, entry: Entry, capture: Capture, *, redraw: bool = False, settled: bool = True) -> None:
+    def publish(self, entry: Entry, capture: Capture, *, redraw: bool = False) -> None:
         """`redraw` is for pictures whose warnings are the same and whose figures are not."""
         self.worker.add_record(lambda: self._write_record(entry, capture, redraw))
         if entry not in self._unsettled:
             self._unsettled.append(entry)
-        if settled:
-            self.settle(entry)
 
     def settle(self, entry: Entry) -> None:
         """Its findings wait for no more batches."""

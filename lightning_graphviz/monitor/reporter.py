@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary, WeakSet
 
 from msgspec.structs import replace
 
+from ..capture.interruptions import let_through
 from ..compare import diff
 from ..outputs.loggers import Sink
 from ..storage.files import Place
@@ -92,6 +93,7 @@ class Reporter:
                 try:
                     self._resume = Resume(destination.folder, self._rank, first_step, destination.resumed_from)
                 except Exception as error:  # each remote store has errors of its own; the fit is then a new run
+                    let_through(error)
                     self._failures.append(error)
 
     def has_published(self, inquiry: Inquiry) -> bool:
@@ -158,7 +160,7 @@ class Reporter:
     def _publish(self, published: _Published, capture: Capture) -> None:
         capture = replace(capture, run=self._identity)
         if self._publisher:
-            self._publisher.publish(published.entry, capture, redraw=published.is_outdated, settled=False)
+            self._publisher.publish(published.entry, capture, redraw=published.is_outdated)
         published.capture, published.is_outdated = capture, False
         self._objections += self._warnings.tell(capture)
 

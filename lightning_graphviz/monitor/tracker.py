@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ..capture.batch_recorder import BatchRecorder, Recorded
 from ..capture.events import Backward, Batch, Optimizer, Training, is_distributed
-from ..capture.failures import capture_forward_error, capture_graphless
+from ..capture.forward_errors import capture_forward_error, capture_graphless
 from ..capture.inventory import Inventory
 from ..capture.ledger import Ledger, Norms, Pass
 from ..capture.settings.reader import SettingsReader

@@ -14,7 +14,7 @@ def is_far_enough(nodes: int, leaves: int) -> bool:
 
 
 def near_loss(graph: Graph) -> list[int]:
-    """In the order in which `capture.walk.nearest` meets them."""
+    """In the order in which `capture.edges.nearest` meets them."""
     queue = [source for source in graph.nodes[-1].inputs[:1] if source is not None]
     seen, leaves = set(queue), 0
     for count, index in enumerate(queue, 1):

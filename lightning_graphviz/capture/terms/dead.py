@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..cuts import how_it_cuts
 from ..expressions import expression_at, name_of, names_given, operand
-from ..taped import FROM_PYTHON, Op, Source
+from ..tape_ops import FROM_PYTHON, Op, Source
 from .naming import is_telling
 from .outside import Outside
 

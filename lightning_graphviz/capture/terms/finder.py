@@ -15,7 +15,7 @@ from ..norms import read_all
 from ..private import saved_tensors
 from ..stack import Role
 from ..tape import Tape
-from ..taped import Op, Source
+from ..tape_ops import Op, Source
 from ..walk import Walk
 from .dead import corrects_a_live_term, dead_addends, how_it_was_cut
 from .naming import is_telling, names_for

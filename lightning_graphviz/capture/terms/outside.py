@@ -7,7 +7,7 @@ from itertools import islice
 from ..cuts import is_cut
 from ..expressions import expression_at, lies_in, name_of, names_given, operand
 from ..tape import Tape
-from ..taped import FROM_PYTHON, ITEM, Input, Op, Source, Weight, ancestors
+from ..tape_ops import FROM_PYTHON, ITEM, Input, Op, Source, Weight, ancestors
 
 _MOST_CANDIDATES = 64  # the latest numbers that left torch
 _REDUCTIONS = frozenset({"sum", "mean", "count_nonzero", "nansum"})

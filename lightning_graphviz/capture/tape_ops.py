@@ -12,6 +12,7 @@ from ..values.base import Shape
 from .stack import Role, RunningCall, Site
 
 ITEM, FROM_PYTHON, GRAD = "_local_scalar_dense", "lift_fresh", "autograd.grad"  # names of ops
+_MOST_ANCESTORS = 10_000
 Amounts = dict[tuple[int, int], Tensor]  # by an addition's index on the tape, and the addend's position in it
 
 
@@ -58,13 +59,18 @@ class FailedOp:
     message: str
 
 
-def ancestors(source: Source, most: int = 10_000) -> Iterator[Op]:
+def ancestors(source: Source) -> Iterator[Op]:
     """It, and the ops that it is computed from, the nearest first. They end where a tensor has a graph."""
     pending = [source] if isinstance(source, Op) else []
     seen = set(map(id, pending))
     for op in pending:
         yield op
         for position, taken in enumerate(op.takes):
-            if isinstance(taken, Op) and not op.live >> position & 1 and id(taken) not in seen and len(seen) < most:
+            if (
+                isinstance(taken, Op)
+                and not op.live >> position & 1
+                and id(taken) not in seen
+                and len(seen) < _MOST_ANCESTORS
+            ):
                 seen.add(id(taken))
                 pending.append(taken)

@@ -22,7 +22,7 @@ from .inventory import Inventory, plain_shape, shape_of
 from .regions.op_names import camel_case
 from .stack import Role, Site
 from .tape import Tape
-from .taped import FailedOp, Input, Op, Weight
+from .tape_ops import FailedOp, Input, Op, Weight
 from .walk import Walk
 
 _RAISED = "The forward pass raised, so the graph has the ops that ran, with or without a gradient."
