@@ -2,7 +2,8 @@
 
 import ast
 from collections.abc import Iterator
-from types import SimpleNamespace
+from functools import lru_cache
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from executing import executing
@@ -18,24 +19,25 @@ def expression_at(site: Site | None) -> ast.AST | None:
     """None where there is no source. Each node has its `parent`."""
     if site and not site.was_looked_up:
         with optional("an expression"):
-            site.expression = _look_up(site)
+            site.expression = _look_up(site.code, site.code.co_filename, site.instruction, site.line)
         site.was_looked_up = True
     return site.expression if site else None
 
 
-def _look_up(site: Site) -> ast.AST | None:
+@lru_cache(maxsize=4096)  # Python 3.10 compiles the whole file for each. Code of two files may be equal
+def _look_up(code: CodeType, _file: str, instruction: int, line: int) -> ast.AST | None:
     """As `Source.executing` does, which would also swallow an exception from a signal handler."""
-    frame: Any = SimpleNamespace(f_code=site.code, f_lasti=site.instruction, f_lineno=site.line, f_globals={})
+    frame: Any = SimpleNamespace(f_code=code, f_lasti=instruction, f_lineno=line, f_globals={})
     source = executing.Source.for_frame(frame)
-    statements = source.statements_at_line(site.line) if source.tree else None
+    statements = source.statements_at_line(line) if source.tree else None
     if not statements or not source.tree:
         return None
     node: ast.AST | None
-    if executing.is_ipython_cell_code(site.code):
-        _, node = executing.find_node_ipython(frame, site.instruction, statements, source)
+    if executing.is_ipython_cell_code(code):
+        _, node = executing.find_node_ipython(frame, instruction, statements, source)
     else:
         finder = executing.NodeFinder  # type: ignore[attr-defined]
-        node = finder(frame, statements, source.tree, site.instruction, source).result
+        node = finder(frame, statements, source.tree, instruction, source).result
     return node
 
 

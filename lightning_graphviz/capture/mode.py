@@ -81,8 +81,11 @@ class Mode(private.WatchingMode):
             self._switch(on=False)
 
     def begin_afresh(self) -> None:
-        """Ctrl-C may have cut a pause short before it could be ended."""
+        """Ctrl-C may have cut a pause or a switch short."""
         self.is_paused &= private.in_backward_pass()
+        if self._is_on and not private.count_modes():
+            self._is_on = False
+            private.set_multithreading(self._multithreading)
 
     def pause(self) -> Paused:
         before = Paused(self.is_paused, self._is_on and not self._may_leave(), private.is_multithreading())
@@ -117,15 +120,13 @@ class Mode(private.WatchingMode):
             return
         modes = private.take_modes()
         others = [mode for mode in modes if mode is not self]
-        private.push_modes([self, *others] if on else others)
         if on:
-            self._multithreading = private.is_multithreading()
+            self._multithreading, self._is_on = private.is_multithreading(), True
             private.set_multithreading(False)
-        elif len(others) < len(modes):
+        elif len(others) < len(modes):  # or else torch has set all modes aside for a while, and brings them back
             private.set_multithreading(self._multithreading)
-        else:
-            return  # torch has set all modes aside for a while, and will bring this one back
-        self._is_on = on
+            self._is_on = False
+        private.push_modes([self, *others] if on else others)
         self._results.clear()
 
     def forget_watchers(self) -> None:
@@ -143,11 +144,14 @@ this_thread = _ThisThread()
 
 def own_work(work: Callable[..., Result], *arguments: Any) -> Result:
     """Do work of ours in the middle of training: off the tape, and without the code of tensor subclasses."""
-    mode = this_thread.mode
+    mode, with_gradients = this_thread.mode, torch.is_grad_enabled()
     with private.subclasses_off():
         before = mode.pause()
         try:
             return work(*arguments)
+        except BaseException:
+            torch.set_grad_enabled(with_gradients)  # it may have come just as a `no_grad` began or ended
+            raise
         finally:
             mode.resume(before)
 

@@ -4,6 +4,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 
+from ..capture.interruptions import let_through
 from ..values.errors import GraphError
 
 Job = Callable[[], None]
@@ -35,7 +36,8 @@ class Worker:
             try:
                 # A daemon, so that a disk that hangs can't keep the process from ending.
                 threading.Thread(target=self._run, name="lightning-graphviz", daemon=True).start()
-            except RuntimeError:  # some Pythons start no thread once they are ending
+            except RuntimeError as error:  # some Pythons start no thread once they are ending
+                let_through(error)
                 self._run()
 
     def add_picture(self, key: object, job: Job) -> None:
