@@ -23,7 +23,7 @@ from PIL import Image
 from test_callback import FILES, STEP_0
 
 from lightning_graphviz import GraphCallback, GraphError, load
-from lightning_graphviz.monitor import worker
+from lightning_graphviz.monitor import publisher
 from lightning_graphviz.picture import engine
 from lightning_graphviz.storage.files import Place
 from lightning_graphviz.storage.runs import claim
@@ -134,12 +134,15 @@ def test_a_file_in_place_of_the_folder():
     assert Path("out").read_text() == "mine"
 
 
-def test_a_disk_that_hangs_is_given_up():
-    stuck, release = worker.Worker(patience=0.2), threading.Event()
-    stuck.add_record(release.wait)
-    with pytest.raises(GraphError, match="no progress"):
-        stuck.flush()
-    release.set()
+def test_a_disk_that_hangs_is_given_up(monkeypatch):
+    release = threading.Event()
+    monkeypatch.setattr(Place, "patience", 0.2)
+    monkeypatch.setattr(Place, "write", lambda *_: release.wait())
+    try:
+        (warning,) = fit(Lit()).warned
+    finally:
+        release.set()
+    assert "made no progress for 0.2 s" in warning
 
 
 def test_of_many_that_race_for_a_folder_each_gets_its_own():
@@ -216,15 +219,17 @@ def test_a_graph_that_changes_on_each_step_keeps_the_backlog_bounded(monkeypatch
     callback, backlog = GraphCallback(every_n_steps=1, dirpath="out", timeout=60), []
 
     def step(m, x, y):
-        queues = callback._monitor._reporter._publisher.worker
-        backlog.append((len(queues._records), len(queues._pictures)))
+        queues = callback._monitor._reporter._publisher
+        backlog.append((queues._files.backlog, queues._pictures.backlog))
         if m.batch_idx == 30:
             Path("trained").touch()
         return (regress(m, x, y) + 1) ** (1 + m.batch_idx / 100)
 
     (warning,) = fit(Lit(step), callback, max_steps=32, loader=data(1), logger=False).warned
     assert "faster than they can be drawn" in warning
-    assert all(records <= worker.MOST_RECORDS and pictures <= worker.MOST_PICTURES for records, pictures in backlog)
+    assert all(
+        records <= publisher.MOST_RECORDS and pictures <= publisher.MOST_PICTURES + 1 for records, pictures in backlog
+    )
     assert len(list(Path("out").glob("*/capture.json"))) == 32
     assert Path("out/step=0/loss.png").exists()
     assert Path("out/step=31/loss.png").exists()

@@ -1,10 +1,13 @@
 """Guards of harmlessness that an ordinary run never needs. Each test fails if its guard is taken out."""
 
 import gc
+import os
 import threading
+import time
 import weakref
 from contextlib import suppress
 from pathlib import Path
+from queue import Queue
 
 import pytest
 import torch
@@ -13,11 +16,15 @@ from tensorboard.backend.event_processing.event_file_loader import RawEventFileL
 from tensorboard.compat.proto.event_pb2 import Event
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils.tensorboard import SummaryWriter
 
 from lightning_graphviz import GraphCallback, GraphError, check, watch
-from lightning_graphviz.monitor import worker
+from lightning_graphviz.monitor import publisher
+from lightning_graphviz.monitor.options import MonitorOptions
+from lightning_graphviz.outputs.tensorboard import eventfile
 from lightning_graphviz.outputs.tensorboard.eventfile import EventFile
 from lightning_graphviz.storage.files import Place
+from lightning_graphviz.values.history import History
 
 X = torch.ones(2, 4)
 
@@ -123,32 +130,60 @@ def test_half_an_event_is_taken_back():
 def test_under_a_limit_on_file_size_the_users_event_file_is_left_to_the_user():
     def write():
         limit_file_size(10**9)
-        EventFile(Place("events"), "users").write(Event(step=1))
+        EventFile(Place("events"), eventfile.SharedFile("users", threading.Lock(), Queue())).write(Event(step=1))
 
     Path("users").touch()
     in_child(write)
     assert (Path("users").read_bytes(), len(list(Path("events").iterdir()))) == (b"", 1)
 
 
-def test_records_do_not_pile_up_behind_a_disk_that_hangs():
-    stuck, started, release = worker.Worker(patience=0.1), threading.Event(), threading.Event()
-    stuck.add_record(lambda: (started.set(), release.wait()))
+def test_records_do_not_pile_up_behind_a_disk_that_hangs(monkeypatch):
+    started, release = threading.Event(), threading.Event()
+    monkeypatch.setattr(Place, "patience", 0.1)
+    stuck = publisher.Publisher(Place("out"), [], MonitorOptions(), print)
+    stuck.publish_history(lambda: (started.set(), release.wait(), History())[-1], to_sinks=False)
     try:
         assert started.wait(60)
-        for _ in range(worker.MOST_RECORDS):
-            stuck.add_record(list)
+        for _ in range(publisher.MOST_RECORDS):
+            stuck.publish_history(History, to_sinks=False)
         with pytest.raises(GraphError, match="faster than they can be written"):
-            stuck.add_record(list)
+            stuck.publish_history(History, to_sinks=False)
     finally:
         release.set()
 
 
 def test_failures_do_not_pile_up():
-    failing = worker.Worker(patience=60)
+    failing = publisher.Publisher(Place("out"), [], MonitorOptions(), print)
     for _ in range(100):
-        failing.add_record(lambda: 1 / 0)
+        failing.publish_history(lambda: 1 / 0, to_sinks=False)
     failing.flush()
     assert 0 < len(failing.failures) < 20
+
+
+def test_we_never_append_while_the_loggers_thread_writes(monkeypatch):
+    """Each append is made as Windows makes it: it seeks the end, and later writes there."""
+
+    def append(path, data):
+        end = os.path.getsize(path)
+        time.sleep(0.002)
+        with open(path, "r+b") as file:
+            file.seek(end)
+            file.write(data)
+
+    writer = SummaryWriter("events")
+    writer.flush()
+    events = EventFile(Place("events"), eventfile.shared_file(writer))
+    monkeypatch.setattr(eventfile, "_append", append)
+    ours = threading.Thread(target=lambda: [events.write(Event(step=-1)) for _ in range(50)])
+    ours.start()
+    for step in range(1, 201):
+        writer.add_scalar("loss", 0, step)
+        time.sleep(0.0005)
+    ours.join()
+    writer.close()
+    (path,) = Path("events").iterdir()
+    steps = [Event.FromString(raw).step for raw in RawEventFileLoader(str(path)).Load()]
+    assert sorted(steps) == [-1] * 50 + list(range(201))
 
 
 @pytest.mark.parametrize("fails", [False, True])

@@ -35,9 +35,8 @@ def publish(sinks, *revisions):
     entry = Entry()
     for capture in revisions:
         publisher.publish(entry, capture)
-        publisher.settle(entry)
-        publisher.worker.flush()
-    return list(publisher.worker.failures)
+        publisher.flush()
+    return list(publisher.failures)
 
 
 def tensorboard():

@@ -9,8 +9,9 @@ from typing import Any
 
 from ..capture.interruptions import let_through
 from ..outputs.artifacts import Artifact
-from ..outputs.loggers import MLflowSink, Sink, TensorBoardSink, WandbSink
-from ..outputs.tensorboard.eventfile import EventFile, appendable_file
+from ..outputs.loggers import Sink, TensorBoardSink, WandbSink
+from ..outputs.mlflow.sink import MLflowSink
+from ..outputs.tensorboard.eventfile import EventFile, shared_file
 from ..storage.files import Place
 from ..storage.versions import versions_before
 from ..values.errors import GraphError, explain
@@ -18,14 +19,14 @@ from ..values.graph import Capture
 
 
 def _tensorboard_sink(logger: Any) -> Sink:
-    shared = appendable_file(logger.experiment)
+    shared = shared_file(logger.experiment)
     return TensorBoardSink(EventFile(Place(str(logger.log_dir)), shared))
 
 
 _SINK_MAKERS: dict[str, Callable[[Any], Sink]] = {
     "TensorBoardLogger": _tensorboard_sink,
     "WandbLogger": lambda logger: WandbSink(logger.experiment),
-    "MLFlowLogger": lambda logger: MLflowSink(logger.experiment, logger.run_id),
+    "MLFlowLogger": lambda logger: MLflowSink(logger.experiment.tracking_uri, logger.run_id),
 }
 
 

@@ -17,7 +17,7 @@ from ..monitor.monitor import Monitor
 from ..monitor.options import MonitorOptions
 from ..monitor.reporter import Destination
 from ..outputs.loggers import TensorBoardSink
-from ..outputs.tensorboard.eventfile import EventFile, appendable_file
+from ..outputs.tensorboard.eventfile import EventFile, shared_file
 from ..storage.files import Place
 from ..values.errors import GraphError
 from ..values.graph import Capture
@@ -49,7 +49,7 @@ def _event_file(output_dir: str) -> EventFile:
     """That of the Trainer's own TensorBoard callback, if it has one. Only the handler that calls us knows."""
     for callback in _dispatching_frame().f_locals["self"].callbacks:
         if (writer := getattr(callback, "tb_writer", None)) is not None:
-            return EventFile(Place(str(getattr(writer, "log_dir", output_dir))), appendable_file(writer))
+            return EventFile(Place(str(getattr(writer, "log_dir", output_dir))), shared_file(writer))
     return EventFile(Place(output_dir))
 
 

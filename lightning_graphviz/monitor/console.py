@@ -38,9 +38,18 @@ def _log(level: int, text: str) -> None:
             handler.handle(record)
 
 
+def _is_logging_set_up() -> bool:
+    """Importing Lightning does that. Where nobody has chosen a level, Python would drop our lines."""
+    has_level = bool(log.level or logging.getLogger("pytorch_lightning").level)
+    return log.hasHandlers() if log.isEnabledFor(logging.INFO) else has_level
+
+
 def say(text: str) -> None:
     with _tqdm_cleared():
-        _log(logging.INFO, f"GraphCallback: {text}")
+        if _is_logging_set_up():
+            _log(logging.INFO, f"GraphCallback: {text}")
+        elif not log.manager.disable:
+            print(f"GraphCallback: {text}", file=sys.stderr)
 
 
 def warn(text: str) -> None:

@@ -1,5 +1,6 @@
 """The monitor: takes a training loop's events from an adapter, and keeps our failures from the user's run."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -45,7 +46,7 @@ class Monitor:
         self._taping = Taping(patient=patient)
         self._tracker: Tracker | None = Tracker(options, training, self._reporter, rank, self._taping)
         this_thread.mode.begin_afresh()
-        self._expects_training = False
+        self._process, self._expects_training = os.getpid(), False
         self.has_begun = self.has_ended = False
 
     @property
@@ -80,6 +81,8 @@ class Monitor:
         return RuntimeError(failed.message) if failed else None
 
     def guard(self, work: Callable[..., object], *arguments: Any) -> None:
+        if os.getpid() != self._process:  # a forked child has neither our threads nor a claim on our files
+            return
         try:
             own_work(work, *arguments)
         except Exception as error:

@@ -75,6 +75,7 @@ class Reporter:
         self._warnings = WarningLog(speaks=speaks)
         self._failures: list[Exception] = []
         self._objections: list[str] = []
+        self.history: Callable[[], Callable[[], History] | None] = lambda: None  # gives a snapshot
 
     @property
     def latest(self) -> Capture | None:
@@ -115,8 +116,8 @@ class Reporter:
             self._latest = self._published[inquiry] = _Published(self._compare(capture), capture)
             self._count += 1
             self._publish(self._latest, capture)
-        else:
-            self._objections += self._warnings.tell(capture)
+        elif not all(map(self.has_told, capture.warnings)):
+            self._failures.append(GraphError(f"this run has had {MOST_CAPTURES} captures, so later warnings are lost"))
         if self._publisher and inquiry.closed and inquiry in self._published:
             self._publisher.settle(self._published[inquiry].entry)
 
@@ -162,10 +163,14 @@ class Reporter:
         if self._publisher:
             self._publisher.publish(published.entry, capture, redraw=published.is_outdated)
         published.capture, published.is_outdated = capture, False
+        if self._publisher and not all(map(self.has_told, capture.warnings)):
+            self.publish_history(to_sinks=False)
+            self._publisher.wait_for_records()  # what the user has seen is on disk, should the run be killed
         self._objections += self._warnings.tell(capture)
 
-    def publish_history(self, snapshot: Callable[[], History] | None, *, to_sinks: bool) -> None:
+    def publish_history(self, *, to_sinks: bool) -> None:
         """The writer's thread makes the history of the snapshot."""
+        snapshot = self.history()
         history, returns = snapshot or History, tuple(self._returns)
         if self._publisher and self._latest and (snapshot or returns):
             self._publisher.publish_history(lambda: replace(history(), returns=returns), to_sinks=to_sinks)
@@ -202,18 +207,17 @@ class Reporter:
     def flush(self) -> None:
         """Wait for the files."""
         if self._publisher:
-            self._publisher.settle_all()
-            self._publisher.worker.flush()
+            self._publisher.flush()
 
     @property
     def has_failures(self) -> bool:
-        return self._publisher is not None and bool(self._publisher.worker.failures)
+        return self._publisher is not None and bool(self._publisher.failures)
 
     def take_failures(self) -> list[Exception]:
         """Those that did not stop the work at hand."""
         failures, self._failures = self._failures, []
-        while self._publisher and self._publisher.worker.failures:
-            failures.append(self._publisher.worker.failures.popleft())
+        while self._publisher and self._publisher.failures:
+            failures.append(self._publisher.failures.popleft())
         return failures
 
     def take_objections(self) -> list[str]:

@@ -14,7 +14,6 @@ from ..capture.settings.reader import SettingsReader
 from ..findings.cuts import lost_to_checkpoint
 from ..findings.rules.non_finite_gradient import MOST_SKIPS
 from ..values.graph import Capture, has_nan
-from ..values.history import History
 from ..values.measurements import Observed
 from .follower import Follower
 from .inquiries import Inquiries
@@ -44,6 +43,8 @@ class Tracker:
         self._taping, self._settings = taping, SettingsReader()
         self._triggers, self._overflows, self._aftermath = Triggers(options), Overflows(), Aftermath()
         self._follower = Follower(self._overflows, self._aftermath) if options.follow else None
+        if self._follower:
+            reporter.history = self._follower.history
         self._inquiries = Inquiries(reporter, self._follower)
         self._ledger: Ledger | None = None  # without `follow`, only while a capture is taken or judged
         self._batch: Batch | None = None
@@ -190,7 +191,7 @@ class Tracker:
                 self._follower.review(self._ledger, final=True)
         self._explain_missed_nan()
         self._inquiries.judge(self._ledger, final=True, error=error)
-        self._reporter.publish_history(self._history(), to_sinks=True)
+        self._reporter.publish_history(to_sinks=True)
 
     # Batches that come to no backward pass
 
@@ -268,12 +269,9 @@ class Tracker:
             return False
         return self._inquiries.await_accepted_step or self._overflows.look_suspicious
 
-    def _history(self) -> Callable[[], History] | None:
-        return self._follower.history() if self._follower else None
-
     def _keep_history(self) -> None:
         self._batches += 1
         to_sinks = self._batches >= _FIRST_HISTORY_EVENT and self._batches.bit_count() == 1
         if to_sinks or time.monotonic() > self._history_time + _HISTORY_SECONDS:
             self._history_time = time.monotonic()
-            self._reporter.publish_history(self._history(), to_sinks=to_sinks)
+            self._reporter.publish_history(to_sinks=to_sinks)

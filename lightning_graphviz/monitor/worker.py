@@ -1,83 +1,82 @@
-"""The thread that writes and draws, so that training waits for neither unless they fall far behind."""
+"""A queue of jobs with a thread of its own, so that neither training nor another queue waits for it."""
 
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
-from ..capture.interruptions import let_through
-from ..values.errors import GraphError
-
-Job = Callable[[], None]
-
-# Each waiting job keeps a capture in memory. A record is never dropped, so past its limit training waits.
-MOST_RECORDS = 32
-MOST_PICTURES = 8  # the end of a run waits for each; one that is dropped can be drawn from its record
-_MOST_FAILURES = 8  # a broken disk fails every job in the same way
+Job = Callable[[], object]
 
 
 class Worker:
-    """Runs every waiting record before the next picture. Both queues are bounded."""
+    """Its thread lives only while there are jobs. As a daemon, it lets Python end though a disk hangs."""
 
-    def __init__(self, patience: float) -> None:
-        self.failures: deque[Exception] = deque(maxlen=_MOST_FAILURES)
-        self._patience = patience  # for one job, in seconds
-        self._records: deque[Job] = deque()
-        self._pictures: dict[object, Job] = {}
+    def __init__(self, failures: deque[Exception], patience: float) -> None:
+        """`patience` is the seconds that anyone waits without seeing a job succeed."""
+        self.patience, self._failures = patience, failures
+        self._jobs: dict[object, Job] = {}
         self._changed = threading.Condition()
-        self._running = False
+        self._thread: threading.Thread | None = None
+        self._last_success = 0.0
 
-    def add_record(self, job: Job) -> None:
+    @property
+    def backlog(self) -> int:
+        return len(self._jobs)
+
+    def add(self, job: Job, key: object = None) -> None:
+        """It takes the place of a waiting job with the same key."""
         with self._changed:
-            if not self._changed.wait_for(lambda: len(self._records) < MOST_RECORDS, self._patience):
-                raise GraphError("captures come faster than they can be written")
-            self._records.append(job)
-            was_running, self._running = self._running, True
-        if not was_running:
+            self._jobs[job if key is None else key] = job
+            self._start()
+
+    def _start(self) -> None:
+        """Also after Ctrl-C has cut an earlier start short."""
+        if self._jobs and not (self._thread and self._thread.is_alive()):
+            self._thread = threading.Thread(target=self._run, name="lightning-graphviz", daemon=True)
             try:
-                # A daemon, so that a disk that hangs can't keep the process from ending.
-                threading.Thread(target=self._run, name="lightning-graphviz", daemon=True).start()
+                self._thread.start()
             except RuntimeError as error:  # some Pythons start no thread once they are ending
-                let_through(error)
+                if "shutdown" not in str(error):
+                    raise
+                self._thread = threading.current_thread()
                 self._run()
 
-    def add_picture(self, key: object, job: Job) -> None:
-        """From a record's job. It replaces a waiting one of the same key."""
+    def drop(self, which: slice) -> None:
+        """Of the waiting jobs, in their order."""
         with self._changed:
-            self._pictures[key] = job
-            if len(self._pictures) > MOST_PICTURES:
-                del self._pictures[list(self._pictures)[1]]  # the first and the latest matter most
-                problem = "graphs change faster than they can be drawn, so some have no picture"
-                self.failures.append(
-                    GraphError(f"{problem}; `lightning-graphviz render` draws them from their records")
-                )
-
-    def progress(self) -> None:
-        """From a long job, to keep `flush` waiting."""
-        with self._changed:
-            self._changed.notify_all()
-
-    def drop_pictures(self) -> None:
-        with self._changed:
-            self._pictures.clear()
+            for key in list(self._jobs)[which]:
+                del self._jobs[key]
 
     def _run(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.notify_all()
-                if not self._records and not self._pictures:
-                    self._running = False
-                    return
-                job = self._records.popleft() if self._records else self._pictures.pop(next(iter(self._pictures)))
+        while job := self._next():
             try:
                 job()
+                self.progress()
             except Exception as error:
-                self.failures.append(error)
+                self._failures.append(error)
 
-    def flush(self) -> None:
-        """Wait for all jobs, for as long as they keep finishing."""
+    def _next(self) -> Job | None:
         with self._changed:
-            while self._running:
-                if not self._changed.wait(self._patience):
-                    self._records.clear()
-                    self._pictures.clear()
-                    raise GraphError(f"writing made no progress for {self._patience:g} s, and was given up")
+            self._changed.notify_all()
+            if self._thread is not threading.current_thread():
+                return None
+            if not self._jobs:
+                self._thread = None
+                return None
+            return self._jobs.pop(next(iter(self._jobs)))
+
+    def progress(self) -> None:
+        """From a long job, to keep others waiting."""
+        self._last_success = time.monotonic()
+
+    def wait(self, *, backlog: int | None = None, at_most: float = float("inf")) -> bool:
+        """Until all jobs are done, or only `backlog` are waiting. False if that takes too long."""
+        began = time.monotonic()
+        with self._changed:
+            self._start()
+            while self._thread and (backlog is None or len(self._jobs) > backlog):
+                left = min(max(began, self._last_success) + self.patience, began + at_most) - time.monotonic()
+                if left <= 0:
+                    return False
+                self._changed.wait(left)
+        return True

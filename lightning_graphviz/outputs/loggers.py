@@ -1,10 +1,9 @@
-"""Sends a capture's artifacts to TensorBoard, Weights & Biases and MLflow.
+"""Sends a capture's artifacts to TensorBoard and to Weights & Biases. `mlflow/` has a third sink.
 
 A sink takes the service's own client and knows no trainer. A client library is imported only by the
 user who logs with it.
 """
 
-import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
@@ -16,8 +15,13 @@ from .formats import Format
 from .tensorboard.eventfile import EventFile
 from .tensorboard.writer import EventWriter, fenced_dot
 
+SECONDS_FOR_A_SERVICE = 5.0  # that the end of training waits for an answer
+
 
 class Sink(Protocol):
+    """Each is called on a thread of its own."""
+
+    patience: float = SECONDS_FOR_A_SERVICE
     shows_overviews: bool = False  # each costs a layout, so they are drawn only for a sink that shows them
 
     def send(self, capture: Capture, artifacts: Sequence[Artifact], folder: str) -> None:
@@ -32,6 +36,10 @@ class Sink(Protocol):
 
     def send_history(self, encoded: bytes) -> None:
         """Called ever more seldom, and at the run's end. Only TensorBoard takes it."""
+        return
+
+    def finish(self) -> None:
+        """Called when the user waits for the files. More may be sent afterwards."""
         return
 
 
@@ -51,7 +59,7 @@ class TensorBoardSink(Sink):
     shows_overviews = True
 
     def __init__(self, file: EventFile) -> None:
-        self._events = EventWriter(file)
+        self._events, self.patience = EventWriter(file), file.folder.patience
 
     def send(self, capture: Capture, artifacts: Sequence[Artifact], folder: str) -> None:
         _try_all(write for artifact in artifacts for write in self._writes(capture, artifact, folder))
@@ -102,24 +110,3 @@ class WandbSink(Sink):
             if isinstance(file, Image) and file.format is Format.PNG:
                 # Uncommitted, it joins the user's next row and leaves the run's step alone.
                 run.log({f"autograd/{file.name}": self._make_image(str(path))}, commit=False)
-
-
-class MLflowSink(Sink):
-    def __init__(self, client: Any, run_id: str) -> None:
-        """`client` is an `mlflow.MlflowClient`."""
-        self._client, self._run_id = client, run_id
-        self._has_fingerprint = False
-
-    def send(self, capture: Capture, artifacts: Sequence[Artifact], folder: str) -> None:
-        if not self._has_fingerprint:  # a run goes by its first capture
-            self._set_tag("graph_fingerprint", capture.fingerprint)
-            self._has_fingerprint = True
-        self._set_tag("graph_warnings", str(len(capture.warnings)))
-        with tempfile.TemporaryDirectory(prefix="lightning-graphviz-") as copies:
-            for file in files_among(artifacts):
-                Path(copies, file.file_name).write_bytes(file.data)
-            self._client.log_artifacts(self._run_id, copies, f"graphs/step={capture.step}")
-
-    def _set_tag(self, name: str, value: str) -> None:
-        # Synchronous, so that nothing of ours enters the queue that the user's metrics wait in.
-        self._client.set_tag(self._run_id, name, value, synchronous=True)

@@ -38,6 +38,11 @@ class Place:
 
         return self._remote or fsspec.filesystem("file")
 
+    @property
+    def patience(self) -> float:
+        """The seconds that a write may take. A remote store that takes longer is down."""
+        return 60 if self.is_local else 10
+
     def __truediv__(self, name: str) -> "Place":
         return Place(posixpath.join(self.path, name), self._remote)
 

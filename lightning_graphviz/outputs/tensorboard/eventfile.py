@@ -8,21 +8,41 @@ import os
 import shutil
 import sys
 import time
-from typing import Any
+from typing import Any, NamedTuple
 
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from ...storage.files import Place
 
+_TURNS = 200
 _ROOM_TO_SHARE = 256 * 2**20  # with this much free, neither our write nor the user's next ones fill the disk
 
 
-def appendable_file(summary_writer: Any) -> str | None:
+class SharedFile(NamedTuple):
+    """A logger's own file. An append is not atomic on every system, so we take turns with the logger's thread."""
+
+    path: str
+    lock: Any  # which the logger takes to queue an event
+    queue: Any  # of the events that its thread has yet to write
+
+    def try_append(self, data: bytes) -> bool:
+        for _ in range(_TURNS if _has_room(self.path, len(data)) else 0):
+            with self.lock:
+                if not self.queue.unfinished_tasks:
+                    _append(self.path, data)
+                    return True
+            time.sleep(0.01)
+        return False
+
+
+def shared_file(summary_writer: Any) -> SharedFile | None:
     """The local file of a SummaryWriter, if that opens it anew for each event, and so lets others append to it."""
     try:
-        file = summary_writer._get_file_writer().event_writer._general_file_writer
-        return os.fsdecode(file.filename) if type(file.fs).__name__ == "LocalFileSystem" else None
+        events = summary_writer._get_file_writer().event_writer
+        file, writer = events._general_file_writer, events._async_writer
+        is_local = type(file.fs).__name__ == "LocalFileSystem"
+        return SharedFile(os.fsdecode(file.filename), writer._lock, writer._byte_queue) if is_local else None
     except AttributeError:  # TensorFlow's or tensorboardX's, which keep their place in the file
         return None
 
@@ -60,15 +80,14 @@ class EventFile:
     keeps both the user's events and ours in sight, and our own file has a name that comes first.
     """
 
-    def __init__(self, folder: Place, shared: str | None = None) -> None:
+    def __init__(self, folder: Place, shared: SharedFile | None = None) -> None:
         self.folder, self._shared = folder, shared
         self._name = f"events.out.tfevents.0000000000.autograd.{time.time_ns()}"
         self._own = b""  # all that a remote file holds, as it can't be appended to
 
     def write(self, event: Any) -> None:
         data = _framed(event)
-        if self._shared and _has_room(self._shared, len(data)):
-            _append(self._shared, data)
+        if self._shared and self._shared.try_append(data):
             return
         place = self.folder / self._name
         header = _framed(Event(wall_time=time.time(), file_version="brain.Event:2"))

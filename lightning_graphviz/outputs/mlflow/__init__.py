@@ -1,0 +1,1 @@
+"""Sends captures to MLflow."""
