@@ -9,6 +9,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from lightning_graphviz.capture import private
+
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "graphs"
 SLOWEST_FIRST = [
     "tab",
@@ -66,6 +68,13 @@ def pictures_only_if_marked(request, monkeypatch):
     """Drawing takes most of a short run's time."""
     if not request.node.get_closest_marker("pictures"):
         monkeypatch.setattr("lightning_graphviz.monitor.publisher.Publisher._write_pictures", lambda *_: None)
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled_yet():
+    """On older torch the tape stays off once anything has been compiled."""
+    if private.mode_would_stop_compiling():
+        torch.compiler.reset()
 
 
 @pytest.fixture(scope="session")

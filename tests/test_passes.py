@@ -60,6 +60,21 @@ def test_a_loss_that_is_passed_on_in_parts_is_captured(train):
     assert "NllLoss" in op_names(capture.graphs[0])
 
 
+def test_the_parts_of_a_loss_are_one_batch_also_where_one_line_passes_on_to_two_networks():
+    towers = nn.ModuleDict({"query": mlp(4, 4), "key": mlp(4, 4)})
+    with watch(towers, optimizer := adam(towers)) as run:
+        for x, _ in data():
+            optimizer.zero_grad()
+            query, key = (tower(x).detach().requires_grad_() for tower in towers.values())
+            F.cross_entropy(query @ key.T, torch.arange(len(x))).backward()
+            for tower, embeddings in zip(towers.values(), (query, key)):
+                for chunk, gradient in zip(x.chunk(2), embeddings.grad.chunk(2)):
+                    tower(chunk).backward(gradient)
+            optimizer.step()
+    assert (load("runs"), run.capture.findings) == (run.capture, ())
+    assert all(parameter.gradient for parameter in run.capture.model.parameters)
+
+
 @pytest.mark.parametrize("delay", [1, 2, 5])
 def test_a_loss_on_a_tensor_that_only_an_optimizer_holds_is_captured(delay):
     actor, log_alpha = mlp(), torch.zeros(1, requires_grad=True)

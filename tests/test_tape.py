@@ -324,3 +324,17 @@ def test_on_a_torch_that_would_stop_compiling_the_tape_stays_off_and_the_capture
     capture = train(loss=lambda net, _: modes.append(torch._C._len_torch_dispatch_stack()) or net(X).sum())
     assert (modes, capture.graph().leaves, capture.findings) == ([0] * 3, 4, ())
     assert "can't watch ops beside torch.compile" in capture.limits[0]
+
+
+def test_the_tape_does_not_end_inside_a_compiled_step():
+    def run(context):
+        torch.manual_seed(0)
+        net = mlp()
+        optimizer = adam(net)
+        step = torch.compile(lambda: update(optimizer, net(X).square().mean()), backend="aot_eager")
+        with context(net, optimizer):
+            for _ in range(5):
+                step()
+        return net[0].weight.tolist(), no_listener()
+
+    assert in_child(lambda: run(watch)) == in_child(lambda: run(lambda *_: nullcontext()))

@@ -282,6 +282,18 @@ def test_terms_are_found_through_a_masked_or_weighted_mean_and_a_count_is_no_wei
     assert {name: term.value for name, term in terms.items()} == pytest.approx(values, rel=1e-4)
 
 
+def test_a_running_total_under_a_weight_is_part_of_the_term_that_its_author_named():
+    def step(m, x, y):
+        routed = torch.zeros(4)
+        for layer in range(3):
+            routed = routed + m.net(x + layer).softmax(1).sum(0)
+        balance = (torch.arange(4.0) * (routed / len(x))).sum()
+        fit = F.mse_loss(m.net(x)[:, :1], y)
+        return fit + 0.001 * balance
+
+    assert weights(terms_of(Lit(step, net=mlp(4, 4)))) == {"fit": 1, "balance": 0.001}
+
+
 def test_a_reward_is_part_of_the_one_term_that_it_weighs():
     def step(m, x, y):
         log_p = m.net(x).log_softmax(1)[:, :1]

@@ -50,7 +50,7 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def _is_spoilt(tensor: Tensor) -> bool:
-    return not is_finite(tensor) and _peak_unless_masked(tensor) is not None
+    return not private.is_freed(tensor) and not is_finite(tensor) and _peak_unless_masked(tensor) is not None
 
 
 def _worked_out(fn: GradFn, saved: Mapping[str, Tensor]) -> Tensor | None:

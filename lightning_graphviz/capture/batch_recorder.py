@@ -125,8 +125,6 @@ class BatchRecorder:
         recorder.probe(self._inventory, sees_gradients=not training.hidden_because)
 
     def backward_ends(self) -> None:
-        if self._running and self._tape and self._tape.unsharded:  # FSDP2 has put its shards back
-            self._inventory = Inventory(self._training().model)
         for recorder in self._running:
             recorder.backward_ends(self._inventory, joint=len(self._running) > 1)
         self._running = []

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
+import torch
 from torch import Tensor, distributed, nn
 from torch.optim import LBFGS, Optimizer
 
@@ -64,8 +65,10 @@ class Scaling(NamedTuple):
         return self.may_be_at(edge) and (self.by is None or private.may_have_constant(edge[0], self.by))
 
 
-def is_bad_loss(scaled: float, scale: float) -> bool:
-    return math.isnan(scaled) or (math.isinf(scaled) and scale < HUGE_SCALE)
+def is_bad_loss(scaled: float, scale: float, dtype: torch.dtype) -> bool:
+    """A scaler may make a healthy loss infinite: in half precision, as the sharded one leaves it, at any scale."""
+    may_overflow = scale > 1 if dtype is torch.float16 else scale >= HUGE_SCALE
+    return math.isnan(scaled) or (math.isinf(scaled) and not may_overflow)
 
 
 class Loss(NamedTuple):

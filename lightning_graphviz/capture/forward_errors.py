@@ -93,7 +93,7 @@ def _ops_that_count(ops: Sequence[Op], failed: Op, inventory: Inventory) -> list
 
 
 def _graph_of(tape: Tape, failed: Op, inventory: Inventory) -> Graph:
-    attribution, parameters = Attribution(tape, inventory), inventory.with_unsharded(tape.unsharded)
+    attribution, parameters = Attribution(tape, inventory), inventory.with_stand_ins()
     nodes: list[Node] = []
     places: dict[int, int] = {}  # by the id of an op or a weight
     fed: dict[Input, list[int]] = {}

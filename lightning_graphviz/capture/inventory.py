@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..values import paths
 from ..values.base import Shape
 from ..values.graph import Model, Parameter
 from ..values.text import printable
@@ -60,6 +59,8 @@ class Inventory:
         self.parameters: dict[int, OwnedParameter] = {}
         self.kinds: dict[str, str] = {}
         self._aliases: set[tuple[int, str]] = set()  # a parameter's id, with each name after its first
+        self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # by id: FSDP2's copy of a parameter, and the parameter
+        self._flattened: set[int] = set()  # the ids of what FSDP1 keeps in a flat parameter
         if model is not None:
             self._add(model)
 
@@ -71,6 +72,8 @@ class Inventory:
             if key not in self.modules:
                 self.modules[key] = OwnedModule(path, module)
                 self.kinds[path] = class_name(module)
+                if type(module).__name__.startswith(("FSDP", "FullySharded")):
+                    self._meet_sharded(module, prefix)
             children, parameters = private.own_members(module)
             for name, tensor in parameters:
                 if tensor is not None:
@@ -82,8 +85,20 @@ class Inventory:
                         wrapped = name in private.WRAPPER_NAMES or (name == "module" and isinstance(module, _PARALLEL))
                         stack.append((path if wrapped else prefix + _clean(name), child, above))
 
+    def _meet_sharded(self, module: nn.Module, prefix: str) -> None:
+        """So that the parameters are the same ones, whether or not the module is gathered just now."""
+        if hasattr(type(module), "_get_fsdp_state"):
+            self.stand_ins.update((id(pair[0]), pair) for pair in private.fsdp2_stand_ins(module))
+        elif flat := private.fsdp1_flat_parameter(module):
+            self._add_parameter(prefix + "_flat_param", flat[0])
+            self._flattened |= flat[1]
+
     def _add_parameter(self, name: str, tensor: Tensor) -> None:
+        if id(tensor) in self.stand_ins:
+            tensor = self.stand_ins[id(tensor)][1]
         key = id(tensor)
+        if key in self._flattened:
+            return
         known = self.parameters.get(key)
         if known is None:
             self.parameters[key] = OwnedParameter([name], tensor)
@@ -91,14 +106,10 @@ class Inventory:
             self._aliases.add((key, name))
             known.names.append(name)
 
-    def with_unsharded(self, unsharded: Mapping[int, "Inventory"]) -> dict[int, OwnedParameter]:
-        """The parameters, and those that sharded modules had while they ran."""
-        parameters = {}
-        for module in unsharded.keys() & self.modules.keys():
-            path = self.modules[module].path
-            for key, (names, tensor) in unsharded[module].parameters.items():
-                parameters[key] = OwnedParameter([paths.join(path, name) for name in names], tensor)
-        return parameters | self.parameters
+    def with_stand_ins(self) -> dict[int, OwnedParameter]:
+        """The parameters, also by the ids of the tensors that the graph has in their place."""
+        owners = {key: self.parameters.get(id(parameter)) for key, (_, parameter) in self.stand_ins.items()}
+        return {key: owner for key, owner in owners.items() if owner} | self.parameters if owners else self.parameters
 
     def named(self) -> dict[str, Tensor]:
         return {names[0]: tensor for names, tensor in self.parameters.values()}

@@ -12,6 +12,7 @@ from ..values.text import printable
 from . import private
 from .edges import discover
 from .events import Backward
+from .interruptions import optional
 from .inventory import Inventory, find_tensors
 from .private import GradFn
 
@@ -30,9 +31,10 @@ def _tensors_with_graphs(inventory: Inventory) -> dict[str, list[GradFn]]:
         attributes = [(name, value) for name, value in vars(module).items() if name not in _TORCHS_OWN]
         for name, value in (*attributes, *module.named_buffers(recurse=False)):
             if isinstance(value, (Tensor, list, tuple, dict)):
-                roots = [t.grad_fn for _, t in find_tensors(value, _MOST_VALUES) if t.requires_grad and not t.is_leaf]
-                if roots:
-                    holders[paths.join(path, printable(name))] = roots
+                with optional("an attribute's graph"):  # torch refuses that of some outdated views, as FSDP1 leaves
+                    roots = [t.grad_fn for _, t in find_tensors(value, _MOST_VALUES) if t.grad_fn is not None]
+                    if roots:
+                        holders[paths.join(path, printable(name))] = roots
     return holders
 
 
@@ -61,6 +63,8 @@ class LeakCheck:
 
     def _count_old_ops(self, roots: Iterable[GradFn]) -> int:
         numbers = private.op_numbers(discover(roots, self._max_nodes))
+        if len(set(numbers.values())) < len(numbers):
+            return 0  # each thread counts by itself, as those of DataParallel do, so the numbers tell no age
         return sum(number < self._first_new_op for number in numbers.values())
 
     def backward_begins(self, backward: Backward) -> None:

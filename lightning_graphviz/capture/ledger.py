@@ -123,7 +123,6 @@ class Ledger:
             self._strangers += [one for one in held if id(one) not in name_of and one.is_leaf]
 
     def model_may_have_changed(self) -> None:
-        """It is listed after the next pass: during a forward pass, FSDP2 lists other tensors than it trains."""
         self._is_listed = False
 
     def _gradients(self, names: Iterable[str]) -> dict[str, Tensor]:
@@ -162,7 +161,10 @@ class Ledger:
             slopes = slopes_near_loss(near, row.signature, positions)
         if backward.scale is not None:
             self._readings.ask([backward.scale.detach().sum()], lambda numbers: setattr(row, "scale", numbers[0]))
-        self._readings.ask([*slopes.values(), *map(total_of, backward.tensors)], partial(_note_loss, row, list(slopes)))
+        self._readings.ask(
+            [*slopes.values(), *map(total_of, backward.tensors)],
+            partial(_note_loss, row, list(slopes), loss.tensor.dtype),
+        )
         self._running = row, loss.scale
         if self._may_wait:
             self.read()
@@ -310,9 +312,9 @@ def _nonzero(names: Names, measured: list[str], sizes: list[float]) -> Names:
     return names if all(sizes) else names.difference(name for name, size in zip(measured, sizes) if not size)
 
 
-def _note_loss(row: Pass, positions: list[int], numbers: list[float]) -> None:
+def _note_loss(row: Pass, positions: list[int], dtype: torch.dtype, numbers: list[float]) -> None:
     row.slopes = {position: math.isfinite(number) for position, number in zip(positions, numbers)}
-    row.loss_is_finite = not any(is_bad_loss(loss, row.scale or 1.0) for loss in numbers[len(positions) :])
+    row.loss_is_finite = not any(is_bad_loss(loss, row.scale or 1.0, dtype) for loss in numbers[len(positions) :])
 
 
 def _note_rate(row: Step, names: list[str], numbers: list[float]) -> None:

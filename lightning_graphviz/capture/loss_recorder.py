@@ -40,7 +40,7 @@ class LossRecorder(passes.PassListener):
         self.accumulators = {index: fn for fn, index in walk.index.items() if nodes[index].kind in LEAF_KINDS}
         # Held, so that their ids stay theirs.
         self.unowned_leaves = {index: fn.variable for index, fn in self.accumulators.items() if not nodes[index].name}
-        self._scale, self._sharded, self._max_nodes = loss.scale, bool(tape and tape.unsharded), max_nodes
+        self._scale, self._sharded, self._max_nodes = loss.scale, bool(inventory.stand_ins), max_nodes
         self._before_pass = Measured()
         self._flow: FlowProbe | None = None
         self._shares: ShareProbe | None = None
@@ -55,8 +55,10 @@ class LossRecorder(passes.PassListener):
             zero_factors=tuple(index for index in products if private.constant_of(ops[index]) == 0),
             zero_operands=zero_operands(graph, ops) if len(graph.nodes) <= MOST_NODES else (),
         )
-        if is_bad_loss(peak_of(loss.tensor), loss.scale):
-            leaves = {index: fn.variable for index, fn in self.accumulators.items()}
+        if is_bad_loss(peak_of(loss.tensor), loss.scale, loss.tensor.dtype):
+            leaves = {
+                index: fn.variable for index, fn in self.accumulators.items() if not private.is_freed(fn.variable)
+            }
             bad_loss = survey_bad_loss(graph, ops, leaves, inventory, batch())
             self._before_pass = replace(self._before_pass, bad_loss=bad_loss)
             self.graph = replace(graph, measured=Measured(bad_loss=bad_loss))

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from . import private
+from .mode_effects import AFFECTED, undo_effect
 from .private import never_compiled
 
 Result = TypeVar("Result")
@@ -46,6 +47,7 @@ class Mode(private.WatchingMode):
         self._is_on = False
         self.is_paused = False
         self._multithreading = True
+        self._undoing: object = None
         self._results: deque[weakref.ref[Tensor]] = deque(maxlen=8)
 
     @never_compiled
@@ -58,6 +60,8 @@ class Mode(private.WatchingMode):
             for watcher in watchers:
                 watcher.op_failed(sys._getframe(1), func, args, error)
             raise
+        if id(func) in AFFECTED and not private.count_modes():
+            self._undoing = undo_effect(sys._getframe(1), func, args, result)
         for watcher in watchers:
             watcher.op_ran(sys._getframe(1), func, args, kwargs, result)
         if not self._watchers and type(result) is Tensor and not torch.is_inference_mode_enabled():
@@ -109,11 +113,13 @@ class Mode(private.WatchingMode):
             self.leave()
 
     def _may_leave(self) -> bool:
-        """An op that is on its way, and an `inference_mode` as it ends, count on the mode still being there.
+        """An op that is on its way, and an `inference_mode` or a compiled function as it ends, count on the mode.
 
         `inference_mode(False)` shows only by turning multithreading on. We keep that off, as only backward uses it.
         """
-        return not (torch.is_inference_mode_enabled() or private.is_multithreading() or private.is_dispatching())
+        if torch.is_inference_mode_enabled() or private.is_multithreading():
+            return False
+        return not (private.is_dispatching() or private.in_compiled_function())
 
     def _switch(self, *, on: bool) -> None:
         if on == self._is_on:

@@ -91,9 +91,12 @@ def total_of(tensor: Tensor) -> Tensor:
 def can_read(tensor: Tensor) -> bool:
     if tensor.device.type not in _READABLE:
         return False
-    if type(tensor) is not Tensor and type(tensor.detach()) is not Tensor and not hasattr(tensor, "to_local"):
-        return False
-    return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
+    return type(tensor) is Tensor or type(tensor.detach()) is Tensor or hasattr(tensor, "to_local")
+
+
+def is_recording_cuda_graph() -> bool:
+    """Then a read on the host would fail, and any op of ours would be replayed with the user's."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 def joined(join: Callable[[list[Tensor]], Tensor], tensors: Sequence[Tensor]) -> Tensor:

@@ -3,9 +3,9 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import wraps
+from functools import partial, wraps
 from itertools import count
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -172,6 +172,24 @@ def own_members(module: nn.Module) -> tuple[Iterable[tuple[str, Any]], Iterable[
         return module.named_children(), module.named_parameters(recurse=False, remove_duplicate=False)
 
 
+def fsdp2_stand_ins(module: Any) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each tensor that FSDP2 puts in the place of a sharded parameter for a while, with that parameter."""
+    state = module._get_fsdp_state()
+    for group in getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group]):
+        for one in group.fsdp_params:
+            for name in ("_unsharded_param", "_sharded_post_forward_param"):
+                if (stand_in := getattr(one, name, None)) is not None:
+                    yield stand_in, one.sharded_param
+
+
+def fsdp1_flat_parameter(wrapper: nn.Module) -> tuple[Tensor, set[int]] | None:
+    """With `use_orig_params` no module lists it. It comes with the ids of the parameters and views that it holds."""
+    flat = getattr(vars(wrapper).get("_handle"), "flat_param", None)
+    if flat is None or flat._params is None:
+        return None
+    return flat, set(map(id, [*flat._params, *(flat._tensors or ())]))
+
+
 def scheduler_parts(scheduler: object) -> list[object]:
     """The schedulers that a chain or a sequence is made of."""
     parts = getattr(scheduler, "__dict__", {}).get("_schedulers")
@@ -221,7 +239,7 @@ def may_have_constant(fn: GradFn, number: float) -> bool:
     other = next(iter(peek_saved(fn, "_raw_saved_other")), PACKED)
     if not isinstance(other, Tensor):
         return other is PACKED
-    return other.ndim == 0 and other.device.type == "cpu" and other.item() == number
+    return other.ndim == 0 and other.is_cpu and not is_freed(other) and other.item() == number
 
 
 def constant_of(fn: GradFn) -> float | None:
@@ -229,7 +247,7 @@ def constant_of(fn: GradFn) -> float | None:
     other = next(iter(peek_saved(fn, "_raw_saved_other")), None)
     if type(other) is not Tensor or other.ndim or other.requires_grad or not other.is_cpu or other.is_complex():
         return None
-    return float(other)
+    return None if is_freed(other) else float(other)
 
 
 def plain_exponent(fn: GradFn) -> float | None:
@@ -248,7 +266,9 @@ def saves_without_hooks(fn: GradFn) -> bool:
 
 def stamp_of(tensor: Tensor) -> tuple[int, int]:
     """It changes when the tensor is replaced or written to, except through `.data`."""
-    return id(tensor), tensor._version
+    if type(tensor) is Tensor or not hasattr(tensor, "_local_tensor"):
+        return id(tensor), tensor._version
+    return id(tensor), tensor._version + tensor._local_tensor._version  # FSDP2 adds to a DTensor's part directly
 
 
 # torch wraps every optimizer's `step` in this.
@@ -268,11 +288,11 @@ def saved_operand(fn: GradFn, *, left: bool) -> float | None:
         tensor = saved.data
         if type(tensor) is not Tensor or tensor.ndim or not tensor.is_cpu or saved.unpack_hook is not None:
             return None
-        number = tensor.item()
+        number = None if is_freed(tensor) else tensor.item()
     except (RuntimeError, AttributeError) as error:  # freed by a backward pass, or not shown by this torch
         let_through(error)
         return None
-    return None if isinstance(number, complex) else float(number)
+    return None if number is None or isinstance(number, complex) else float(number)
 
 
 def saved_tensors(fn: GradFn) -> dict[str, Tensor]:
@@ -282,9 +302,22 @@ def saved_tensors(fn: GradFn) -> dict[str, Tensor]:
 
 
 def _is_readable(tensor: Any) -> bool:
+    return type(tensor) in _PLAIN_TENSORS and not is_freed(tensor)
+
+
+def is_freed(tensor: Any) -> bool:
     """FSDP frees a weight's storage under its views, and reading one of those is a segmentation fault."""
-    storage = storage_of(tensor)
-    return type(tensor) in _PLAIN_TENSORS and (storage is None or storage[1] > 0 or not tensor.numel())
+    if not isinstance(tensor, Tensor):
+        return False
+    with subclasses_off():
+        storage = storage_of(getattr(tensor, "_local_tensor", tensor).data)  # a DTensor's part is a plain one
+        return storage is not None and storage[1] == 0 and tensor.numel() > 0
+
+
+def may_be_called(fn: GradFn) -> bool:
+    """Would that read neither freed storage, nor run a hook of the user's?"""
+    saved = (tensor for _, field in saved_fields(type(fn)).tensors for tensor in peek_saved(fn, field))
+    return saves_without_hooks(fn) and not any(map(is_freed, saved))
 
 
 def _backward_info(fn: GradFn) -> object:
@@ -369,6 +402,28 @@ def checkpoint_block(forward: FrameType) -> tuple[object, bool] | None:
         return None
     variables = forward.f_locals
     return variables.get("run_function"), any(getattr(variables.get("ctx"), "needs_input_grad", [True]))
+
+
+def wrap_recomputations(frame: FrameType | None, wrapper: Callable[..., object]) -> None:
+    """Of the checkpoints without reentry that the frame runs in. The wrapper gets their function and its arguments."""
+    while frame is not None:
+        if frame.f_globals.get("__name__") == "torch.utils.checkpoint" and (steps := frame.f_locals.get("gen")):
+            checkpoint = steps.gi_frame.f_locals["new_frame"]
+            if not isinstance(checkpoint.recompute_fn, partial):
+                checkpoint.recompute_fn = partial(wrapper, checkpoint.recompute_fn)
+        frame = frame.f_back
+
+
+def in_compiled_function() -> bool:
+    """Is one running, if only between two graphs? It puts the dispatcher's state back as it returns."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not (frame.f_code.co_name == "compile_wrapper" and _is_dynamos(frame)):
+        frame = frame.f_back
+    return frame is not None
+
+
+def _is_dynamos(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__") == "torch._dynamo.eval_frame"
 
 
 # Each module call runs these two, the first around the second.

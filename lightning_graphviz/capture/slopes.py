@@ -31,7 +31,7 @@ def _has_pole(fn: GradFn, name: str) -> bool:
 def _slope(fn: GradFn) -> Tensor | None:
     """Calling an op frees nothing and runs no hook."""
     metadata = private.output_metadata(fn)
-    if len(metadata) != 1 or not private.saves_without_hooks(fn):
+    if len(metadata) != 1 or not private.may_be_called(fn):
         return None
     output = metadata[0]
     ones = torch.ones((), dtype=output.dtype, device=output.device).expand(output.shape)

@@ -18,7 +18,7 @@ from . import passes, private
 from .addends import Addends
 from .batch_entries import batch_entries, tensors_in
 from .interruptions import forgive, is_interruption
-from .inventory import Inventory, shape_of
+from .inventory import shape_of
 from .mode import this_thread
 from .stack import Role, RunningCall, StackReader
 from .tape_ops import GRAD, FailedOp, Input, Op, Source, Weight
@@ -49,7 +49,6 @@ class Tape(passes.PassListener):
         self.ops: list[Op] = []
         self.calls: list[RunningCall] = []
         self.first = 0  # the index of ops[0]
-        self.unsharded: dict[int, Inventory] = {}  # by module: FSDP2 computes with other tensors than it lists
         self.parameters: dict[int, Tensor] = {}  # by id. They are held, so that their ids stay theirs
         self.keywords: dict[str, object] | None = None  # see `take_keywords_for_batch`
         self.failed: FailedOp | None = None  # if the latest op raised
@@ -65,7 +64,7 @@ class Tape(passes.PassListener):
         self._weights: dict[int, Weight] = {}
         self._functions: dict[int, tuple[str, bool, bool, object]] = {}
         self._last_instruction = 0, 0
-        self._knows_batch = self._wants_keywords = self._has_shards = False
+        self._knows_batch = self._wants_keywords = False
         self._mode = this_thread.mode
         if self.is_whole:
             passes.listen(self)
@@ -87,7 +86,7 @@ class Tape(passes.PassListener):
     def close(self) -> None:
         """Stop, and let go of all tensors without waiting for a garbage collection."""
         self.stop()
-        self.ops, self.parameters, self.unsharded, self.scales, self.keywords = [], {}, {}, [], None
+        self.ops, self.parameters, self.scales, self.keywords = [], {}, [], None
         self._sources.clear()
 
     def forget_before(self, index: int) -> None:
@@ -135,7 +134,6 @@ class Tape(passes.PassListener):
 
     def _call_begins(self, call: RunningCall, frame: FrameType) -> None:
         self.calls.append(call)
-        self._has_shards |= type(call.module()).__name__.startswith("FSDP")
         if not call.kind:
             self._function_begins(call, frame)
         elif call.parent is None and not self._knows_batch:
@@ -238,8 +236,6 @@ class Tape(passes.PassListener):
                 depth, is_known = max(depth, source.depth), is_known or source.is_known
             elif source is not None:
                 is_known = True
-                if self._has_shards and type(source) is Weight and with_gradients:
-                    self._note_unsharded(source, call)
         depth = depth + 1 if in_function or (live and with_gradients) else 0
 
         index = self.first + len(self.ops)
@@ -289,15 +285,3 @@ class Tape(passes.PassListener):
             whole.shape, whole.is_float = base.shape, op.is_float
             self.ops.append(whole)
             self._label(base, whole)
-
-    def _note_unsharded(self, weight: Weight, call: RunningCall | None) -> None:
-        """A sharded module has its whole parameters only while it runs."""
-        while call:
-            module = call.module()
-            if module is not None and type(module).__name__.startswith("FSDP"):
-                known = self.unsharded.get(id(module))
-                if known is None:
-                    self.unsharded[id(module)] = Inventory(module)
-                elif weight.key in known.parameters:
-                    return
-            call = call.parent

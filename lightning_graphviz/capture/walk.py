@@ -74,7 +74,7 @@ class Walk:
         self.taped: dict[int, Op] = {}  # by node
         self._nodes: list[Node] = []
         self._inventory, self._tape = inventory, tape
-        self._parameters = inventory.with_unsharded(tape.unsharded) if tape else inventory.parameters
+        self._parameters = inventory.with_stand_ins()
         self._outputs = OutputReader()
         self._storages = SavedStorages(self._parameters)
         self._attribution = Attribution(tape, inventory)

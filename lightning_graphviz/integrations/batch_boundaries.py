@@ -19,6 +19,7 @@ class Sighting(NamedTuple):
     reached: Set[int] | None  # the ids of its parameters
     follows_fetch: bool | None  # of a DataLoader
     is_in_closure: bool
+    passes_gradient_on: bool
 
 
 class BatchBoundaries:
@@ -55,6 +56,8 @@ class BatchBoundaries:
         return begins
 
     def _is_boundary(self, this: Sighting, optimizers: Sequence[Optimizer], unclaimed: Set[int]) -> bool:
+        if this.passes_gradient_on and any(not other.passes_gradient_on for other in self._passes_since_step):
+            return False  # a further part of that loss, as in gradient caching
         if same_line := [other for other in self._passes_since_step if other.site == this.site]:
             # The next turn of an accumulation, or else the next of several losses.
             return bool(this.follows_fetch) or any(self._repeats(this, other, ()) for other in same_line)

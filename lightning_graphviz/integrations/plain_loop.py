@@ -95,7 +95,9 @@ class PlainLoop:
             self._note_reached(reached)
         if stepping := private.stepping_optimizer(stack_of(frame)):  # it runs a closure
             self._optimizers.identify(stepping, self._model)
-        sighting = Sighting(call_site(frame), reached, self._follows_fetch(), stepping is not None)
+        sighting = Sighting(
+            call_site(frame), reached, self._follows_fetch(), stepping is not None, backward.passes_gradient_on
+        )
         if self._boundaries.begins_batch(sighting, self._optimizers.alive(), self._unclaimed):
             monitor.batch_ends()
             monitor.batch_begins(Batch(self._step))

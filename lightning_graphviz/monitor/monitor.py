@@ -7,6 +7,7 @@ from typing import Any
 from ..capture.events import Backward, Batch, Optimizer, Training
 from ..capture.interruptions import is_interruption
 from ..capture.mode import own_work, this_thread
+from ..capture.norms import is_recording_cuda_graph
 from ..capture.tape import Tape
 from ..values.errors import GraphError
 from ..values.graph import Capture
@@ -84,7 +85,10 @@ class Monitor:
         if os.getpid() != self._process:  # a forked child has neither our threads nor a claim on our files
             return
         try:
-            own_work(work, *arguments)
+            if is_recording_cuda_graph():
+                self.batch_abandoned()
+            else:
+                own_work(work, *arguments)
         except Exception as error:
             if is_interruption(error):
                 self.batch_abandoned()

@@ -61,7 +61,9 @@ class View:
 
 
 def _edge_kind(outline: Outline, loops: list[dict[int, int]], source: int, target: int, position: int) -> str:
-    if kind := outline.marks.edges.get((source, target)) or outline.marks.links.get((source, target)):
+    if kind := outline.marks.edges.get((source, target)):
+        return kind
+    if outline.graph.nodes[target].kind == "input" and (kind := outline.marks.links.get((source, target))):
         return kind
     if source in outline.leaf_of:
         return "shared"
@@ -93,8 +95,11 @@ def _arrows(folding: Folding, boxes: list[Box]) -> list[Arrow]:
                 ways[box_of[source], via, box_of[target], kind] = None
     arrows = {Arrow(start, end, kind): None for *stops, kind in ways for start, end in pairwise(dict.fromkeys(stops))}
     # Neither need be an op's input, and a lost edge may run against today's order.
+    joined = {(arrow.source, arrow.target) for arrow in arrows}
     for (source, target), kind in (outline.marks.links | outline.marks.edges).items():
-        if box_of[source] != box_of[target]:
+        ends = box_of[source], box_of[target]
+        # Beside an edge with a gradient, as in a straight-through estimator, a stopped one would hide that.
+        if ends[0] != ends[1] and (ends not in joined or (source, target) in outline.marks.edges):
             arrows[Arrow(box_of[source], box_of[target], kind)] = None
     return [arrow for arrow in arrows if arrow.kind != "shared" or arrow._replace(kind="flow") not in arrows]
 

@@ -12,7 +12,7 @@ from ...values.graph import Graph, Term
 from ...values.ops import op_name
 from ..expressions import is_loop_variable, name_of, names_given, operand
 from ..norms import read_all
-from ..private import saved_tensors
+from ..private import is_freed, saved_tensors
 from ..stack import Role
 from ..tape import Tape
 from ..tape_ops import Op, Source
@@ -55,9 +55,11 @@ class TermFinder:
     def find(self, loss: Tensor, scale: float) -> FoundTerms:
         """`scale` is the trainer's multiplier."""
         (total,) = _numbers([loss])
-        known = Known(self._factor_of, lambda part: bool(self._name(part)), self._is_in_functional, self._elements)
+        known = Known(
+            self._factor_of, lambda part: bool(self._name(part)), self._is_in_functional, self._elements, self._site
+        )
         split = Splitter(self._graph, known).split()
-        groups = group_turns(self._graph, split.terms, lambda node: getattr(self._taped.get(node), "site", None))
+        groups = group_turns(self._graph, split.terms, self._site)
         masks = terms_by_node(self._graph, groups)
         trains = trained_by(self._graph, masks, len(groups))
         amounts = [self._amount(group) for group in groups]
@@ -75,6 +77,9 @@ class TermFinder:
         return tuple(at for at, node in enumerate(nodes) if node.constant is not None and self._has_data_factor(at))
 
     # What the tape tells of a node
+
+    def _site(self, node: int) -> object:
+        return self._taped[node].site if node in self._taped else None
 
     def _is_in_functional(self, node: int) -> bool:
         return node in self._taped and self._taped[node].through is Role.FUNCTIONAL
@@ -138,7 +143,7 @@ class TermFinder:
     def _value_of(self, node: int) -> Tensor | None:
         if self._graph.nodes[node].kind != "op":
             leaf: Tensor = self._fns[node].variable
-            return leaf if leaf.numel() == 1 and type(leaf.detach()) is Tensor else None
+            return leaf if leaf.numel() == 1 and type(leaf.detach()) is Tensor and not is_freed(leaf) else None
         while node not in self._taped and op_name(self._graph.nodes[node].name) == "Alias":  # of a tensor subclass
             node = self._graph.nodes[node].inputs[0] or 0
         op = self._taped.get(node)

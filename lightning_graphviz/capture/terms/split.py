@@ -48,6 +48,7 @@ class Known(NamedTuple):
     is_named: Callable[[Part], bool] = lambda _: False
     is_in_functional: Callable[[int], bool] = lambda _: False
     elements: Callable[[int], int | None] = lambda _: None  # for where torch shows no shapes
+    site: Callable[[int], object] = lambda _: None  # the same for the turns of a loop
 
 
 def factors_of_sum(node: Node) -> list[float]:
@@ -166,7 +167,9 @@ class Splitter:
         is_sum: dict[Part, bool] = {}
         has_several: dict[Part, bool] = {}
         for part in reversed(every):
-            has_several[part] = len(part.parts) > 1 or any(has_several[one] for one in part.parts)
+            has_several[part] = (len(part.parts) > 1 and not self._is_running_total(part)) or any(
+                has_several[one] for one in part.parts
+            )
             if self._is_weighing(part) and not (
                 has_several[part] and any(map(has_named_part_or_stack.get, part.parts))
             ):
@@ -188,6 +191,11 @@ class Splitter:
                 is_whole = part in named and not has_named_part_or_stack[part] and part not in whole_loss
             if is_whole:
                 part.parts = []
+
+    def _is_running_total(self, part: Part) -> bool:
+        """As `total = total + x` is in a loop. Its turns are one thing."""
+        site = self._known.site(part.node)
+        return site is not None and any(self._known.site(one.node) is site for one in part.parts)
 
     def _down_to_first_sum(self, top: Part) -> list[Part]:
         """These stand for the whole loss, whatever their names."""

@@ -100,8 +100,10 @@ def _advice(graph: Graph, ops: list[int], observed: Observed) -> str:
         return "It may have come from another rank, which would then warn too."
     if ops and any(slope_has_pole(graph.nodes[op]) for op in ops):
         return _POLE_ADVICE
-    if ops or observed.growth:
+    if observed.growth:
         return OVERFLOW_ADVICE
+    if ops:
+        return f"{OVERFLOW_ADVICE} Or else it took a NaN, as from a label, that only the loss masks."
     return (
         "No op could be singled out. Look for a NaN in the batch that only the loss masks, for a hook that changes "
         "gradients, or for numbers that grow too large."

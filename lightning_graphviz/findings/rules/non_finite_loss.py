@@ -138,7 +138,7 @@ def _from_data(graph: Graph, bad: BadLoss, stretch: list[int]) -> _Origin | None
         path = graph.call_of(graph.nodes[takers[0]]).path
         return _Origin(
             f": a tensor without a gradient held it as it entered {path or 'the loss'}",
-            "It is from the batch, from a buffer or from a frozen module: check these.",
+            "It is from the batch, from a buffer or from a frozen module, or is computed from these: check them.",
             takers[:1],
         )
     return None
