@@ -24,6 +24,7 @@ OLDEST = [
     "setuptools<81",
     "transformers<4.47",
     "jsonargparse<4.30",
+    "rich<14.1",
 ]
 TORCH_OF_REAL_PROJECTS = "torch==2.13.0"
 NEEDED_TO_RENDER = ("fsspec", "msgspec", "font-roboto", "pygraphviz", "resvg-py")

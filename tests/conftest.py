@@ -72,9 +72,10 @@ def pictures_only_if_marked(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def nothing_compiled_yet():
-    """On older torch the tape stays off once anything has been compiled."""
-    if private.mode_would_stop_compiling():
+    """On older torch the tape stays off once anything has been compiled, and while a tensor subclass exists."""
+    if private.why_no_mode():
         torch.compiler.reset()
+        gc.collect()
 
 
 @pytest.fixture(scope="session")

@@ -8,6 +8,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import networkx as nx
+import pytest
 import pytorch_lightning as pl
 import torch
 from torch import nn
@@ -18,6 +19,10 @@ from lightning_graphviz import GraphCallback, GraphWarning, load, record
 from lightning_graphviz.storage import dotfile
 from lightning_graphviz.values.ops import op_name
 
+needs_shapes = pytest.mark.skipif(
+    not hasattr(torch.ones(1, requires_grad=True).sin().grad_fn, "_input_metadata"),
+    reason="this torch shows neither an op's shapes nor its constants",
+)
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu", "log_every_n_steps": 1}
 SVG = "{http://www.w3.org/2000/svg}"
 

@@ -104,7 +104,7 @@ def weighted(name, weight):
 
     def step(m, x, y):
         out = m.net(x)
-        terms = {"fit": F.mse_loss(out, y), "abs": out.abs().mean(), "square": out.square().mean()}
+        terms = {"fit": F.mse_loss(out, y), "abs": out.abs().mean(), "sigmoid": out.sigmoid().mean()}
         return terms["fit"] + weight * terms[name]
 
     return captured(Lit(step, net=net))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Lit, Net, adam, captured
+from helpers import Lit, Net, adam, captured, needs_shapes
 from torch import nn
 from torch.nn import functional as F
 
@@ -108,7 +108,9 @@ def found(net, optimizer=None):
     return [finding for finding in findings if finding.code == "eval-mode"]
 
 
-@pytest.mark.parametrize("name", FAULTS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(one, marks=needs_shapes) if one == "attention" else one for one in FAULTS]
+)
 def test_the_largest_module_in_eval_mode_is_named_once(name):
     build, subjects = FAULTS[name]
     assert [list(finding.subjects) for finding in found(build())] == [subjects]

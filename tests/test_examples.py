@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import dot_network, isomorphic, svg_boxes
+from helpers import dot_network, isomorphic, needs_shapes, svg_boxes
 
 from lightning_graphviz import diff, load, make_dot, trace
 
@@ -139,6 +139,7 @@ def test_an_example_of_another_loop_runs_and_is_healthy(name):
 
 
 @pytest.mark.filterwarnings("ignore::lightning_graphviz.GraphWarning")
+@needs_shapes
 def test_the_late_nan_is_told_as_the_readme_tells_it():
     runpy.run_path(str(EXAMPLES / "late_nan.py"), run_name="__main__")
     (finding,) = load("lightning_logs/version_0/checkpoints/graphs/step=203").warnings

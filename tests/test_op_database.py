@@ -49,12 +49,12 @@ def compare_all():
             except (RuntimeError, NotImplementedError):  # torch can't differentiate this sample
                 continue
             taped = outcome(op, sample, record(nn.Module()))
-            compared.add(op.full_name)
+            compared.add(name := f"{op.name} {op.variant_test_name}")
             try:
                 torch.testing.assert_close((taped[0], taped[2]), (results, gradients), rtol=0, atol=0, equal_nan=True)
                 assert taped[1] == fingerprint
             except AssertionError as error:
-                differing.add(f"{op.full_name}: {str(error)[:80] or 'fingerprint'}")
+                differing.add(f"{name}: {str(error)[:80] or 'fingerprint'}")
     return len(compared), sorted(differing)
 
 

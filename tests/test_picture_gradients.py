@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from helpers import Lit, Net, captured, drawn, recorded, svg_boxes, update
+from helpers import Lit, Net, captured, drawn, needs_shapes, recorded, svg_boxes, update
 from msgspec.structs import replace
 from torch import nn
 
@@ -38,6 +38,7 @@ def test_an_old_record_shows_its_one_figure_only_where_the_loss_reaches():
     assert figures(replace(two_losses().graphs[1], measured=None)) == {"shared": 2}
 
 
+@needs_shapes
 def test_a_box_without_parameters_shows_what_it_passes_back():
     net = Net(lambda m, x: (m.fc(x).neg() * 0.25).abs(), fc=nn.Linear(4, 4))
     graph = captured(Lit(lambda m, x, _y: m.net(x).sum(), net=net)).graph()

@@ -4,14 +4,13 @@ import io
 
 import programs
 import torch
-from helpers import Lit, Net, Stack, captured, drawn, mlp, recorded, svg_boxes, svg_text
+from helpers import Lit, Net, Stack, captured, drawn, mlp, needs_shapes, recorded, svg_boxes, svg_text
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from models import gpt2
 from picture_checks import crossed_titles, flaws, upward_edges
 from PIL import Image
 from test_pictures import tooltips
-from test_trace import needs_shapes
 from torch import nn
 
 from lightning_graphviz import record, trace
@@ -85,6 +84,7 @@ def test_parallel_towers_stand_in_rows():
     assert svg_size(svg)[0] < 1800
 
 
+@needs_shapes
 def test_a_small_graph_shows_each_op_that_is_no_reshape():
     h = torch.ones(4, 4, requires_grad=True) * 2
     steps = ["sin", "cos", "exp", "tanh", "neg", "abs", "relu", "erf", "sigmoid", "atan", "sinh"]

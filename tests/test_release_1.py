@@ -31,6 +31,7 @@ import lightning.pytorch
 import pytest
 import pytorch_lightning as pl
 import torch
+from helpers import needs_shapes
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.loggers import TensorBoardLogger
 from release_1_runs import DATA, GRAPHS, QUIET, RUNS, Faulty, Gan, Plain, Thawed, events_in, fit, loader, mlp
@@ -54,11 +55,6 @@ from lightning_graphviz import (
     trace,
 )
 from lightning_graphviz.cli import main
-
-needs_shapes = pytest.mark.skipif(
-    trace(torch.ones(1, requires_grad=True).sin()).nodes[1].shape is None,
-    reason="this torch does not tell an op's shapes and dtypes, which the release's records have",
-)
 
 FINGERPRINTS = json.loads((DATA / "fingerprints.json").read_text())
 RECORDS = [name for name in FINGERPRINTS if name.endswith(".json")]

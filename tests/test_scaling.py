@@ -6,7 +6,7 @@ from string import ascii_lowercase
 
 import pytest
 import torch
-from helpers import Net, recorded
+from helpers import Net, needs_shapes, recorded
 from torch import nn
 from torch.nn import functional as F
 
@@ -86,7 +86,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize(
+    "fault", [pytest.param(one, marks=needs_shapes) if one == "broadcast" else one for one in FAULTS]
+)
 def test_many_findings(fault):
     code, forward = FAULTS[fault]
 

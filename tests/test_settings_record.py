@@ -148,6 +148,8 @@ def test_a_transformers_config_is_read_once_and_saving_does_not_change_it(tmp_pa
     net = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **sizes))
     ids = torch.zeros(1, 3, dtype=torch.long)
     before = trace(net(ids).logits, net).model.settings
-    assert [entry for entry in before.hyperparameters if "hidden_size" in entry[0]] == [("config.hidden_size", 8)]
+    assert [entry for entry in before.hyperparameters if entry[0].endswith(".hidden_size")] == [
+        ("config.hidden_size", 8)
+    ]
     net.save_pretrained(tmp_path)
     assert trace(net(ids).logits, net).model.settings == before

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from helpers import needs_shapes
 
 from lightning_graphviz import diff, trace
 from lightning_graphviz.values.graph import Graph, Node
@@ -29,6 +30,7 @@ def test_the_order_of_statements_does_not_count(first, second):
     assert exponents(one) == exponents(other) == sorted([repr(first), repr(second)])
 
 
+@needs_shapes
 def test_stored_fingerprints_stay_valid():
     assert powers(2, 2).fingerprint == powers(2, 2.0).fingerprint == "7c183c2f0c883b4d"
     assert powers(2.0, 2.0).fingerprint == "b156a4a58dfcd8f1"

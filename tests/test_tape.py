@@ -136,7 +136,9 @@ def test_an_exception_from_a_signal_handler_always_reaches_the_user(error):
 
         signal.signal(signal.SIGALRM, handler)
         draw, reached = random.Random(0), 0
+        gc.disable()  # Python itself drops an exception that is raised in a callback of a collection
         for _ in range(40):
+            gc.collect()
             try:
                 train(500, loss, every_n_steps=2)
             except error:

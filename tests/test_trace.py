@@ -11,21 +11,15 @@ from pathlib import Path
 import programs
 import pytest
 import torch
-from helpers import Net, Stack, drawn, mlp, op_names, recorded, svg_boxes
+from helpers import Net, Stack, drawn, mlp, needs_shapes, op_names, recorded, svg_boxes
 from hypothesis import given
 from lightning_fabric import Fabric
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_graphviz import GraphError, load, make_dot, record, trace
-from lightning_graphviz.capture import private
 from lightning_graphviz.capture.edges import discover
 from lightning_graphviz.capture.inventory import Inventory
-
-needs_shapes = pytest.mark.skipif(
-    not private.output_metadata(torch.ones(1, requires_grad=True).sin().grad_fn),
-    reason="this torch does not tell an op's shapes",
-)
 
 
 def leaf(*shape):
@@ -176,8 +170,7 @@ def test_fabrics_wrapper_is_left_out_of_paths():
 
 def test_a_parameter_with_many_aliases_has_each_once():
     shared = nn.Linear(1, 1, bias=False)
-    inventory = Inventory(model := nn.ModuleList([shared] * 20_000))
-    inventory.add(model, "")
+    inventory = Inventory(nn.ModuleList([shared] * 20_000))
     assert inventory.parameters[id(shared.weight)].names == [f"{number}.weight" for number in range(20_000)]
 
 

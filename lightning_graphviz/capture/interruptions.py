@@ -24,7 +24,7 @@ def is_interruption(error: BaseException) -> bool:
     return not isinstance(error, Exception) or any(map(_is_signal_handler, frames[1:], frames))
 
 
-def let_through(error: Exception) -> None:
+def let_through(error: BaseException) -> None:
     """Every `except` on the training thread begins with this, as a handler may raise anything anywhere."""
     if is_interruption(error):
         raise error

@@ -33,6 +33,7 @@ class LossRecorder(passes.PassListener):
         self.graph: Graph
         self.graph, self._terms = read_graph(walk, inventory, tape, loss.tensor, loss.scale)
         self.taped = {op.index for op in walk.taped.values()}
+        self._zeros = {index for index, op in walk.taped.items() if op.number == 0}  # older torch hides the factor
         self.caveat = ""  # what could not be measured
         self.has_ended = False
         nodes = self.graph.nodes
@@ -52,7 +53,9 @@ class LossRecorder(passes.PassListener):
         graph, ops = self.graph, self._ops
         products = (index for index in near_loss(graph) if index in ops and op_name(graph.nodes[index].name) == "Mul")
         self._before_pass = Measured(
-            zero_factors=tuple(index for index in products if private.constant_of(ops[index]) == 0),
+            zero_factors=tuple(
+                index for index in products if index in self._zeros or private.constant_of(ops[index]) == 0
+            ),
             zero_operands=zero_operands(graph, ops) if len(graph.nodes) <= MOST_NODES else (),
         )
         if is_bad_loss(peak_of(loss.tensor), loss.scale, loss.tensor.dtype):

@@ -23,12 +23,6 @@ _CTC = id(_aten._ctc_loss.Tensor)
 AFFECTED = frozenset({*_SPECTRA, _CTC})  # by id, as an op's hash is slow
 
 
-class _Passive(private.WatchingMode):
-    @private.never_compiled
-    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*args, **(kwargs or {}))
-
-
 def undo_effect(frame: FrameType, function: Any, args: Any, result: Any) -> object:
     """For an op in `AFFECTED`. Keep what this gives until the op's caller has returned."""
     with optional("undoing the tape's effect on an op"):
@@ -41,7 +35,7 @@ def undo_effect(frame: FrameType, function: Any, args: Any, result: Any) -> obje
 
 def _beside_a_mode(recompute: Callable[..., object], *args: object) -> object:
     """`ctc_loss` saves two tensors more beside a mode, and a checkpoint raises if its second run saves fewer."""
-    with _Passive():  # type: ignore[no-untyped-call]
+    with private.PassiveMode():  # type: ignore[no-untyped-call]
         return recompute(*args)
 
 

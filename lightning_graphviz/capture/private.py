@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from itertools import count
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -469,12 +469,41 @@ class WatchingMode(TorchDispatchMode):
         return False  # `never_compiled` does the same, at no cost for each op
 
 
+class PassiveMode(WatchingMode):
+    @never_compiled
+    def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
 def mode_would_stop_compiling() -> bool:
     """Older torch runs compiled code eagerly under any mode. It lists each backend that `torch.compile` was given."""
     if hasattr(TorchDispatchMode, "ignore_compile_internals"):
         return False
     evaluation = sys.modules.get("torch._dynamo.eval_frame")
     return evaluation is not None and any(getattr(evaluation, "cached_backends", {0: "unknown"}).values())
+
+
+@cache
+def _mode_breaks_as_subclass() -> bool:
+    modes = take_modes()
+    try:
+        with PassiveMode():  # type: ignore[no-untyped-call]
+            torch.empty(0, device="cpu").as_subclass(nn.Parameter)
+    except RuntimeError as error:
+        let_through(error)
+        return True
+    finally:
+        push_modes(modes)
+    return False
+
+
+def why_no_mode() -> str:
+    """What older torch does not do beside a dispatch mode, if this process may need it."""
+    if mode_would_stop_compiling():
+        return "torch.compile"
+    if _mode_breaks_as_subclass() and any(not kind.__module__.startswith("torch.") for kind in Tensor.__subclasses__()):
+        return "tensor subclasses"
+    return ""
 
 
 count_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack

@@ -1,6 +1,7 @@
 """Each term's part of the gradient where it meets other terms, from the backward pass that runs anyway."""
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -82,7 +83,7 @@ def _too_large(graph: Graph, edges: Counter[_Arrival]) -> set[tuple[int, int]]:
     for arrival, count in edges.items():
         if count > 1:  # the sum, and a gradient that torch can no longer add to in place
             shapes = graph.nodes[arrival.node].shapes
-            costs[arrival.node, arrival.slot] += 2 * 4 * numel(shapes[arrival.slot] if shapes else None)
+            costs[arrival.node, arrival.slot] += 2 * 4 * numel(shapes[arrival.slot]) if shapes else sys.maxsize
     in_use = sum(graph.storages) + 2 * sum(numel(parameter.shape) for parameter in graph.model.parameters)
     room = max(_FREE_BYTES, _MEMORY_SHARE * in_use)
     too_large = set()

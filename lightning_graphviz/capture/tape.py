@@ -54,7 +54,7 @@ class Tape(passes.PassListener):
         self.failed: FailedOp | None = None  # if the latest op raised
         self.fetches = 0  # of a DataLoader
         self.scales: list[tuple[Op, Tensor]] = []  # each product of a gradient scaler, with the scale
-        self.is_whole = not private.mode_would_stop_compiling()
+        self.is_whole = not private.why_no_mode()
         self.idle_ops = self._end_at_pass = 0
         self.patience, self._deepest, self._numbers_kept = patience, 0, 0
         self._next_node = private.op_counter()

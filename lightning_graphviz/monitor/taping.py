@@ -57,7 +57,7 @@ class Taping:
 
     def try_longer(self) -> bool:
         """After a capture that the tape had given up on. Training has now begun, so once more is worth the wait."""
-        if self._patience == LONG_PATIENCE or private.mode_would_stop_compiling():
+        if self._patience == LONG_PATIENCE or private.why_no_mode():
             return False
         self._patience = LONG_PATIENCE
         if self._tape:
@@ -73,6 +73,6 @@ class Taping:
 
 def what_is_missing() -> str:
     """For the limits of a capture that has no tape."""
-    if private.mode_would_stop_compiling():
-        return f"This torch can't watch ops beside torch.compile, so {_MISSING}"
+    if obstacle := private.why_no_mode():
+        return f"This torch can't watch ops beside {obstacle}, so {_MISSING}"
     return f"The ops of the forward pass could not be followed to its end, so {_MISSING}"

@@ -1,9 +1,12 @@
 """A queue of jobs with a thread of its own, so that neither training nor another queue waits for it."""
 
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable
+
+from ..capture.interruptions import let_through
 
 Job = Callable[[], object]
 
@@ -33,10 +36,13 @@ class Worker:
         """Also after Ctrl-C has cut an earlier start short."""
         if self._jobs and not (self._thread and self._thread.is_alive()):
             self._thread = threading.Thread(target=self._run, name="lightning-graphviz", daemon=True)
+            handled = sys.exc_info()[1]
             try:
                 self._thread.start()
-            except RuntimeError as error:  # some Pythons start no thread once they are ending
-                if "shutdown" not in str(error):
+            except Exception as error:
+                if error.__context__ is not handled:  # `start` may fail over an interruption
+                    let_through(error.__context__ or error)
+                if "shutdown" not in str(error):  # some Pythons start no thread once they are ending
                     raise
                 self._thread = threading.current_thread()
                 self._run()
