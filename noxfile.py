@@ -12,11 +12,10 @@ OLDEST = [
     "lightning==2.2.0",
     "tensorboard==2.16.2",
     "graphviz==0.20",
-    "fsspec==2024.12.0",
+    "fsspec==2023.5.0",
     "msgspec==0.18.5",
     "executing==2.1.0",
     "werkzeug==2.2.0",
-    "font-roboto==0.0.1",
     "pygraphviz==2.0.4",
     "resvg-py==0.3.2",
     "numpy<2",
@@ -27,7 +26,7 @@ OLDEST = [
     "rich<14.1",
 ]
 TORCH_OF_REAL_PROJECTS = "torch==2.13.0"
-NEEDED_TO_RENDER = ("fsspec", "msgspec", "font-roboto", "pygraphviz", "resvg-py")
+NEEDED_TO_RENDER = ("fsspec", "msgspec", "pygraphviz", "resvg-py")
 A_CAPTURE = "tests/data/devices/attention-learned-mask.cpu.json"
 
 

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 import tracemalloc
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -22,10 +23,11 @@ from helpers import Lit, data, files_in, fit, gan, mlp, recorded, regress
 from PIL import Image
 from test_callback import FILES, STEP_0
 
-from lightning_graphviz import GraphCallback, GraphError, load
+from lightning_graphviz import GraphCallback, GraphError, load, watch
 from lightning_graphviz.monitor import publisher
 from lightning_graphviz.picture import engine
 from lightning_graphviz.storage.files import Place
+from lightning_graphviz.storage.load import open_run
 from lightning_graphviz.storage.runs import claim
 
 pytestmark = pytest.mark.pictures
@@ -127,6 +129,9 @@ def test_a_full_or_read_only_disk(code, monkeypatch):
     assert b"autograd/loss/picture" in next(Path(trainer.log_dir).glob("events*")).read_bytes()
 
 
+X = torch.ones(2, 4)
+
+
 def test_a_file_in_place_of_the_folder():
     Path("out").write_text("mine")
     (warning,) = fit(Lit(), GraphCallback(dirpath="out")).warned
@@ -145,9 +150,10 @@ def test_a_disk_that_hangs_is_given_up(monkeypatch):
     assert "made no progress for 0.2 s" in warning
 
 
-def test_of_many_that_race_for_a_folder_each_gets_its_own():
+@pytest.mark.parametrize("folder", ["out", "memory://raced"])
+def test_of_many_that_race_for_a_folder_each_gets_its_own(folder):
     with ThreadPoolExecutor(8) as pool:
-        folders = list(pool.map(lambda _: claim(Place("out"), 0, 0)[0].path, range(40)))
+        folders = list(pool.map(lambda _: claim(Place(folder), 0, 0)[0].path, range(40)))
     assert len(set(folders)) == 40
 
 
@@ -191,6 +197,59 @@ def test_a_signal_leaves_no_broken_file_and_no_orphan(name, during, monkeypatch)
     elif during == "layout":
         assert files_in(folder) == ["capture.json", "loss.dot", "report.md"]
     assert (name, during) == ("SIGKILL", "capture") or load(folder).graph().leaves == 4
+
+
+@pytest.mark.parametrize("name", ["SIGTERM", "SIGKILL"])
+def test_a_warning_that_was_shown_is_on_disk_with_the_history_up_to_it(name):
+    def train():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda *_: os.kill(os.getpid(), getattr(signal, name))
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        with watch(net := mlp(), optimizer := torch.optim.Adam(net.parameters())):
+            for step in range(100):
+                optimizer.zero_grad()
+                net(X * (torch.nan if step == 58 else 1)).sum().backward()
+                optimizer.step()
+
+    process = multiprocessing.get_context("fork").Process(target=train)
+    process.start()
+    process.join(120)
+    run = open_run("runs").run
+    assert process.exitcode == -getattr(signal, name)
+    assert (run.captures[-1].warnings[0].code, run.history.spans[-1].last) == ("non-finite-loss", 58)
+
+
+def test_a_forked_child_that_exits_neither_waits_nor_writes(monkeypatch):
+    release, write = threading.Event(), Place.write
+    monkeypatch.setattr(Place, "write", lambda *arguments: (release.wait(), write(*arguments)))
+    child = None
+    try:
+        with watch(net := mlp(), optimizer := torch.optim.Adam(net.parameters())):
+            net(X).sum().backward()
+            optimizer.step()
+            if (child := os.fork()) == 0:
+                signal.alarm(20)
+                sys.exit()
+            status = os.waitpid(child, 0)[1]
+            release.set()
+    finally:
+        if child == 0:
+            os._exit(0)
+    assert (status, files_in("runs/graphs")) == (0, ["step=0"])
+
+
+def test_without_lightning_the_console_says_where_the_files_are_and_what_differs():
+    code = """if True:
+        import sys, torch
+        from lightning_graphviz import watch
+        for last in (torch.sum, torch.mean):
+            with watch(net := torch.nn.Linear(2, 2), baseline="previous"):
+                last(net(torch.ones(2))).backward()
+        assert "pytorch_lightning" not in sys.modules
+    """
+    told = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
+    assert "the graph of step 0 is in runs" in told
+    assert "Sum → Mean" in told
 
 
 def test_capturing_on_each_of_2000_steps_keeps_memory_flat():

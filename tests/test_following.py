@@ -361,6 +361,16 @@ def test_a_large_models_modules_are_taken_together():
     assert len(names) > MOST_MODULES
 
 
+def test_the_history_has_each_of_many_siblings():
+    names = [f"{number}.weight" for number in range(300)]
+    keeper = HistoryKeeper(names)
+    for step in range(500):
+        keeper.add(step, names, [1.0] * 299 + [float(step)])
+    history = keeper.snapshot()()
+    assert (len(history.modules), history.spans[-1].sizes[-1]) == (300, 499)
+    assert len(history.spans) * 300 <= MOST_SPANS * MOST_MODULES
+
+
 def test_a_damaged_history_is_refused_by_name(capsys):
     train(Lit(), 3)
     Path("out/step=0/history.json").write_text('{"format": ')

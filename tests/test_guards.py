@@ -5,7 +5,7 @@ import os
 import threading
 import time
 import weakref
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from queue import Queue
 
@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_file_loader import RawEventFileL
 from tensorboard.compat.proto.event_pb2 import Event
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.tensorboard import SummaryWriter
 
 from lightning_graphviz import GraphCallback, GraphError, check, watch
@@ -196,3 +197,56 @@ def test_check_puts_gradients_back(fails):
     assert own.eq(1).all()
     assert [parameter.grad for parameter in model.parameters()][1:] == [None] * 3
     assert no_listener()
+
+
+def test_nothing_of_ours_runs_while_a_cuda_graph_is_recorded(monkeypatch):
+    """There is no GPU here, so torch only says that it records."""
+    recording, ops = [False], []
+
+    class Spy(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            ops[-1].append(func)
+            return func(*args, **(kwargs or {}))
+
+    def train(context):
+        model = mlp()
+        with context(model, optimizer := torch.optim.SGD(model.parameters(), 0.1)):
+            for index in range(8):
+                recording[0] = index == 5
+                ops.extend([[]] * recording[0])
+                with Spy() if recording[0] else nullcontext():
+                    step(model, optimizer)
+
+    monkeypatch.setattr("lightning_graphviz.monitor.monitor.is_recording_cuda_graph", lambda: recording[0])
+    train(watch)
+    train(lambda *_: nullcontext())
+    assert ops[0] == ops[1] != []
+
+
+def test_replicas_that_run_in_threads_are_no_leak():
+    """As those of DataParallel do: each thread counts its ops from zero."""
+    model = torch.nn.Sequential(*[torch.nn.Linear(4, 4) for _ in range(100)])
+    with watch(model, optimizer := torch.optim.Adam(model.parameters()), strict=True) as run:
+        for _ in range(14):
+            outputs = []
+            for _ in range(2):
+                replica = threading.Thread(target=lambda outputs=outputs: outputs.append(model(X)))
+                replica.start()
+                replica.join()
+            loss = torch.cat(outputs).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+    assert "graph-leak" not in [finding.code for finding in run.capture.findings]
+
+
+@pytest.mark.skipif(torch.__version__ < "2.5", reason="this torch has no scaled fused step on the CPU")
+def test_steps_that_a_fused_optimizer_skips_are_no_missing_update():
+    model, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=2.0**40)
+    with watch(model, optimizer := torch.optim.AdamW(model.parameters(), fused=True), strict=True) as run:
+        for _ in range(40):
+            optimizer.zero_grad()
+            scaler.scale((model(X).half().float() - 9).square().mean()).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert (scaler.get_scale() < 2**20, run.capture.warnings) == (True, ())

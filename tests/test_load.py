@@ -13,6 +13,8 @@ from test_pictures import within_budget
 from lightning_graphviz import GraphError, diff, load, make_dot
 from lightning_graphviz.cli import main
 from lightning_graphviz.storage import record
+from lightning_graphviz.storage.dottokens import Tokens
+from lightning_graphviz.storage.files import Place
 
 VERSION_1 = Path(__file__).with_name("data") / "version-1.json"
 FILES = sorted(p.relative_to(SHARED).as_posix() for p in SHARED.glob("*/*.dot") if "other_" not in p.name) or ["none"]
@@ -127,7 +129,8 @@ def test_every_path_into_a_run():
         (b"digraph { a [label=AddBackward0] a -> a }", "cycle"),
         (b'digraph { a [label="AddBackward0', "cut off"),
         (b"digraph { a [label=AddBackward0]\n", "cut off"),
-        (b"digraph {\n a -> ; }", "unexpected ';' on line 2"),
+        (b"digraph {\n a -> ; }", "no autograd graph.*unexpected ';' on line 2"),
+        (b"digraph {\n a [label=AddBackward0] -> ; }", "damaged: unexpected '->' on line 2"),
         (b"digraph {" + b"{" * 100_000, "nested more than 2,000"),
         (b'{"format":"lightning-graphviz","version":1,"capture":{"graphs":[{"no', "damaged or cut off"),
         (b'{"format":"lightning-graphviz","version":2,"capture":7}', "version is 2.*upgrade"),
@@ -148,6 +151,31 @@ def test_bad_input_is_one_line_and_exit_2(content, cause, capsys):
     assert main(["show", "bad"]) == 2
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
+
+
+@pytest.mark.parametrize(
+    ("line", "lines", "cause"),
+    [
+        ("{} [label=MulBackward0]\n", 1_000_001, "more than 1,000,000 nodes"),
+        ("{};", 2_000_000, "no autograd graph: it has more nodes than labels"),
+        ("0->1;", 4_000_001, "more than 4,000,000 edges"),
+    ],
+)
+def test_a_huge_dot_file_is_refused_without_being_parsed(line, lines, cause, monkeypatch):
+    Path("huge.dot").write_text("digraph {a [label=AddBackward0];" + "".join(map(line.format, range(lines))) + "}")
+    tokens, advance = [], Tokens.advance
+    monkeypatch.setattr(Tokens, "advance", lambda self: (tokens.append(None), advance(self))[1])
+    with pytest.raises(GraphError, match=cause):
+        load("huge.dot")
+    assert len(tokens) < 10_000
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_checkpoint_is_refused_by_its_first_bytes(zipped, monkeypatch):
+    torch.save({"weight": torch.randn(2**19)}, "model.pt", _use_new_zipfile_serialization=zipped)
+    monkeypatch.delattr(Place, "read")
+    with pytest.raises(GraphError, match="binary file"):
+        load("model.pt")
 
 
 def test_bad_folders_and_a_huge_file():

@@ -4,6 +4,8 @@ import os
 import random
 import subprocess
 import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import fsspec
@@ -78,6 +80,31 @@ def test_mlflow(mlflow, tmp_path):
     folder = logger.experiment.download_artifacts(run, "graphs/step=0")
     assert files_in(folder) == SENT
     assert load(folder) == load("out")
+
+
+@pytest.mark.pictures
+@pytest.mark.parametrize(("hangs", "words"), [(False, "could not be sent to MLflow"), (True, "in the background")])
+def test_an_artifact_store_that_is_down_costs_no_file_and_no_random_number(hangs, words, mlflow, monkeypatch):
+    release = threading.Event()
+
+    class Down(BaseHTTPRequestHandler):
+        def do_PUT(self):
+            self.rfile.read(int(self.headers["Content-Length"]))
+            if hangs:
+                release.wait(120)
+            self.send_error(503)
+
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Down) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        logger = MLFlowLogger(save_dir="mlruns", artifact_location=f"http://127.0.0.1:{server.server_port}/store")
+        assert logger.run_id
+        state = random.getstate()
+        (warning,) = fit(Lit(), GraphCallback(dirpath="out"), logger=logger).warned
+        release.set()
+        server.shutdown()
+    assert words in warning
+    assert (files_in("out/step=0"), random.getstate()) == (FILES, state)
 
 
 def test_a_limit_on_file_size_leaves_the_users_metrics_whole(wandb, mlflow, tmp_path):

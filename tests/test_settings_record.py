@@ -1,18 +1,22 @@
 """What is recorded of settings: plain data of bounded size, no secret, under every loop."""
 
+import re
 from argparse import Namespace
 from dataclasses import dataclass
+from pathlib import Path
 
 import loops
 import numpy as np
 import pytest
 import torch
-from helpers import mlp
+from helpers import Lit, mlp
 from msgspec import json
 from msgspec.structs import replace
 from torch import nn
 
-from lightning_graphviz import Capture, GraphError, load, trace
+from lightning_graphviz import Capture, GraphError, diff, load, trace, watch
+from lightning_graphviz.cli import main
+from lightning_graphviz.values.digests import digest
 from lightning_graphviz.values.settings import flat_settings
 
 
@@ -21,12 +25,13 @@ def capture_of(net):
     return Capture((graph,), graph.model)
 
 
-def stored(**config):
-    """What comes back from a file of a model with this config."""
-    net = mlp()
-    net.config = config
-    capture_of(net).save("capture.json")
-    return {name.removeprefix("config."): value for name, value in load("capture.json").model.settings.hyperparameters}
+def stored(*, logged=True, **config):
+    """What comes back from a file of a model with these hyperparameters."""
+    model = Lit()
+    model.save_hyperparameters(config, logger=logged)
+    graph = trace(model.net(torch.randn(2, 4)), model)
+    Capture((graph,), graph.model).save("capture.json")
+    return {name.removeprefix("hparams."): value for name, value in load("capture.json").model.settings.hyperparameters}
 
 
 @pytest.mark.parametrize(
@@ -56,6 +61,72 @@ def test_what_only_sounds_like_a_secret_is_kept():
     config = {"pad_token_id": 0, "num_tokens": 9, "key_dim": 4, "pad_token": "<pad>", "tokenizer": "bpe", "rank": 8}
     config |= {"num_key_value_heads": 2, "author": "me", "model": "Wav2Vec2ForSequenceClassification"}
     assert stored(**config) == config
+
+
+PRIVATE = {
+    "dbpass": "PRIVATE",
+    "env": {"PGPASS": "PRIVATE", "/home/PRIVATE/a.csv": 1, "PRIVATE@example.invalid": 0.5},
+    "login": ("me", "PRIVATE"),
+    "classes": [f"PRIVATE{number}" for number in range(30)],
+    "prompt": "PRIVATE " * 40,
+}
+
+
+def model_with(config):
+    class Named(nn.Conv1d):
+        def __init__(self, owner):
+            super().__init__(2, 1, 1, padding_mode="reflect")
+            self.owner = owner
+
+    net = nn.Sequential(Named(config["dbpass"]))
+    net.config = Namespace(**config, layout=torch.float16, rate=0.1)
+    return net
+
+
+def watched(config, logdir):
+    net = model_with(config)
+    optimizer = torch.optim.LBFGS(
+        [{"params": net.parameters(), "name": config["dbpass"]}], line_search_fn="strong_wolfe"
+    )
+    with watch(net, optimizer, logdir):
+        net(torch.randn(2, 4)).sum().backward()
+    return load(logdir)
+
+
+def test_a_text_that_is_not_published_anyway_is_stored_nowhere():
+    settings = flat_settings(watched(PRIVATE, "runs"))
+    assert not [path for path in Path("runs").rglob("*") if path.is_file() and b"PRIVATE" in path.read_bytes()]
+    kept = {value for value in settings.values() if isinstance(value, (str, float))}
+    assert {"reflect", "strong_wolfe", "float16", 0.1} <= kept
+
+
+@pytest.mark.parametrize("text", ["https://example.invalid/a", "/home/me/a", "C:\\me", "~/a", "--data=/a", "s3://b/k"])
+def test_even_a_logged_text_is_no_url_or_absolute_path(text):
+    found = stored(where=text, many=["mnist", text], model="org/name")
+    assert (found["model"], found["many"]) == ("org/name", ("mnist", found["where"]))
+    assert re.fullmatch(r"\(text \w{4}\)", found["where"])
+
+
+def test_hyperparameters_that_are_not_logged_are_private():
+    assert stored(logged=False, name="mnist", lr=0.1) == {"name": digest("mnist"), "lr": 0.1}
+
+
+@pytest.mark.parametrize("name", PRIVATE)
+def test_a_change_of_a_private_text_still_shows(name):
+    other = eval(repr(PRIVATE[name]).replace("PRIVATE'", "OTHER'").replace("PRIVATE29", "A").replace("PRIVATE '", "B'"))
+    changes = diff(watched(PRIVATE, "a"), watched(PRIVATE | {name: other}, "b")).settings
+    assert [change for change in changes if change.subject.startswith(f"config.{name}")]
+
+
+def test_a_record_that_kept_its_texts_equals_one_with_their_digests(monkeypatch, capsys):
+    with monkeypatch.context() as patch:  # as the releases stored them
+        patch.setattr("lightning_graphviz.capture.settings.plain.digest", lambda text: text)
+        patch.setattr("lightning_graphviz.capture.settings.plain.safe_name", lambda name: name)
+        old = watched(PRIVATE, "logs/old")
+    assert "PRIVATE" in str(old.model.settings)
+    assert diff(old, watched(PRIVATE, "logs/new")).settings == ()
+    assert main(["runs", "logs", "--settings"]) == 0
+    assert "PRIVATE" not in str(diff(old, watched(PRIVATE | {"dbpass": "other"}, "changed")))
 
 
 def test_what_belongs_to_one_run_is_left_out():

@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import pytest
 import torch
-from helpers import Lit, captured, data, mlp, update
+from helpers import Lit, captured, data, mlp, needs_shapes, update
 from hypothesis import given
 from hypothesis import strategies as st
 from test_constants import needs_constants
@@ -302,6 +302,7 @@ def test_a_reward_is_part_of_the_one_term_that_it_weighs():
     assert list(terms_of(Lit(step, net=mlp(4, 4)))) != ["log_p"]
 
 
+@needs_shapes  # such a torch also fails at `as_subclass` beside a mode, so the tape stays off
 def test_a_tensor_subclass_has_the_terms_of_a_plain_tensor():
     class Tagged(torch.Tensor):
         pass

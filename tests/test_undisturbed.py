@@ -167,9 +167,8 @@ COMPILED = {
 def test_the_compiler_sees_none_of_our_code_and_does_the_same_work(name, monkeypatch):
     compiled, real = [], convert_frame._compile
     monkeypatch.setattr(convert_frame, "_compile", lambda code, *a, **k: compiled.append(code) or real(code, *a, **k))
-    is_old = not hasattr(compiled_autograd, "_enable")
-    if is_old and name.startswith("compiled autograd in"):
-        pytest.skip("this torch fails at it by itself")
+    if not hasattr(compiled_autograd, "_enable") and name.startswith("compiled autograd in"):
+        pytest.skip("this torch turns compiled autograd on in another way")
     results = []
     for callback in (pl.Callback(), GraphCallback(every_n_steps=2)):
         torch.compiler.reset()
@@ -180,7 +179,6 @@ def test_the_compiler_sees_none_of_our_code_and_does_the_same_work(name, monkeyp
             trainer = fit(model := COMPILED[name](), callback, max_steps=-1, max_epochs=1, limit_train_batches=3)
         recompiles = len(compiled) - len(set(compiled))
         counts = counters["stats"]["unique_graphs"], counters["graph_break"].total(), recompiles
-        counts = counts[::2] if is_old else counts  # there, a backward inside compiled code counts one more break
         results.append((counts, [parameter.tolist() for parameter in model.parameters()]))
     assert results[1] == results[0]
     assert compiled or name == "export"

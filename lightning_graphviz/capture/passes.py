@@ -57,7 +57,7 @@ def _end(listeners: list[PassListener], call: EngineCall, result: object, error:
             listener.pass_failed(call, error)
 
 
-@never_compiled
+@outside_compiler
 def _call_of(outputs: Sequence[object], accumulates: bool, frame: FrameType) -> tuple[EngineCall, list[PassListener]]:
     tensors = [output for output in outputs if isinstance(output, Tensor)]
     thread = threading.get_ident()

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from ..storage.files import Place
 from ..storage.folders import natural
 from ..storage.runs import Damage, SavedRun, find_runs, short_name
+from ..values.digests import has_digest, with_digests
 from ..values.errors import GraphError
 from ..values.graph import Capture
 from ..values.run import Run
@@ -170,10 +171,13 @@ def varying_settings(groups: list[Group]) -> list[str]:
     """
     values: dict[str, object] = {}
     varying: set[str] = set()
+    every = [run.settings or {} for group in groups for run in group.runs]
+    private = {subject for settings in every for subject, value in settings.items() if has_digest(value)}
     for group in groups:
         stored = [run.settings for run in group.runs if run.settings is not None]
         for settings in stored:
-            for subject, value in settings.items():
+            for subject, stored_value in settings.items():
+                value = with_digests(stored_value) if subject in private else stored_value
                 if not is_same_value(values.setdefault(subject, value), value):
                     varying.add(subject)
             missing = settings.keys() ^ stored[0].keys()  # a weight is missing where it was not measured

@@ -3,16 +3,25 @@
 import logging
 import sys
 import warnings
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from ..capture.interruptions import log
 from ..values.errors import GraphWarning
 
 
-def _tqdm_cleared() -> AbstractContextManager[object]:
-    """Takes tqdm's bars off the screen, and draws them again afterwards."""
+@contextmanager
+def _tqdm_cleared() -> Iterator[None]:
+    """Takes tqdm's bars off the screen, and draws them again afterwards.
+
+    Of its two locks we take only that for threads. The other is shared with forks, and one that is killed keeps it.
+    """
     tqdm = sys.modules.get("tqdm.std")
-    return tqdm.tqdm.external_write_mode(file=sys.stderr) if tqdm else nullcontext()
+    if tqdm is None:
+        yield
+        return
+    with tqdm.TqdmDefaultWriteLock.th_lock, tqdm.tqdm.external_write_mode(file=sys.stderr, nolock=True):
+        yield
 
 
 def _handlers() -> list[logging.Handler]:

@@ -15,6 +15,7 @@ from ..values.measurements import Growth
 # Together they keep the file under 400 kB.
 MOST_MODULES = 200  # in a larger model, modules are taken together at the depth that fits
 MOST_SPANS = 200  # past this, neighbours are merged in pairs
+_FEWEST_SPANS = 8  # where even the top level has more modules, all are kept, with fewer spans
 
 _RECENT_STEPS = 20
 _FEWEST_STEPS = 3  # two early ones to go by, and the last
@@ -61,20 +62,18 @@ class HistoryKeeper:
         names = list(parameters)
         self._depth = _deepest_that_fits(names)
         self._modules: dict[str, int] = {}
-        self._row_of: dict[str, int | None] = {}  # None if there was no room
+        self._row_of: dict[str, int] = {}
         for name in names:
             self._add_parameter(name)
         self._names: Sequence[str] = ()  # of the last pass, with their rows
-        self._rows: list[int | None] = []
+        self._rows: list[int] = []
         self._spans: list[_Span] = []
         self._width = 1  # of a span, in steps
         self._recent: deque[_Span] = deque(maxlen=_RECENT_STEPS + 1)
 
     def _add_parameter(self, name: str) -> None:
         module = _module_at(name, self._depth)
-        if module not in self._modules and len(self._modules) < MOST_MODULES:
-            self._modules[module] = len(self._modules)
-        self._row_of[name] = self._modules.get(module)
+        self._row_of[name] = self._modules.setdefault(module, len(self._modules))
 
     def add(self, step: int, names: Sequence[str], norms: Sequence[float]) -> None:
         if names != self._names:
@@ -85,14 +84,14 @@ class HistoryKeeper:
             norms = [math.inf if math.isnan(norm) else norm for norm in norms]
         squares = [_NO_GRADIENT] * len(self._modules)
         for row, norm in zip(self._rows, norms):
-            if row is not None:
-                squares[row] = norm * norm if squares[row] < 0 else norm * norm + squares[row]
+            squares[row] = norm * norm if squares[row] < 0 else norm * norm + squares[row]
         for spans, width in ((self._recent, 1), (self._spans, self._width)):
             if spans and step - spans[-1].first < width:
                 spans[-1].take_in(step, squares)
             else:
                 spans.append(_Span(step, step, squares))
-        if len(self._spans) > MOST_SPANS:
+        room = MOST_SPANS * MOST_MODULES // max(MOST_MODULES, len(self._modules))
+        if len(self._spans) > max(room, _FEWEST_SPANS):
             for earlier, later in zip(self._spans[::2], self._spans[1::2]):
                 earlier.take_in(later.last, later.squares)
             self._spans, self._width = self._spans[::2], 2 * self._width

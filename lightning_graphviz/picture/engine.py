@@ -30,6 +30,8 @@ _NO_PDF = "A PDF needs a whole Graphviz, which SVG and PNG do not. "
 BITMAP_LIMIT = 32767  # pixels on a side, to which Graphviz shrinks a larger PNG
 _POLL_SECONDS = 0.003
 _ENDINGS = {"svg": b"</svg>", "png": b"IEND", "pdf": b"%%EOF"}
+_FONTS = Path(__file__).with_name("fonts")  # Roboto, by Google, under the Apache licence beside it
+_FACES = (_FONTS / "Roboto-Regular.ttf", _FONTS / "Roboto-Bold.ttf")
 _FONT_FOLDERS = ["/usr/share/fonts", "/usr/local/share/fonts", "/System/Library/Fonts", "~/.fonts"]
 
 
@@ -51,20 +53,12 @@ def _package_folder(name: str) -> Path | None:
 
 def font_files() -> dict[str, Path]:
     """The font that pictures are laid out in, by file name."""
-    folder = _package_folder("font_roboto")
-    return {path.name: path for path in folder.glob("files/*.ttf")} if folder else {}
-
-
-def _faces() -> list[Path]:
-    """The regular and the bold."""
-    files = font_files()
-    return [files[name] for name in ("Roboto-Regular.ttf", "Roboto-Bold.ttf") if name in files]
+    return {path.name: path for path in _FACES}
 
 
 def _font_config() -> str:
     """Our own font, for machines with none; the system's, for the letters that it lacks."""
-    folders = [_package_folder("font_roboto"), *_FONT_FOLDERS]
-    dirs = "".join(f"<dir>{html.escape(str(folder))}</dir>" for folder in folders if folder)
+    dirs = "".join(f"<dir>{html.escape(str(folder))}</dir>" for folder in (_FONTS, *_FONT_FOLDERS))
     caches = '<cachedir prefix="xdg">fontconfig</cachedir><cachedir>/var/cache/fontconfig</cachedir>'
     hinting = '<match target="font"><edit name="hintstyle"><const>hintnone</const></edit></match>'
     return f"<fontconfig>{dirs}{caches}{hinting}</fontconfig>"
@@ -100,7 +94,7 @@ def _wait(process: subprocess.Popen[bytes], seconds: float) -> int:
 def _installed_graphviz() -> list[_Program]:
     dot, wheel = shutil.which("dot"), _package_folder("pygraphviz")
     found = [_Program("dot", os.path.abspath(dot))] if dot else []
-    if wheel and sys.platform == "linux" and _faces() and wheel.with_name("pygraphviz.libs").is_dir():
+    if wheel and sys.platform == "linux" and wheel.with_name("pygraphviz.libs").is_dir():
         found.append(_Program("libgvc", str(wheel.parent)))
     if wheel:
         found.append(_Program("pygraphviz", str(wheel.parent)))
@@ -148,7 +142,7 @@ class Engine:
         inputs = {"in.dot": dot.encode()}
         if program.name != "libgvc":
             return self._run(program, inputs, formats)
-        inputs["widths.json"] = json.dumps([letter_widths(face) for face in _faces()]).encode()
+        inputs["widths.json"] = json.dumps([letter_widths(face) for face in _FACES]).encode()
         files = self._run(program, inputs, ["svg"])
         if "png" in formats:
             files["png"] = self.rasterize(files["svg"], min(1, BITMAP_LIMIT / max(svg_size(files["svg"]))))
@@ -156,14 +150,14 @@ class Engine:
 
     def rasterize(self, svg: bytes, zoom: float = 1) -> bytes:
         """A PNG on white, with 96 pixels to the inch at zoom 1."""
-        package, faces = _package_folder("resvg_py"), _faces()
-        if package is None or not faces:
-            raise GraphError("no PNG could be drawn: resvg-py or font-roboto is not installed")
+        package = _package_folder("resvg_py")
+        if package is None:
+            raise GraphError("no PNG could be drawn: resvg-py is not installed")
         text = _zoomed(spell_arrows(svg.decode(errors="replace")), zoom)
         text = re.sub(r'(<polygon [^>]*)stroke="transparent"', r'\1stroke="none"', text)  # resvg would paint these
         options = {
-            "font_files": list(map(str, faces)),
-            "skip_system_fonts": not lacks_letters(text, letter_widths(faces[0])),  # finding them takes time
+            "font_files": list(map(str, _FACES)),
+            "skip_system_fonts": not lacks_letters(text, letter_widths(_FACES[0])),  # finding them takes time
         }
         inputs = {"in.svg": text.encode(), "options.json": json.dumps(options).encode()}
         try:

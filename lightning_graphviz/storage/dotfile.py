@@ -9,17 +9,21 @@ import re
 from dataclasses import dataclass, field
 from itertools import pairwise, product
 
-from .dottokens import Digraph, find_digraph
-from .record import MOST_NESTING, MOST_NODES
+from ..values.errors import GraphError
+from .dottokens import OP_WORDS, Digraph, find_digraph
+from .record import MOST_NESTING
 
 Attributes = dict[str, str]
 
 _KEPT = frozenset({"label", "fillcolor", "style", "dir", "key"})  # so that defaults are cheap to copy
+MOST_BYTES, MOST_NODES = 96 * 2**20, 1_000_000  # enough for a capture at the default `max_nodes`
 _MOST_EDGES = 4 * MOST_NODES
+_LONG = 2**18  # characters. A longer text is first judged by counting words, as a parse reads about a megabyte a second
 # A short text can stand for a huge graph, as in `{a b …} -> {c d …}`. It may stand for this many edges,
 # and one more for each of its characters.
 _FREE_EDGES = 100_000
 _LABEL_CHARS_PER_EDGE = 16
+_NO_OP = "it is no autograd graph: no node is a backward op"
 
 
 @dataclass
@@ -52,9 +56,9 @@ class _Scope:
 
 
 class _Parser:
-    def __init__(self, digraph: Digraph, allowance: int) -> None:
+    def __init__(self, digraph: Digraph, allowance: int, most_nodes: int) -> None:
         self._tokens, self._strict = digraph
-        self._allowance = allowance
+        self._allowance, self._most_nodes = allowance, most_nodes
         self._found = DotFile()
         self._mentions: list[str] = []  # a node's name for each time that it appears
         self._edge_at: dict[tuple[str, str, str | None], int] = {}  # edges that a later statement can mean again
@@ -137,6 +141,8 @@ class _Parser:
         if name not in self._found.nodes:
             if len(self._found.nodes) >= MOST_NODES:
                 raise self._tokens.error(f"it has more than {MOST_NODES:,} nodes")
+            if len(self._found.nodes) >= self._most_nodes:
+                raise GraphError("it is no autograd graph: it has more nodes than labels")
             self._found.nodes[name] = []
             self._found.defaults[name] = defaults = self._scopes[-1].defaults["node"]
             self._spend_on_label(name, defaults)
@@ -188,7 +194,21 @@ class _Parser:
 
 def parse(text: str) -> DotFile:
     """The first digraph in a text, with the attributes that tell the parts of an autograd graph apart."""
-    return _Parser(find_digraph(text), _FREE_EDGES + len(text)).parse()
+    most_nodes = _most_nodes(text) if len(text) > _LONG else MOST_NODES
+    return _Parser(find_digraph(text), _FREE_EDGES + len(text), most_nodes).parse()
+
+
+def _most_nodes(text: str) -> int:
+    """That it can have if it is an autograd graph, each of whose nodes has a label, or is named for its op or shape."""
+    labels, ops = text.count("label"), sum(map(text.count, OP_WORDS))
+    if max(labels, ops) > MOST_NODES:
+        raise GraphError(f"it has more than {MOST_NODES:,} nodes")
+    if text.count("->") > _MOST_EDGES:
+        raise GraphError(f"it has more than {_MOST_EDGES:,} edges")
+    if not ops:
+        is_dot = any(word in text for word in ("digraph", "Digraph", "DiGraph", "DIGRAPH"))
+        raise GraphError(_NO_OP if is_dot else "it is neither a capture's record nor a DOT digraph")
+    return labels + ops + text.count("(") + 1_000
 
 
 def label_text(label: str, node: str = "") -> str:

@@ -16,6 +16,7 @@ _TOKEN = re.compile(
 )
 _ESCAPE = re.compile(r"\\.", re.DOTALL)
 _UNESCAPED = {'\\"': '"', "\\\n": ""}  # other escapes are left for labels to read
+OP_WORDS = ("Backward", "AccumulateGrad", "CopySlices", "CppFunction", "CppNode")  # an autograd graph has some
 _ANGLE = re.compile("[<>]")
 _KEYWORDS = frozenset({"strict", "digraph", "graph", "subgraph", "node", "edge"})
 _COMMENT_OR_KEYWORD = re.compile(
@@ -86,8 +87,12 @@ class Tokens:
         """Pass the token at hand, which must be of this kind."""
         text = self.text
         if not self.skip(kind):
-            raise self.error(f"the DOT is damaged: unexpected {text[:40]!r}")
+            raise self.error(f"{self._verdict()}: unexpected {text[:40]!r}")
         return text
+
+    def _verdict(self) -> str:
+        has_ops = any(word in self._source for word in OP_WORDS)
+        return "the DOT is damaged" if has_ops else "it is no autograd graph, nor valid DOT"
 
     def take_id(self) -> str:
         """One id, or several that `+` joins."""

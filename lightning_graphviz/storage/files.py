@@ -16,7 +16,7 @@ def _resolve(url: str) -> tuple[Any, str]:
     from fsspec.implementations.local import LocalFileSystem
 
     fs, path = url_to_fs(url)
-    # A cache would serve a record that has since been rewritten, and drops `mode="create"`.
+    # A cache would serve a record that has since been rewritten.
     while isinstance(fs, CachingFileSystem):
         fs = fs.fs
     return None if isinstance(fs, LocalFileSystem) else fs, path
@@ -118,7 +118,7 @@ class Place:
             raise
 
     def claim(self) -> bool:
-        """Make this folder ours, unless it is another's. Of two that race for it, one wins."""
+        """Make this folder ours, unless it is another's. Of two that race for it, at most one wins."""
         try:
             if self.is_local:
                 os.makedirs(self.parent.path, exist_ok=True)
@@ -128,11 +128,18 @@ class Place:
                 self.fs.makedirs(self.path, exist_ok=True)
         except FileExistsError as error:
             raise NotADirectoryError(f"{error.filename} is a file, not a folder") from None
+        if not self.is_local:
+            return self._claim_remote()
         try:
-            if self.is_local:
-                os.mkdir(self.path)
-            else:
-                self.fs.pipe_file((self / ".claim").path, b"", mode="create")
+            os.mkdir(self.path)
         except FileExistsError:
             return False
         return True
+
+    def _claim_remote(self) -> bool:
+        """Not every store can create a file exclusively. Each racer leaves a mark, and gives up if it sees another."""
+        mark = self / f".claim-{secrets.token_hex(6)}"
+        self.fs.pipe_file(mark.path, b"")
+        self.fs.invalidate_cache(self.path)
+        names = {posixpath.basename(path.rstrip("/")) for path in self.fs.ls(self.path, detail=False)}
+        return names - {self.name} == {mark.name}

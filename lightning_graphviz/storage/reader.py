@@ -12,6 +12,9 @@ from .torchviz import read_graph
 _BYTE_ORDER_MARKS = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
 _FORMAT_FIELD = re.compile(rf'"format"\s*:\s*"{record.FORMAT}"')
 _DOT_START = re.compile(r"(?:\s|(?://|#)[^\n]*\n)*(?:strict\s+)?digraph\b[^\n{]*\s*\{")
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
+_MOST_CONTROLS = 8  # in the first bytes of a text
+_SMALL = 2**20
 _START_BYTES = 1024  # enough for a few lines of comment
 
 
@@ -39,17 +42,29 @@ def is_dot_file(place: Place) -> bool:
         return False
 
 
-def read_file(place: Place) -> Capture:
+def _check_start(place: Place) -> None:
+    """Refuse by its size and its first bytes what would take long to refuse by its contents."""
+    start = _text(place.read_start(_START_BYTES))
     if place.size() > record.MOST_BYTES:
         raise GraphError(f"it is larger than {record.MOST_BYTES // 2**20} MiB")
+    if not _DOT_START.match(start) and len(_CONTROL.findall(start)) > _MOST_CONTROLS:
+        raise GraphError("it is a binary file, and neither a capture's record nor a DOT digraph")
+    if place.size() > dotfile.MOST_BYTES and not _FORMAT_FIELD.search(start):
+        raise GraphError(f"it is no capture's record, and a DOT file may have {dotfile.MOST_BYTES // 2**20} MiB")
+
+
+def read_file(place: Place) -> Capture:
+    if place.size() > _SMALL:
+        _check_start(place)
     data = place.read()
     if data.startswith(b'{"format"'):
         return record.decode(data)
     text = _text(data)
-    if not text.strip():
+    if not text or text.isspace():
         raise GraphError("the file is empty")
     if re.match(r'\s*\{\s*("|$)', text):
         return record.decode(text)
     if _FORMAT_FIELD.search(text) and (start := re.search(r'\{\s*"', text)):  # in prose or a code fence
         return record.decode(text[start.start() : text.rfind("}") + 1])
+    del data
     return record.checked(Capture((read_graph(dotfile.parse(text)),)))

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 
 from . import paths
+from .digests import safe_name
 from .graph import Capture, Graph, Model, Node, Term
 from .ops import op_name
 from .stored_settings import ModuleSettings, OptimizerSettings, Plain, Scheduler
@@ -48,7 +49,7 @@ def flat_settings(capture: Capture) -> dict[str, object] | None:
     model = capture.model
     if (settings := model.settings) is None:
         return None
-    flat: dict[str, object] = dict(settings.hyperparameters)
+    flat: dict[str, object] = {safe_name(name): value for name, value in settings.hyperparameters}
     for optimizer in settings.optimizers or ():
         flat.update(_of_optimizer(optimizer))
     flat.update(settings.trainer)

@@ -11,8 +11,8 @@ from torch import jit, nn
 from ...values import paths
 from ...values.stored_settings import Entries, ModuleSettings, Plain, Settings
 from ..inventory import Inventory
-from .plain import entries, is_config, may_keep, members_of
-from .state import init_arguments, state_among
+from .plain import entries, is_config, is_model_config, may_keep, members_of
+from .state import init_arguments, state_among, torchs_arguments
 
 MOST_OF_A_MODULE = 48
 MOST_HYPERPARAMETERS = 500
@@ -37,6 +37,13 @@ class _Layout(NamedTuple):
     names: tuple[str, ...]
     arguments: frozenset[str]  # of its `__init__`
     configs: tuple[str, ...]
+    public: frozenset[str]  # the arguments of torch's own classes
+
+
+class _Config(NamedTuple):
+    path: str
+    value: object
+    is_public: bool
 
 
 _layouts: WeakKeyDictionary[type, dict[tuple[str, ...], _Layout]] = WeakKeyDictionary()
@@ -47,7 +54,7 @@ def read_model(inventory: Inventory) -> Settings:
     layouts: dict[tuple[type, tuple[str, ...]], _Layout] = {}
     read: dict[tuple[object, ...], list[int]] = {}
     alike: dict[str, tuple[Entries, bool, list[int]]] = {}  # by their text, as 1 and True would be one key
-    configs: dict[int, tuple[str, object]] = {}
+    configs: dict[int, _Config] = {}
     for index, (path, module) in enumerate(dict(inventory.modules.values()).items()):
         own = vars(module)
         shape = type(module), tuple(own)
@@ -55,11 +62,13 @@ def read_model(inventory: Inventory) -> Settings:
         training = own.get("training") is True or _is_training_script(module)
         key = (id(layout), training, *map(id, map(own.get, layout.names)))
         if key not in read:
-            found = entries(_own_values(own, layout), MOST_OF_A_MODULE)
+            found = entries(_own_values(own, layout), MOST_OF_A_MODULE, layout.public)
             read[key] = alike.setdefault(repr((found, training)), (found, training, []))[2]
         read[key].append(index)
         for name in layout.configs:
-            configs.setdefault(id(own[name]), (paths.join(path, name.lstrip("_")), own[name]))
+            is_logged = name == "_hparams" and own.get("_log_hyperparams") is True
+            config = _Config(paths.join(path, name.lstrip("_")), own[name], is_logged or is_model_config(own[name]))
+            configs.setdefault(id(own[name]), config)
     modules = tuple(ModuleSettings(tuple(indices), found, training) for found, training, indices in alike.values())
     return Settings(modules, _hyperparameters(configs))
 
@@ -76,7 +85,8 @@ def _layout_of(kind: type[nn.Module], attributes: tuple[str, ...]) -> _Layout:
         names = [name for name in attributes if _may_be_setting(name, arguments)]
         state = state_among(set(names), kind) if names else set()
         configs = tuple(name for name in _CONFIG_NAMES if name in attributes)
-        known[attributes] = _Layout(tuple(name for name in names if name not in state), arguments, configs)
+        settings = tuple(name for name in names if name not in state)
+        known[attributes] = _Layout(settings, arguments, configs, frozenset(torchs_arguments(kind)))
     return known[attributes]
 
 
@@ -109,13 +119,13 @@ def _is_square_root(number: float) -> bool:
     return whole <= 1024 and math.isclose(whole, round(whole), rel_tol=1e-9)
 
 
-def _hyperparameters(configs: dict[int, tuple[str, object]]) -> Entries:
+def _hyperparameters(configs: dict[int, _Config]) -> Entries:
     """`configs` are by id. One that is part of another, as a text model's is of a CLIP's, is read there."""
     found: list[tuple[str, Plain]] = []
     parts: set[int] = set()
-    for key, (path, config) in configs.items():
+    for key, config in configs.items():
         if key not in parts and len(found) < MOST_HYPERPARAMETERS:
-            members = members_of(config) or []
+            members = members_of(config.value) or []
             parts.update(id(member) for _, member in members if is_config(type(member)))
-            found += entries(members, MOST_HYPERPARAMETERS - len(found), f"{path}.")
+            found += entries(members, MOST_HYPERPARAMETERS - len(found), config.is_public, f"{config.path}.")
     return tuple(found)

@@ -13,7 +13,7 @@ from ...values.stored_settings import Entries, OptimizerSettings, Scheduler
 from ...values.text import printable
 from .. import private
 from .plain import entries
-from .state import init_arguments
+from .state import init_arguments, torchs_arguments
 
 _MOST_ENTRIES = 32  # of a group or a scheduler
 _MOST_GROUPS = 1_000
@@ -37,11 +37,12 @@ class OptimizerReader:
 
     def _groups_of(self, optimizer: Optimizer) -> tuple[Entries, ...]:
         known = self._groups.setdefault(optimizer, [])
-        known += map(_read_group, optimizer.param_groups[len(known) : _MOST_GROUPS])
+        public = torchs_arguments(type(optimizer))
+        known += (_read_group(group, public) for group in optimizer.param_groups[len(known) : _MOST_GROUPS])
         return tuple(known[: len(optimizer.param_groups)])
 
 
-def _read_group(group: dict[str, Any]) -> Entries:
+def _read_group(group: dict[str, Any], public: set[str]) -> Entries:
     values = {name: value for name, value in group.items() if name not in _NOT_OF_A_GROUP}
     if "initial_lr" in group:
         values["lr"] = group["initial_lr"]
@@ -51,7 +52,7 @@ def _read_group(group: dict[str, Any]) -> Entries:
             values["beta2"] = values.pop("betas")[1]
     if type(rate := values.get("lr")) is Tensor and rate.is_cpu and rate.numel() == 1:
         values["lr"] = rate.item()
-    return entries(values.items(), _MOST_ENTRIES)
+    return entries(values.items(), _MOST_ENTRIES, public)
 
 
 def _fields(scheduler: object) -> dict[str, Any]:
@@ -69,7 +70,12 @@ def _schedulers_of(optimizer: Optimizer, schedulers: Sequence[object]) -> tuple[
     found = sorted((one for one in own if id(one) not in inner), key=lambda one: type(one).__name__)
     for scheduler in found:
         found += private.scheduler_parts(scheduler)[: max(0, _MOST_SCHEDULERS - len(found))]
-    return tuple(Scheduler(printable(type(one).__name__), entries(_arguments(one), _MOST_ENTRIES)) for one in found)
+    return tuple(map(_read_scheduler, found))
+
+
+def _read_scheduler(scheduler: object) -> Scheduler:
+    kind = type(scheduler)
+    return Scheduler(printable(kind.__name__), entries(_arguments(scheduler), _MOST_ENTRIES, torchs_arguments(kind)))
 
 
 def _arguments(scheduler: object) -> Iterator[tuple[str, object]]:

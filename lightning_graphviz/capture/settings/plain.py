@@ -1,10 +1,13 @@
-"""Makes entries of the values that are plain data, of bounded size, and neither secret nor a run's own."""
+"""Makes entries of the values that are plain data, of bounded size, and not a run's own.
+
+A record gets shared. So a text is kept only where the caller says that it is public anyway; any other leaves a digest.
+"""
 
 import math
 import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from contextlib import suppress
 from enum import Enum
 from functools import lru_cache
@@ -16,10 +19,11 @@ from typing import Any
 import torch
 from torch import distributed
 
+from ...values.digests import digest, safe_name
 from ...values.graph import Scalar
 from ...values.stored_settings import Entries, Plain
 from ...values.text import clip, printable
-from .secrets import is_secret_text, names_a_secret, names_secret_text, snake_case
+from .secrets import is_location, is_secret_text, names_a_secret, names_secret_text, snake_case
 
 MOST_CHARACTERS = 120  # of a text or a name
 MOST_ITEMS = 16  # of a list; a longer one is told by its start and a digest
@@ -47,18 +51,24 @@ class _LeftOutError(Exception):
     """The value is not plain, too large or a secret."""
 
 
-def entries(members: Iterable[tuple[object, object]], most: int, prefix: str = "") -> Entries:
-    """At most `most`, the shallow ones first."""
+def entries(
+    members: Iterable[tuple[object, object]], most: int, public_keys: Set[str] | bool, prefix: str = ""
+) -> Entries:
+    """At most `most`, the shallow ones first. The texts under `public_keys` are kept; True stands for all keys."""
     found: list[tuple[str, Plain]] = []
-    pending = [(name, value, 0) for name, value in _named(members, "")]
-    for name, value, depth in islice(pending, 10 * most):  # the list grows meanwhile
+    pending = [
+        (name, value, 0, public_keys if isinstance(public_keys, bool) else name in public_keys)
+        for name, value in _named(members, "")
+    ]
+    for name, value, depth, public in islice(pending, 10 * most):  # the list grows meanwhile
         if (inner := members_of(value)) is None:
             try:
-                found.append((prefix + name, _plain(name, value)))
+                found.append((safe_name(prefix + name), _plain(name, value, public)))
             except _LeftOutError:
                 continue
         elif depth < _MOST_DEPTH and len(inner) <= MOST_MEMBERS:
-            pending += [(path, member, depth + 1) for path, member in _named(inner, f"{name}.")]
+            public = public or is_model_config(value)
+            pending += [(path, member, depth + 1, public) for path, member in _named(inner, f"{name}.")]
     return tuple(found[:most])
 
 
@@ -95,6 +105,11 @@ def _is_of_transformers(kind: type) -> bool:
     return any(base.__name__.lower() == "pretrainedconfig" for base in kind.__mro__)
 
 
+def is_model_config(config: object) -> bool:
+    """Of Transformers or Diffusers, which save it with the model."""
+    return _is_of_transformers(type(config)) or type(config).__module__ == "diffusers.configuration_utils"
+
+
 def members_of(value: Any) -> list[tuple[object, object]] | None:
     """Those of a dict, a config or a list that holds more than numbers and texts. None for anything else."""
     kind = type(value)
@@ -128,15 +143,27 @@ def _unresolved(config: object) -> object:
     return sys.modules["omegaconf"].OmegaConf.to_container(config, resolve=False)
 
 
-def _plain(name: str, value: Any) -> Plain:
-    if type(value) not in (list, tuple, torch.Size):
-        return _scalar(name, value)
-    if len(value) > _MOST_READ or _is_secret_pair(value):
+def _plain(name: str, value: Any, is_public: bool) -> Plain:
+    is_list = type(value) in (list, tuple, torch.Size)
+    if is_list and (len(value) > _MOST_READ or _is_secret_pair(value)):
         raise _LeftOutError
-    items = tuple(_scalar(name, item) for item in value)
-    if len(items) <= MOST_ITEMS and len(repr(items)) <= 4 * MOST_CHARACTERS:
-        return items
-    return _shortened(f"{len(items):,} items: {', '.join(map(str, items))}")
+    originals = value if is_list else [value]
+    items = [_scalar(name, item) for item in originals]
+    kept = [
+        digest(item) if type(item) is str and _is_private(original, is_public) else item
+        for original, item in zip(originals, items)
+    ]
+    if not is_list:
+        return kept[0]
+    if len(items) <= MOST_ITEMS and len(repr(tuple(items))) <= 4 * MOST_CHARACTERS:
+        return tuple(kept)
+    summary = _shortened(f"{len(items):,} items: {', '.join(map(str, items))}")
+    return summary if kept == items else digest(summary)
+
+
+def _is_private(original: object, is_public: bool) -> bool:
+    """The name of an enum's member or of a dtype is none of the user's text."""
+    return type(original) is str and (not is_public or is_location(original))
 
 
 def _is_secret_pair(items: Sequence[object]) -> bool:

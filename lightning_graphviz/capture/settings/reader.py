@@ -19,7 +19,7 @@ class SettingsReader:
 
     def read(self, training: Training, inventory: Inventory) -> Settings:
         options = training.options()
-        trainer = entries(options.items(), len(options))
+        trainer = entries(options.items(), len(options), public_keys=True)
         return replace(read_model(inventory), optimizers=self.of_optimizers(training), trainer=trainer)
 
     def of_optimizers(self, training: Training) -> tuple[OptimizerSettings, ...] | None:

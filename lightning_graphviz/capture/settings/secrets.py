@@ -1,4 +1,7 @@
-"""What looks like a secret, by its name or by its text. A record gets shared, so doubt counts against keeping."""
+"""What looks like a secret, by its name or by its text. Such a one is left out even where texts are kept.
+
+It gets no digest either, which would confirm a guess at a weak password.
+"""
 
 import re
 from functools import lru_cache
@@ -23,6 +26,8 @@ _SECRET_TEXT = re.compile(
     """,
     re.VERBOSE,
 )
+# A URL, or a path from a root, a home folder, a drive or a server, also in the middle of a text.
+_LOCATION = re.compile(r"""://|(^|[\s=,;:"'(\[])(/[^\s/]|~[\w.-]*[/\\]|[A-Za-z]:[/\\]|\\\\|//)|\bwww\.""")
 _LONG_WORD = re.compile(r"[A-Za-z0-9+]{24,}|[A-Za-z0-9+/]{40,}")
 
 
@@ -40,6 +45,10 @@ def names_secret_text(name: str) -> bool:
     """Is a text under this name a secret, though a number is none?"""
     words = snake_case(name)
     return bool(_IF_TEXT.search(words)) and not _SPECIAL_TOKEN.search(words)
+
+
+def is_location(text: str) -> bool:
+    return bool(_LOCATION.search(text))
 
 
 def is_secret_text(text: str) -> bool:

@@ -16,6 +16,11 @@ def init_arguments(kind: type) -> list[str]:
     return [name for code in codes for name in code.co_varnames[1 : code.co_argcount + code.co_kwonlyargcount]]
 
 
+def torchs_arguments(kind: type) -> set[str]:
+    """Those of its bases that are torch's own."""
+    return {name for base in kind.__mro__ if base.__module__.startswith("torch.") for name in init_arguments(base)}
+
+
 def state_among(names: Set[str], kind: type) -> set[str]:
     """Torch's own layers keep their state in buffers."""
     bases = (base for base in kind.__mro__ if not base.__module__.startswith(("torch.nn.", "builtins")))

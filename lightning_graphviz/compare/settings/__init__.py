@@ -3,6 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
+from ...values.digests import comparable
 from ...values.graph import Capture
 from ...values.text import listing
 from ..pair import Pair
@@ -29,7 +32,8 @@ def compare_settings(old: Capture, new: Capture, names: Mapping[str, str], pairs
         return ComparedSettings(gather(constants.settings), [*_may_be_data(constants.unmeasured), *notes])
     if was is None or now is None:
         return ComparedSettings([], notes)
-    modules = ModulePairs(old.model, new.model, names, pairs)
+    was, now = comparable([was, now])
+    modules = ModulePairs(replace(old.model, settings=was), replace(new.model, settings=now), names, pairs)
     of_modules = modules.own_changes()
     constants = constant_changes(pairs, of_modules)
     found = [

@@ -59,7 +59,9 @@ class Catalog:
 def labels(run: ListedRun) -> dict[str, str]:
     """For each capture's id a name that is unique in the run, such as `120` or `0 (fit 2)`."""
     names = [(one.stored, str(one.header.step)) for one in run.captures]
-    names += [(one.stored, "damaged") for one in run.damaged]
+    names += [
+        (one.stored, "no autograd graph" if "no autograd graph" in one.error else "damaged") for one in run.damaged
+    ]
     seen = Counter[tuple[int, str]]()
     found = {}
     for stored, name in names:

@@ -63,7 +63,7 @@ export class RunList {
     const groups = groupRuns(this.#runs).sort((a, b) => !a.differs - !b.differs);
     const sections = groups.map(({ fingerprint, runs, differs }) => {
       const shown = runs.filter((run) => `${run.name} ${fingerprint} ${this.#settingsOf(run)}`.toLowerCase().includes(text));
-      const title = [el("code", {}, fingerprint.slice(0, 8) || "damaged"), plural(runs.length, "run")];
+      const title = [el("code", {}, fingerprint.slice(0, 8) || "not read"), plural(runs.length, "run")];
       const head = el("h3", {}, title, differs && badge("odd", "differs"));
       return shown.length > 0 && el("section", {}, head, shown.map((run) => this.#row(run, names.get(run.name))));
     });
