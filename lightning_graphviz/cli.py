@@ -4,10 +4,12 @@ Each command imports what only it needs, so that `show` answers at once.
 """
 
 import argparse
+import gc
 import json
 import os
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 import msgspec
 
@@ -221,3 +223,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         _print_error(error)
         return 2
     return status
+
+
+def run() -> NoReturn:
+    """As a program. A large graph is millions of objects and no garbage, so the collector need hardly look."""
+    gc.set_threshold(1_000_000)
+    sys.exit(main())

@@ -53,9 +53,7 @@ class LossRecorder(passes.PassListener):
         graph, ops = self.graph, self._ops
         products = (index for index in near_loss(graph) if index in ops and op_name(graph.nodes[index].name) == "Mul")
         self._before_pass = Measured(
-            zero_factors=tuple(
-                index for index in products if index in self._zeros or private.constant_of(ops[index]) == 0
-            ),
+            zero_factors=tuple(at for at in products if at in self._zeros or graph.nodes[at].constant == 0),
             zero_operands=zero_operands(graph, ops) if len(graph.nodes) <= MOST_NODES else (),
         )
         if is_bad_loss(peak_of(loss.tensor), loss.scale, loss.tensor.dtype):

@@ -242,14 +242,6 @@ def may_have_constant(fn: GradFn, number: float) -> bool:
     return other.ndim == 0 and other.is_cpu and not is_freed(other) and other.item() == number
 
 
-def constant_of(fn: GradFn) -> float | None:
-    """A product's or quotient's other side, if that is a plain number that can be seen."""
-    other = next(iter(peek_saved(fn, "_raw_saved_other")), None)
-    if type(other) is not Tensor or other.ndim or other.requires_grad or not other.is_cpu or other.is_complex():
-        return None
-    return None if is_freed(other) else float(other)
-
-
 def plain_exponent(fn: GradFn) -> float | None:
     """That of a power whose exponent is a number, not a tensor."""
     exponent = None if hasattr(type(fn), "_raw_saved_exponent") else getattr(fn, "_saved_exponent", None)
