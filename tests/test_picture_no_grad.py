@@ -1,7 +1,7 @@
 """What the picture and the page say of a module call that takes no gradient."""
 
 import torch
-from helpers import drawn, svg_boxes
+from helpers import drawn, svg_boxes, svg_text
 from msgspec.structs import replace
 from torch import nn
 from torch.nn import functional as F
@@ -58,3 +58,12 @@ def test_the_page_says_so_in_the_calls_details():
     parts = Scene.of_loss(Capture((graph,), graph.model), None, "kind", Engine()).show(None, "")["parts"]
     calls = [part["details"] for part in parts.values() if part["title"].startswith("q")]
     assert [["run under", "no_grad"] in details for details in calls] == [False, True]
+
+
+def test_a_stopped_edge_does_not_hide_a_gradient_between_the_same_boxes():
+    net = nn.ModuleDict({"encoder": nn.Linear(4, 4), "decoder": nn.Linear(4, 1)})
+    with record(net) as recording:
+        code = net.encoder(torch.ones(2, 4))
+        graph = recording.trace(net.decoder(code + (code.round() - code).detach()).sum())
+    assert any(link.stopped for link in graph.gradless.links)
+    assert "stopped" not in svg_text(drawn(graph))

@@ -1,5 +1,6 @@
 """A loss's terms: names, weights, values, what each trains, and its share of the gradient."""
 
+import warnings
 from contextlib import nullcontext
 from itertools import accumulate
 
@@ -8,11 +9,12 @@ import torch
 from helpers import Lit, captured, data, mlp, needs_shapes, update
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 from test_constants import needs_constants
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_graphviz import record, watch
+from lightning_graphviz import diff, record, watch
 
 
 def autoencoder(step, **options):
@@ -292,6 +294,30 @@ def test_a_running_total_under_a_weight_is_part_of_the_term_that_its_author_name
         return fit + 0.001 * balance
 
     assert weights(terms_of(Lit(step, net=mlp(4, 4)))) == {"fit": 1, "balance": 0.001}
+
+
+def test_a_temperature_that_the_model_learns_is_a_weight_though_its_inverse_is_whole():
+    def step(m, x, y):
+        fit, spread = F.mse_loss(m.net(x), y), m.net(x).std()
+        return fit + m.log_alpha.exp().item() * spread
+
+    model = Lit(step)
+    model.log_alpha = nn.Parameter(torch.tensor(0.2).log())
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # nothing trains the temperature here
+        assert weights(terms_of(model)) == pytest.approx({"fit": 1, "spread": 0.2})
+
+
+def test_a_record_that_took_a_count_for_a_weight_shows_no_changed_weight():
+    def step(m, x, y):
+        errors = (m.net(x) - y).square().sum()
+        return errors / int((x > 0).sum()) + 0.5 * m.net(x).abs().mean()
+
+    new = captured(Lit(step))
+    (graph,) = new.graphs
+    terms = (replace(graph.terms[0], weight=1 / 15), *graph.terms[1:])
+    old = replace(new, graphs=(replace(graph, terms=terms, varying=None),))
+    assert (graph.terms[0].weight, diff(old, new).settings, diff(new, old).settings) == (1, (), ())
 
 
 def test_a_reward_is_part_of_the_one_term_that_it_weighs():

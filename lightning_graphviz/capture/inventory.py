@@ -108,8 +108,12 @@ class Inventory:
 
     def with_stand_ins(self) -> dict[int, OwnedParameter]:
         """The parameters, also by the ids of the tensors that the graph has in their place."""
-        owners = {key: self.parameters.get(id(parameter)) for key, (_, parameter) in self.stand_ins.items()}
-        return {key: owner for key, owner in owners.items() if owner} | self.parameters if owners else self.parameters
+        owned = {
+            key: OwnedParameter(self.parameters[id(parameter)].names, stand_in)
+            for key, (stand_in, parameter) in self.stand_ins.items()
+            if id(parameter) in self.parameters
+        }
+        return owned | self.parameters if owned else self.parameters
 
     def named(self) -> dict[str, Tensor]:
         return {names[0]: tensor for names, tensor in self.parameters.values()}

@@ -134,8 +134,9 @@ class TermFinder:
             return Factor(1 / size, is_count=True)  # a whole number in a tensor was counted, if before the tape began
         is_count = False
         if size and self._outside and self._has_data_factor(index):  # one that the model computes is a weight
-            is_mean = name == "Div" and self._outside.cut_behind(source) is None
-            is_count = is_mean or _is_whole(size) or _is_whole(1 / size)
+            is_whole = _is_whole(size) or _is_whole(1 / size)
+            is_of_data = self._outside.cut_behind(source) is None
+            is_count = (is_of_data or is_whole) if name == "Div" else (is_of_data and is_whole)
         return Factor(1 / size if name == "Div" else float(size), is_count)
 
     # Values

@@ -80,6 +80,11 @@ class _Constants:
             return False
         if factors:
             return not any(change.follows_size for change in factors)
+        old, new = self._pair.old.graph, self._pair.new.graph
+        if old.varying is None and not self._new_weights.ops_above(now).isdisjoint(new.varying or ()):
+            return False  # a side that did not measure has a count of tokens in its weight
+        if new.varying is None and not self._old_weights.ops_above(was).isdisjoint(old.varying or ()):
+            return False
         before, after = was.weight or 0.0, now.weight or 0.0
         is_alike = len(was.nodes) == len(now.nodes) and abs(before) != abs(after)  # a sign is an op of its own
         return is_alike and not self._sizes.account_for(before, after)
