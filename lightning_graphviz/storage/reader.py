@@ -26,7 +26,12 @@ def _text(data: bytes) -> str:
         text = data.decode(encoding or "utf-8-sig")
     except UnicodeDecodeError:
         text = data.decode(encoding or "cp1252", errors="replace")  # what older Windows tools write
-    return re.sub(r"\r+\n?", "\n", text) if "\r" in text else text
+    return text
+
+
+def _with_newlines(text: str) -> str:
+    """A file that went through Windows twice ends its lines with two carriage returns."""
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def is_dot_file(place: Place) -> bool:
@@ -37,7 +42,7 @@ def is_dot_file(place: Place) -> bool:
     if not is_worth_a_look or place.name.startswith(".") or not place.is_file():
         return False
     try:
-        return bool(_DOT_START.match(_text(place.read_start(_START_BYTES))))
+        return bool(_DOT_START.match(_with_newlines(_text(place.read_start(_START_BYTES)))))
     except OSError:
         return False
 
@@ -60,11 +65,12 @@ def read_file(place: Place) -> Capture:
     if data.startswith(b'{"format"'):
         return record.decode(data)
     text = _text(data)
+    del data
+    text = _with_newlines(text)
     if not text or text.isspace():
         raise GraphError("the file is empty")
     if re.match(r'\s*\{\s*("|$)', text):
         return record.decode(text)
     if _FORMAT_FIELD.search(text) and (start := re.search(r'\{\s*"', text)):  # in prose or a code fence
         return record.decode(text[start.start() : text.rfind("}") + 1])
-    del data
     return record.checked(Capture((read_graph(dotfile.parse(text)),)))
