@@ -97,7 +97,9 @@ def test_an_artifact_store_that_is_down_costs_no_file_and_no_random_number(hangs
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Down) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        logger = MLFlowLogger(save_dir="mlruns", artifact_location=f"http://127.0.0.1:{server.server_port}/store")
+        logger = MLFlowLogger(
+            save_dir=os.path.abspath("mlruns"), artifact_location=f"http://127.0.0.1:{server.server_port}/store"
+        )
         assert logger.run_id
         state = random.getstate()
         (warning,) = fit(Lit(), GraphCallback(dirpath="out"), logger=logger).warned

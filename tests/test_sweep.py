@@ -21,7 +21,8 @@ OLD_RUN = Path(__file__).parent / "data" / "release-1" / "runs" / "thawed"
 def train(name, lr=0.01, dropout=0.1, **hparams):
     net = nn.Sequential(nn.Dropout(dropout), mlp())
     model = Lit(optimizers=lambda m: torch.optim.Adam(m.parameters(), lr=lr), net=net)
-    model.hparams.update(hparams)
+    if hparams:
+        model.save_hyperparameters(hparams)
     fit(model, GraphCallback(dirpath=f"logs/{name}/graphs"), logger=False, enable_checkpointing=False, max_steps=1)
 
 
