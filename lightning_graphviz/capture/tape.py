@@ -24,7 +24,7 @@ from .stack import Role, RunningCall, StackReader
 from .tape_ops import GRAD, FailedOp, Input, Op, Source, Weight
 
 # Ops in a row that make no graph deeper, as those of a rollout don't. A long stretch must not be slowed for long.
-PATIENCE, LONG_PATIENCE = 8_000, 250_000
+PATIENCE, LONG_PATIENCE = 5_000, 250_000
 _MOST_OPS = 1_000_000
 _MOST_NUMBERS = 10_000  # on a GPU each takes 512 bytes
 # These take only the form of their first argument.

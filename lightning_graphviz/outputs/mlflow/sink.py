@@ -68,6 +68,7 @@ class MLflowSink(Sink):
         try:
             output, _ = uploader.communicate("\n", SECONDS_FOR_A_SERVICE)
         except TimeoutExpired:
+            uploader.stdout.close()
             raise GraphError("MLflow is slow to answer, so the graph's upload goes on in the background") from None
         failure = output.partition("\n")[2].strip() if has_started else "its client did not start"
         if failure:
