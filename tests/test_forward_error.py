@@ -15,7 +15,7 @@ from lightning_graphviz import GraphWarning, check, load, watch
 from lightning_graphviz.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_graphviz.GraphWarning")
-MISMATCH = r"^mat1 and mat2 shapes cannot be multiplied \(8x5 and 7x1\)$"
+MISMATCH = r"^(addmm: )?mat1 and mat2 shapes cannot be multiplied \(8x5 and 7x1\)$"
 
 
 def mismatched():
