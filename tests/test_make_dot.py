@@ -61,15 +61,14 @@ def test_names_stay_text():
     assert name in svg_text(Engine().render(make_dot(w.sin(), {name: w}).source, ["svg"])["svg"])
 
 
-class Rewrapping(torch.Tensor):
-    @classmethod
-    def __torch_function__(cls, function, types, args=(), kwargs=None):
-        with torch._C.DisableTorchFunctionSubclass():
-            result = function(*args, **(kwargs or {}))
-            return result.as_subclass(cls) if isinstance(result, torch.Tensor) else result
-
-
 def test_a_subclass_that_rewraps_its_results():
+    class Rewrapping(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            with torch._C.DisableTorchFunctionSubclass():
+                result = function(*args, **(kwargs or {}))
+                return result.as_subclass(cls) if isinstance(result, torch.Tensor) else result
+
     output = torch.ones(2, requires_grad=True).sin().as_subclass(Rewrapping)
     assert make_dot(output, show_saved=True).source.count("Backward0") == 2  # Sin and Alias
     assert trace(output).ops == 2

@@ -252,6 +252,7 @@ def test_checkpointing_keeps_modules_or_says_that_it_hides_them():
 
 
 @pytest.mark.filterwarnings("ignore:.*jit")
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 def test_script_modules():
     graph = recorded(nn.Sequential(torch.jit.script(mlp()), nn.ReLU()), torch.randn(2, 4))
     assert {path for _, path in places(graph)[:-2]} == {"0"}
