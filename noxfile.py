@@ -49,10 +49,17 @@ def newest(session: nox.Session) -> None:
 def real_projects(session: nox.Session) -> None:
     """Train models of other packages, with and without the callback (docs/real-projects.md)."""
     session.install(TORCH_OF_REAL_PROJECTS)  # first, so that no package brings a torch of its own choice
-    session.install("-e", ".", "-r", "real_projects/requirements.txt", TORCH_OF_REAL_PROJECTS)
-    own_settings = ["-c", "real_projects/pytest.ini"]  # a path among the arguments would lead pytest to the main ones
+    session.install("-e", ".", "-r", "tests/system/real_projects/requirements.txt", TORCH_OF_REAL_PROJECTS)
+    own_settings = [
+        "-c",
+        "tests/system/real_projects/pytest.ini",
+    ]  # a path among the arguments would lead pytest to the main ones
     session.run(
-        "pytest", *own_settings, "real_projects", *session.posargs, env={"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+        "pytest",
+        *own_settings,
+        "tests/system/real_projects",
+        *session.posargs,
+        env={"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"},
     )
 
 

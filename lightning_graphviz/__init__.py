@@ -3,8 +3,11 @@
 Names are imported on first use, so that the command line and TensorBoard start without torch.
 """
 
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+from .values.base import Showable
 
 if TYPE_CHECKING:
     from .callback import GraphCallback
@@ -17,6 +20,8 @@ if TYPE_CHECKING:
     from .storage.load import load
     from .values.errors import GraphError, GraphWarning
     from .values.graph import Capture, Graph
+
+Showable.outputs = partial(import_module, ".outputs.save", __name__)
 
 _HOMES = {
     "Capture": ".values.graph",

@@ -38,8 +38,12 @@ def pytest_configure(config):
     config.option.loadscopereorder = False  # xdist would put the files with the most tests first
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(items):
     """The slow files go first, so that the workers end together."""
+    for item in items:
+        if item.path.parent.name == "system":
+            item.add_marker("system")
     places = {f"test_{name}": place for place, name in enumerate(SLOWEST_FIRST)}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 

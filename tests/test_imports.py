@@ -26,7 +26,6 @@ LAYERS = [
     {"__init__.py", "__main__.py"},
 ]
 LEVEL = {name: level for level, names in enumerate(LAYERS) for name in names}
-VALUES_WITH_CONVENIENCE_METHODS = {"Graph", "Capture", "Diff"}
 
 TRAINING_LIBRARIES = {"torch", "pytorch_lightning", "lightning", "lightning_fabric", "transformers", "accelerate"}
 MAY_IMPORT_TORCH = {"capture", "integrations", "callback.py"}
@@ -72,16 +71,9 @@ def file_of(name, sources):
 
 
 def own_imports(sources):
-    """All imports between our files, but for those in a value's convenience methods."""
     for file, source in sources.items():
-        tree = ast.parse(source)
-        classes = [node for node in tree.body if isinstance(node, ast.ClassDef)]
-        members = [member for node in classes if node.name in VALUES_WITH_CONVENIENCE_METHODS for member in node.body]
-        is_value_file = top(file) in ("values", "compare")
-        methods = [member for member in members if is_value_file and isinstance(member, ast.FunctionDef)]
-        exempt = {node for method in methods for node in ast.walk(method)}
-        for node in ast.walk(tree):
-            for name in () if node in exempt else imported_names(file, node):
+        for node in ast.walk(ast.parse(source)):
+            for name in imported_names(file, node):
                 if imported := file_of(name, sources):
                     yield Import(file, imported)
 
@@ -152,10 +144,9 @@ def test_torchs_private_api_is_used_in_one_file():
     assert found == {}
 
 
-@pytest.mark.parametrize(("owner", "allowed"), [("Graph", True), ("Node", False)])
-def test_a_late_import_is_seen_unless_it_is_in_a_convenience_method(owner, allowed):
-    source = f"class {owner}:\n  def draw(self):\n    from ..picture import draw"
-    assert (not against_the_layers({"values/graph.py": source, "picture/__init__.py": ""})) == allowed
+def test_a_late_import_is_seen():
+    source = "class Graph:\n  def draw(self):\n    from ..picture import draw"
+    assert against_the_layers({"values/graph.py": source, "picture/__init__.py": ""})
 
 
 def test_a_cycle_between_packages_is_seen_where_the_files_have_none():

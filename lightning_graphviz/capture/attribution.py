@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from typing import NamedTuple
 
-from ..values.graph import Call
+from ..values.nodes import Call
 from . import private
 from .inventory import Inventory
 from .private import GradFn

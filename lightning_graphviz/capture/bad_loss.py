@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from ..values.base import as_size
-from ..values.graph import Graph, Node
+from ..values.graph import Graph
 from ..values.measurements import BadLoss
+from ..values.nodes import Node
 from ..values.ops import CLASS_LOSSES, MEAN_REDUCTION, op_name
 from . import private
 from .batch_entries import batch_entries

@@ -6,11 +6,11 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..values.base import Size
+from ..values.flat_settings import by_module
 from ..values.graph import Capture, Graph, Model, has_nan
 from ..values.measurements import BatchEntry, Observed
 from ..values.opaque import Opaque, limits_of, opaque
-from ..values.settings import by_module
-from ..values.stored_settings import Settings
+from ..values.settings import Settings
 from ..values.text import plural
 from .batch_entries import describe_batch
 from .cuts import called_without_ops, find_cuts, module_calls

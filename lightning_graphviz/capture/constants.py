@@ -4,10 +4,9 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from ..values.attribute_roles import Role, role_of
 from ..values.graph import Graph
 from ..values.near_loss import signature_of, which_loss
-from ..values.ops import op_name
+from ..values.ops import Role, op_name, role_of
 from . import private
 from .edges import discover, nearest
 from .events import Backward

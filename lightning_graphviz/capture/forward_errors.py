@@ -8,9 +8,9 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from ..values.gradless import Gradless, Link, StandIn
-from ..values.graph import Capture, Graph, Node
+from ..values.graph import Capture, Graph
 from ..values.measurements import ForwardError, Observed
+from ..values.nodes import Gradless, Link, Node, StandIn
 from . import private
 from .attribution import Attribution, path_of
 from .batch_entries import tensors_in

@@ -9,7 +9,7 @@ from msgspec import Struct
 from torch import Tensor, nn
 
 from ..values.base import Shape
-from ..values.graph import Attrs, Scalar
+from ..values.nodes import Attrs, Scalar
 from . import private
 from .interruptions import let_through
 from .inventory import OwnedParameter, plain_shape, shape_of

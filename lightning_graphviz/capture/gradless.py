@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ..values import paths
-from ..values.gradless import Gradless, Link, StandIn
 from ..values.graph import Graph
+from ..values.nodes import Gradless, Link, StandIn
 from . import private
 from .attribution import path_of
 from .inventory import Inventory, plain_shape

@@ -4,9 +4,10 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
-from ..values.graph import LEAF_KINDS, Graph
+from ..values.graph import Graph
 from ..values.measurements import Measured
 from ..values.near_loss import near_loss
+from ..values.nodes import LEAF_KINDS
 from ..values.ops import op_name
 from . import passes, private
 from .bad_loss import peak_of, survey_bad_loss

@@ -10,8 +10,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..values.base import Size, as_size
 from ..values.graph import Graph
-from ..values.half import SMALLEST_HALF, half_inputs
-from ..values.measurements import Gradient
+from ..values.measurements import SMALLEST_HALF, Gradient
 from .interruptions import optional
 from .norms import gradient_of, l2_norms, norm_of, read_all
 from .private import GradFn, outside_compiler
@@ -39,7 +38,7 @@ class FlowProbe(Probe):
         self._l1: dict[int, list[Tensor | None]] = {}
         self._l2: dict[tuple[int, int], Tensor | None] = {}  # of float16 edges
         self.hooks = [
-            fn.register_hook(partial(self._see, index, half_inputs(graph, index) if may_underflow else ()))
+            fn.register_hook(partial(self._see, index, graph.half_inputs(index) if may_underflow else ()))
             for index, fn in ops.items()
         ]
 

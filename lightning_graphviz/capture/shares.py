@@ -12,8 +12,9 @@ from torch import Tensor
 
 from ..values import paths
 from ..values.base import numel
-from ..values.graph import LEAF_KINDS, Graph, Term
+from ..values.graph import Graph
 from ..values.inferred_modules import weights
+from ..values.nodes import LEAF_KINDS, Term
 from ..values.ops import op_name
 from ..values.text import listing
 from .interruptions import forgive

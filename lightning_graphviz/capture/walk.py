@@ -7,7 +7,8 @@ from msgspec import Struct
 from msgspec.structs import replace
 from torch import Tensor, nn
 
-from ..values.graph import Call, Graph, Kind, Node
+from ..values.graph import Graph
+from ..values.nodes import Call, Kind, Node
 from . import private
 from .attribution import Attribution, Origin
 from .edges import Edges, discover

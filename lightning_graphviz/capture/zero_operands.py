@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
-from ..values.graph import Graph, Node
+from ..values.graph import Graph
+from ..values.nodes import Node
 from ..values.ops import LAYOUT, op_name
 from . import private
 from .norms import norm_of, read_all

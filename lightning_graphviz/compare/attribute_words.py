@@ -1,6 +1,6 @@
 """An op's attributes as its user wrote them: torch keeps a word such as "mean" as a number."""
 
-from ..values.setting_texts import setting_texts
+from ..values.flat_settings import setting_texts
 from .edits import Attribute
 
 _WORDS: dict[str, dict[object, str]] = {

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from ..values.core import Core
+from ..values.fingerprint import Core
 
 
 class Consumers(dict[int, list[int]]):
@@ -12,7 +12,7 @@ class Consumers(dict[int, list[int]]):
     """
 
     def __init__(self, core: Core) -> None:
-        first: list[int | None] = [None] * len(core.graph.nodes)
+        first: list[int | None] = [None] * len(core.nodes)
         later: defaultdict[int, list[int]] = defaultdict(list)
         for index, sources in core.sources.items():
             for source in sources:

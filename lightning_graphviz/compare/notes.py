@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 
 from ..values import paths
-from ..values.attribute_roles import Role, role_of
-from ..values.graph import Node
+from ..values.nodes import Node
+from ..values.ops import Role, role_of
 from ..values.text import listing, plural, shape_text
 from .counts import Counts
 from .grouping import grouped

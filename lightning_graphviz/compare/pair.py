@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import filterfalse
 from typing import NamedTuple
 
-from ..values.core import Edge
+from ..values.fingerprint import Edge
 from .grouping import connected
 from .side import Side, SideName
 

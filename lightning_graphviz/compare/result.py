@@ -1,10 +1,10 @@
 """`Diff`: what a comparison found."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..values.base import Showable
 from ..values.graph import Finding
 from ..values.text import plural
 from .changes import Change
@@ -20,7 +20,7 @@ class Origin(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Diff:
+class Diff(Showable):
     """Falsy when the two are the same. `notes` and findings are mentioned, and do not count."""
 
     changes: tuple[Change, ...]
@@ -73,14 +73,3 @@ class Diff:
 
     def __repr__(self) -> str:
         return "\n  ".join([self.headline, *(text for _, text in self.lines())])
-
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the marked picture (.svg, .png, .pdf) or a self-contained report (.html)."""
-        from ..outputs.diff_report import save
-
-        save(self, os.fspath(path))
-
-    def _repr_html_(self) -> str:
-        from ..outputs.notebook import diff_cell
-
-        return diff_cell(self)

@@ -8,9 +8,10 @@ from typing import Literal
 from msgspec.structs import replace
 
 from ..values import paths
-from ..values.core import LEAF, Core
-from ..values.graph import Graph, Term
+from ..values.fingerprint import LEAF, Core
+from ..values.graph import Graph
 from ..values.inferred_modules import Calls, module_calls, weights
+from ..values.nodes import Term
 from ..values.ops import op_name
 from ..values.term_ops import term_of_ops, unnamed_terms
 from .consumers import Consumers
@@ -24,7 +25,7 @@ class Side:
     def __init__(self, graph: Graph, exact: bool) -> None:
         self.graph, self.nodes = graph, graph.nodes
         self.recorded = len(graph.calls) > 1  # or else its modules are inferred
-        self.core = Core(graph, exact)
+        self.core = Core(graph.nodes, exact)
         self.labels = self.core.labels
         self.leaf_named = {graph.nodes[leaf].name: leaf for leaf in self.core.leaves if graph.nodes[leaf].name}
 

@@ -8,11 +8,11 @@ from typing import NamedTuple
 from ..storage.files import Place
 from ..storage.folders import natural
 from ..storage.runs import Damage, SavedRun, find_runs, short_name
-from ..values.digests import has_digest, with_digests
 from ..values.errors import GraphError
+from ..values.flat_settings import flat_settings, weight_subject
 from ..values.graph import Capture
 from ..values.run import Run
-from ..values.settings import flat_settings, weight_subject
+from ..values.settings import has_digest, with_digests
 from . import Diff, diff
 from .fingerprint_cache import FingerprintCache
 from .settings.change import is_same_value

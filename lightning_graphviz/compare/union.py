@@ -4,8 +4,9 @@ from msgspec.structs import replace
 
 from ..picture.marks import Mark, Marks
 from ..values import paths
-from ..values.core import LEAF
-from ..values.graph import Call, Graph, Model, Node
+from ..values.fingerprint import LEAF
+from ..values.graph import Graph, Model
+from ..values.nodes import Call, Node
 from ..values.text import shape_text
 from . import edits as e
 from .edits import Edit, Spot

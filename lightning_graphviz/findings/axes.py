@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
-from ..values.graph import Attrs, Graph, Node
+from ..values.graph import Graph
+from ..values.nodes import Attrs, Node
 from ..values.opaque import opaque
 from ..values.ops import CLASS_LOSSES as CLASS_LOSSES
 from ..values.ops import DISTANCE_LOSSES, op_name

@@ -2,7 +2,8 @@
 
 import math
 
-from ..values.graph import Graph, Node
+from ..values.graph import Graph
+from ..values.nodes import Node
 from ..values.ops import CAST, LAYOUT, RESHAPES
 from .lookup import Lookback, name_at, ops_named
 

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from ..values.graph import Capture, Graph, Node
+from ..values.graph import Capture, Graph
 from ..values.measurements import Observed
+from ..values.nodes import Node
 from ..values.ops import op_name
-from ..values.stored_settings import ModuleSettings
+from ..values.settings import ModuleSettings
 
 _RATES = ("dropout", "attention_dropout", "activation_dropout")  # of modules that call dropout as a function
 

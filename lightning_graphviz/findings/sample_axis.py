@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from ..values.graph import Graph
 from ..values.measurements import Observed
-from ..values.ops import CAST
-from .axes import CLASS_LOSSES, ELEMENTWISE_LOSSES, VIEWS, Position, Sizes, axis_of, inputs_of, sizes_of
+from ..values.ops import CAST, CLASS_LOSSES
+from .axes import ELEMENTWISE_LOSSES, VIEWS, Position, Sizes, axis_of, inputs_of, sizes_of
 from .lookup import name_at
 
 _REDUCTIONS = ELEMENTWISE_LOSSES | CLASS_LOSSES | {"Mean", "Sum"}

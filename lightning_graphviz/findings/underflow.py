@@ -1,9 +1,9 @@
 """Finds the parameters whose gradient has mostly come through an underflow in float16."""
 
 from ..values.base import numel
-from ..values.graph import Capture, Graph, Node
-from ..values.half import SMALLEST_HALF, half_inputs
-from ..values.measurements import Observed
+from ..values.graph import Capture, Graph
+from ..values.measurements import SMALLEST_HALF, Observed
+from ..values.nodes import Node
 from ..values.ops import CAST, MATMULS, op_name
 from .axes import inputs_of
 from .flow import Flow, flow_of, received
@@ -30,7 +30,7 @@ def _lost_inputs(graph: Graph, index: int, sent: list[float | None], arrived: fl
         return []  # a layer's zero to one side comes from the values of the other
     sizes = {argument: numel(shape) for argument, _, _, shape in inputs_of(graph, index)}
     return [
-        at for at in half_inputs(graph, index) if sent[at : at + 1] == [0] and due < sizes.get(at, 0) * SMALLEST_HALF
+        at for at in graph.half_inputs(index) if sent[at : at + 1] == [0] and due < sizes.get(at, 0) * SMALLEST_HALF
     ]
 
 

@@ -3,7 +3,8 @@
 from collections import Counter
 from enum import Enum
 
-from ..values.graph import Graph, Node
+from ..values.graph import Graph
+from ..values.nodes import Node
 from ..values.ops import LAYOUT
 from .lookup import Lookback, name_at
 

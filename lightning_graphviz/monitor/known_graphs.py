@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from ..capture.ledger import Pass
 from ..capture.loss_names import loss_names
 from ..values.base import as_size
-from ..values.graph import Capture, Graph, Node
+from ..values.graph import Capture, Graph
 from ..values.measurements import BadLoss, Gradient, Measured, Observed
 from ..values.near_loss import Signature, near_loss, signature_of, which_loss
+from ..values.nodes import Node
 from ..values.opaque import opaque
 
 _MOST = 16  # graphs that vary at random must not fill the memory

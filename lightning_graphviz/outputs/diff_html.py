@@ -2,7 +2,7 @@
 
 from ..compare import Diff
 from ..picture.svg import inline_svg, svg_size
-from ..values.setting_texts import setting_texts
+from ..values.flat_settings import setting_texts
 from .diff_picture import origin_text
 from .tables import html_text
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from ..values.graph import Capture, Finding, Graph, Term
+from ..values.graph import Capture, Finding, Graph
+from ..values.nodes import Term
 from ..values.text import listing, markdown, plural
 from .memory_table import memory_json, memory_tables
 from .tables import Table, table_markdown

@@ -1,9 +1,10 @@
-"""`Graph.save` and `Capture.save`: one file, of the kind that its suffix names."""
+"""What `Showable` values are shown as: a file of the kind that its suffix names, or a notebook's cell."""
 
 from dataclasses import fields
 from typing import Any
 
-from ..picture import Picture
+from ..compare import Diff
+from ..picture import Picture, draw
 from ..picture.complete import complete_dot
 from ..picture.engine import Engine
 from ..picture.options import PictureOptions
@@ -11,10 +12,35 @@ from ..storage import record
 from ..storage.files import Place
 from ..values.errors import GraphError
 from ..values.graph import Capture, Graph
+from . import diff_report, notebook
 from .formats import PICTURES, Format, format_of
 
 
-def save(capture: Capture, path: str, loss: str | None, view: dict[str, Any]) -> None:
+def save(value: Graph | Capture | Diff, path: str, options: dict[str, Any]) -> None:
+    if isinstance(value, Diff):
+        if options:
+            raise GraphError("a diff's picture takes no options")
+        diff_report.save(value, path)
+    else:
+        capture = Capture((value,), value.model) if isinstance(value, Graph) else value
+        _save_capture(capture, path, options.pop("loss", None), options)
+
+
+def cell_svg(value: Graph | Capture | Diff) -> str | None:
+    if isinstance(value, Graph):
+        return draw(value, ["svg"])["svg"].decode()
+    if isinstance(value, Capture) and len(value.graphs) == 1:
+        return draw(value.graphs[0], ["svg"], findings=value.findings)["svg"].decode()
+    return None
+
+
+def cell_html(value: Graph | Capture | Diff) -> str | None:
+    if isinstance(value, Diff):
+        return notebook.diff_cell(value)
+    return notebook.capture_html(value) if isinstance(value, Capture) else None
+
+
+def _save_capture(capture: Capture, path: str, loss: str | None, view: dict[str, Any]) -> None:
     file_format = format_of(path, (Format.JSON, Format.DOT, *PICTURES))
     options = _picture_options(view)
     if file_format is Format.JSON:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from ..compare.sweep import Group, Sweep, SweepRun
-from ..values.setting_texts import setting_texts
+from ..values.flat_settings import setting_texts
 from ..values.text import listing, plural, printable
 from .diff_report import to_json
 from .distinct import clip_distinct

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from itertools import islice
 
 from ..values import paths
-from ..values.graph import Graph, Term
+from ..values.graph import Graph
+from ..values.nodes import Term
 from ..values.text import clip, plural
 from .tables import Table
 from .training_table import NOT_UPDATED, discarded_parameters, reached_parameters

@@ -1,6 +1,7 @@
 """The complete graph as DOT, every node, in the look that torchviz made known."""
 
-from ..values.graph import LEAF_KINDS, Graph, Node
+from ..values.graph import Graph
+from ..values.nodes import LEAF_KINDS, Node
 from ..values.text import clip
 from ..values.torchviz_style import BASE, LEAF, NODE_STYLE, OUTPUT, page_size, tensor_label
 from .quoting import quote

@@ -1,6 +1,6 @@
 """The numbers that a box shows beside its op: `× 0.1`, `Pow 2`, `Softmax dim 1`."""
 
-from ..values.graph import Node, Scalar
+from ..values.nodes import Node, Scalar
 from ..values.ops import op_name
 
 _SIGNS = {"Mul": "×", "Div": "÷"}

@@ -6,10 +6,10 @@ from msgspec.structs import replace
 
 from ..values import paths
 from ..values.errors import GraphError
-from ..values.gradless import Gradless
-from ..values.graph import Graph, Model, Node
+from ..values.graph import Graph, Model
 from ..values.inferred_modules import weights
 from ..values.measurements import Measured
+from ..values.nodes import Gradless, Node
 from .marks import Marks
 
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 
 from ..values.base import Size, numel
-from ..values.graph import Graph, Node, Parameter
+from ..values.graph import Graph, Parameter
+from ..values.nodes import Node
 
 _MOST_ELEMENTS = 10**30  # a shape comes from a file, and a larger count may not fit a float
 

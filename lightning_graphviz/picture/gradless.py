@@ -7,8 +7,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..values import paths
-from ..values.gradless import Gradless, Link
-from ..values.graph import Call, Graph, Node
+from ..values.graph import Graph
+from ..values.nodes import Call, Gradless, Link, Node
 from .marks import Mark, Marks
 
 NO_GRAD = "no_grad"  # the attribute of a module call's node; as one, it keeps unlike calls from folding together

@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from ..values import paths
 from ..values.base import numel
-from ..values.graph import Node, Parameter
+from ..values.graph import Parameter
+from ..values.nodes import Node
 from ..values.opaque import opaque
 from ..values.ops import LAYOUT, MATMULS, op_name
 from ..values.text import bytes_text, clip, listing, params_text, plural, shape_text

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..values import paths
-from ..values.graph import Graph, Node, Parameter, Term
+from ..values.graph import Graph, Parameter
 from ..values.inferred_modules import weights
+from ..values.nodes import Node, Term
 from ..values.ops import is_extent, op_name
 from ..values.term_ops import SUM, is_split, term_of_ops
 from .constants import factor_of

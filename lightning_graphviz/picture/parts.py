@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from itertools import accumulate, groupby, takewhile
 from typing import Literal
 
-from ..values.graph import Term
+from ..values.nodes import Term
 from ..values.ops import LAYOUT, op_name
 from .loops import find_loops
 from .marks import PartMarks

@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from ..values.graph import Graph, Node
+from ..values.graph import Graph
+from ..values.nodes import Node
 from ..values.ops import RESHAPES, op_name
 from .marks import Marks
 

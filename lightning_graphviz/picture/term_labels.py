@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..values.graph import Term
+from ..values.nodes import Term
 from ..values.text import clip, plural
 from .wrapping import wrap
 

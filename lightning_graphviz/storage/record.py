@@ -6,7 +6,8 @@ import msgspec
 from msgspec.structs import replace
 
 from ..values.errors import GraphError
-from ..values.graph import Capture, Graph, Model, Node, Parameter
+from ..values.graph import Capture, Graph, Model, Parameter
+from ..values.nodes import Node
 from .files import Place
 
 FORMAT = "lightning-graphviz"

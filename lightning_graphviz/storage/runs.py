@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..values.errors import GraphError, explain
-from ..values.run import Run, joined_history
+from ..values.history import joined_history
+from ..values.run import Run
 from ..values.text import listing
 from . import history, record
 from .files import Place

@@ -12,7 +12,8 @@ from ..values import torchviz_style
 from ..values.base import Shape
 from ..values.errors import GraphError
 from ..values.fingerprint import hashes
-from ..values.graph import LEAF_KINDS, Attrs, Graph, Kind, Node, Scalar
+from ..values.graph import Graph
+from ..values.nodes import LEAF_KINDS, Attrs, Kind, Node, Scalar
 from ..values.text import printable
 from .dotfile import Attributes, DotFile, label_text
 from .dottokens import Html

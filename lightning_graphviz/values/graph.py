@@ -1,104 +1,18 @@
-"""The values in the middle: what is read from torch once, and all else is a function of.
-
-They are frozen and hold nothing of torch. Their fields are the record's format (docs/format.md).
-The methods that draw, save or fingerprint import their workers late, as those import this file.
-"""
+"""`Graph` and `Capture`: what is read from torch once, and all else is a function of."""
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from functools import cached_property
-from typing import Any, Literal
+from typing import Literal
 
 from . import paths
-from .base import Count, Shape, Size, Value
+from .base import Count, Shape, Showable, Size, Value
 from .errors import GraphError
-from .gradless import Gradless
+from .fingerprint import digest, graph_fingerprint
 from .measurements import Measured, Observed
-from .stored_settings import Settings
-
-Scalar = bool | int | float | str | None
-Attrs = tuple[tuple[str, Scalar | tuple[Scalar, ...]], ...]
-Kind = Literal["op", "parameter", "leaf", "output", "base", "input"]
-
-LEAF_KINDS = ("parameter", "leaf")
-
-
-class Node(Value, frozen=True, gc=False):
-    """An op, or a tensor at the graph's rim.
-
-    A `parameter` or other `leaf` requires a gradient, and stands for its AccumulateGrad too.
-    An `output` has its grad_fn as its first input and, if it is a view, its `base` as the second.
-    An `input` is an argument of a region; or, in a picture, a tensor of the batch, a module that left no op,
-    or what feeds the one module shown.
-    """
-
-    kind: Kind
-    name: str = ""
-    inputs: tuple[Count | None, ...] = ()  # earlier nodes, in argument order; None carries no gradient
-    slots: tuple[Count, ...] = ()  # which output of each input; empty when all are the first
-    shapes: tuple[Shape | None, ...] = ()  # one for each output
-    dtypes: tuple[str, ...] = ()
-    attrs: Attrs = ()
-    call: Count = 0  # into Graph.calls
-    saved: tuple[Count, ...] = ()  # into Graph.storages
-    aliases: tuple[str, ...] = ()  # the other names of a tied parameter
-    hides: tuple[str, ...] = ()  # modules that ran inside this op, out of autograd's sight
-    source: str = ""  # file:line
-    constant: float | Literal["nan", "inf", "-inf"] | None = None  # a product's or quotient's side without a gradient
-
-    @property
-    def shape(self) -> Shape | None:
-        return self.shapes[0] if self.shapes else None
-
-    def shape_at(self, slot: int) -> Shape | None:
-        """Of one of its outputs, if that is known."""
-        return self.shapes[slot] if slot < len(self.shapes) else None
-
-    def slot_of(self, argument: int) -> int:
-        """Which output of its input an argument takes."""
-        return self.slots[argument] if self.slots else 0
-
-
-class Call(Value, frozen=True, gc=False):
-    """One call of a module. Call 0 is the step itself."""
-
-    path: str = ""
-    kind: str = ""
-    parent: Count = 0
-    rate: float | None = None  # of a dropout module
-    region: str = ""  # "compiled" or "checkpointed", once regions are spliced in
-
-    @property
-    def is_only_region(self) -> bool:
-        """It is no module's call, but a region within the module of its path."""
-        return bool(self.region) and not self.kind
-
-
-class Region(Value, frozen=True):
-    """The ops that one node hides, as they were recovered. `values/regions.py` puts them in its place."""
-
-    node: Count  # into Graph.nodes
-    nodes: tuple[Node, ...]  # they begin with an `input` for each of that node's inputs
-    calls: tuple[Call, ...] = (Call(),)  # call 0 is whatever ran the region
-    outputs: tuple[tuple[Count, Count, Count], ...] = ()  # that node's output, and the inner node and output that it is
-    maybe_shifted: tuple[Count, ...] = ()  # ops to whose result something without a gradient may be added unseen
-
-
-class Term(Value, frozen=True):
-    """One of the things that a loss sums: the loss has `weight * value` of it."""
-
-    name: str  # unique in its loss
-    weight: float | None = 1.0  # None: unknown, or not the same in all turns of a loop
-    value: float | Literal["non-finite"] | None = None  # None: unknown
-    nodes: tuple[Count, ...] = ()  # its last op, in each turn of a loop; none if it has no graph
-    trains: tuple[str, ...] = ()  # the fewest paths that cover the parameters that it reaches
-    share: float | None = None  # its part, from 0 to 1, of the gradient's size where it meets other terms
-    met_at: str = ""  # where that is, such as "the output of encoder"
-    source: str = ""  # file:line
-    cut: str | None = None  # if it was computed from the model and trains nothing: by what, such as "detach", or ""
-    inner_nodes: tuple[Count | None, ...] = ()  # for each of `nodes`, the op in its region; or empty
+from .nodes import LEAF_KINDS, Call, Gradless, Node, Region, Term
+from .settings import Settings
 
 
 class Parameter(Value, frozen=True, gc=False):
@@ -134,7 +48,7 @@ class Finding(Value, frozen=True):
         return f"[{self.code}] {self.message}"
 
 
-class Graph(Value, frozen=True, dict=True):
+class Graph(Value, Showable, frozen=True, dict=True):
     """One backward pass. Nodes are in the order they ran, each after its inputs."""
 
     nodes: tuple[Node, ...]
@@ -165,9 +79,7 @@ class Graph(Value, frozen=True, dict=True):
     @cached_property
     def fingerprint(self) -> str:
         """Equal for the same structure, whatever the seed, process or batch size."""
-        from .fingerprint import graph_fingerprint
-
-        return graph_fingerprint(self)
+        return graph_fingerprint(self.nodes, self.exact)
 
     def call_of(self, node: Node) -> Call:
         """The module call that made an op."""
@@ -239,17 +151,16 @@ class Graph(Value, frozen=True, dict=True):
             and max(node.saved, default=-1) < len(self.storages)
         )
 
-    def save(self, path: str | os.PathLike[str], **view: Any) -> None:
-        """Write .json, .dot, .svg, .png or .pdf. Pictures take the options of docs/pictures.md."""
-        Capture((self,), self.model).save(path, **view)
+    def half_inputs(self, index: int) -> list[int]:
+        """The positions of an op's inputs that get their gradient in float16."""
+        node, positions = self.nodes[index], []
+        for position, source in enumerate(node.inputs):
+            if source is not None and self.nodes[source].dtype_at(node.slot_of(position)) == "float16":
+                positions.append(position)
+        return positions
 
-    def _repr_svg_(self) -> str:
-        from ..picture import draw
 
-        return draw(self, ["svg"])["svg"].decode()
-
-
-class Capture(Value, frozen=True, dict=True):
+class Capture(Value, Showable, frozen=True, dict=True):
     """One training batch: a graph for each backward pass, the model, and what is wrong."""
 
     graphs: tuple[Graph, ...]
@@ -266,10 +177,16 @@ class Capture(Value, frozen=True, dict=True):
 
     @cached_property
     def fingerprint(self) -> str:
-        """Covers the graphs, and also what is frozen and what is in which optimizer."""
-        from .fingerprint import capture_fingerprint
-
-        return capture_fingerprint(self)
+        """Covers the graphs, what is frozen and what is in which optimizer. If one graph says all, it is that one's."""
+        reached = {node.name for graph in self.graphs for node in graph.nodes if node.kind == "parameter"}
+        optimizers = self.model.optimizers or ()
+        facts = sorted(
+            ascii((p.name, p.shape, p.trainable, sorted(optimizers[index] for index in p.optimizers)))
+            for p in self.model.parameters
+            if p.name not in reached or p.optimizers
+        )
+        parts = sorted(graph.fingerprint for graph in self.graphs) + facts
+        return parts[0] if len(parts) == 1 else digest(part.encode() for part in parts).hex()
 
     @cached_property
     def first_lines(self) -> dict[str, str]:
@@ -319,24 +236,6 @@ class Capture(Value, frozen=True, dict=True):
             raise GraphError("a parameter refers to an optimizer that is not there")
         if self.observed and any(foreign.optimizer >= optimizers for foreign in self.observed.foreign):
             raise GraphError("an observation refers to an optimizer that is not there")
-
-    def save(self, path: str | os.PathLike[str], *, loss: str | None = None, **view: Any) -> None:
-        """As `Graph.save`, with findings marked. `loss` names the graph to draw, if there are several."""
-        from ..outputs.save import save
-
-        save(self, os.fspath(path), loss, view)
-
-    def _repr_svg_(self) -> str | None:
-        from ..picture import draw
-
-        if len(self.graphs) > 1:
-            return None
-        return draw(self.graphs[0], ["svg"], findings=self.findings)["svg"].decode()
-
-    def _repr_html_(self) -> str:
-        from ..outputs.notebook import capture_html
-
-        return capture_html(self)
 
 
 def has_nan(graphs: Iterable[Graph], *, scaled: bool) -> bool:

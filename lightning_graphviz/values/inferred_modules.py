@@ -11,7 +11,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from . import paths
-from .graph import LEAF_KINDS, Call, Graph
+from .graph import Graph
+from .nodes import LEAF_KINDS, Call
 from .ops import LAYOUT, op_name
 
 

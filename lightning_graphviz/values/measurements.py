@@ -7,6 +7,7 @@ from .base import Count, Shape, Size, Value
 THE_LOSS = "the loss"  # as a holder of old graphs
 # Where gradients do not overflow, as in bfloat16, a scaler doubles its scale until single precision does.
 HUGE_SCALE = 2.0**64
+SMALLEST_HALF = 2.0**-24  # the smallest float16 above zero, and the gap between the next thousand
 StandstillCause = Literal["cleared", "rounded", "zero rate", "unknown"]
 
 

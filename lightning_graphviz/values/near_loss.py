@@ -1,6 +1,7 @@
 """The nodes nearest to a loss: the part of a graph that is cheap enough to look at in every step."""
 
-from .graph import LEAF_KINDS, Graph
+from .graph import Graph
+from .nodes import LEAF_KINDS
 
 Signature = tuple[str, ...]  # their grad_fn classes, breadth first
 

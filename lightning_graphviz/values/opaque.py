@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from enum import Enum
 
-from .graph import Graph, Node
+from .graph import Graph
+from .nodes import Node
 from .ops import op_name
 
 _COMPILED_LIMIT = (

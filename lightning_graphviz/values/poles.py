@@ -1,6 +1,6 @@
 """The ops that can make a NaN or an infinity out of numbers of an ordinary size."""
 
-from .graph import Node
+from .nodes import Node
 from .opaque import opaque
 from .ops import op_name
 

@@ -10,10 +10,10 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from . import paths
-from .gradless import Gradless
-from .graph import Call, Finding, Graph, Node, Region, Term
+from .graph import Finding, Graph
 from .inferred_modules import with_modules
 from .measurements import Measured
+from .nodes import Call, Gradless, Node, Region, Term
 from .opaque import Opaque, opaque
 from .ops import op_name
 

@@ -1,136 +1,97 @@
-"""A capture's settings under the names that users read, and which weights of terms are settings."""
+"""The numbers and switches that a run was given. They stand beside the fingerprint, never in it (docs/settings.md)."""
 
-import math
-from collections.abc import Iterator, Sequence
-from functools import cached_property
+import re
+from collections.abc import Callable, Iterable, Iterator
+from hashlib import blake2b
+from typing import Any
 
-from . import paths
-from .digests import safe_name
-from .graph import Capture, Graph, Model, Node, Term
-from .ops import op_name
-from .stored_settings import ModuleSettings, OptimizerSettings, Plain, Scheduler
+from msgspec.structs import replace
 
-MODE = "mode"  # what a module's `training` is called
+from .base import Count, Value
 
-
-def by_module(model: Model) -> dict[str, ModuleSettings]:
-    """Each module's settings, by its path."""
-    shared = model.settings.modules if model.settings else ()
-    found = {index: settings for settings in shared for index in settings.modules}
-    return {model.modules[index][0]: found[index] for index in sorted(found)}
+Plain = bool | int | float | str | tuple[bool | int | float | str | None, ...] | None
+Entries = tuple[tuple[str, Plain], ...]  # a nested value has a dotted name
 
 
-def mode_of(module: ModuleSettings) -> str:
-    return "train" if module.training else "eval"
+class ModuleSettings(Value, frozen=True):
+    """What several modules have alike, so that a deep model's record stays small."""
+
+    modules: tuple[Count, ...]  # into Model.modules
+    entries: Entries = ()
+    training: bool = True
 
 
-def module_subject(path: str, kind: str, name: str) -> str:
-    """`net.1 Dropout p`. `path` may be a summary of several."""
-    return " ".join(filter(None, (path, kind, name)))
+class Scheduler(Value, frozen=True):
+    name: str
+    entries: Entries = ()
 
 
-def group_owner(optimizer: OptimizerSettings, groups: Sequence[int]) -> str:
-    """`Adam`, or `Adam group 1` for a setting that is not about all its groups."""
-    if len(groups) == len(optimizer.groups):
-        return optimizer.name
-    return f"{optimizer.name} {paths.summary(f'group {group}' for group in groups)}"
+class OptimizerSettings(Value, frozen=True):
+    name: str  # as in Model.optimizers
+    kind: str  # its class
+    groups: tuple[Entries, ...] = ()
+    schedulers: tuple[Scheduler, ...] | None = None  # None: unknown
 
 
-def scheduler_owner(optimizer: OptimizerSettings, scheduler: Scheduler) -> str:
-    return f"{optimizer.name} {scheduler.name}"
+class Settings(Value, frozen=True):
+    modules: tuple[ModuleSettings, ...] = ()
+    hyperparameters: Entries = ()  # each under its whole path, such as `hparams.lr` or `net.config.vocab_size`
+    optimizers: tuple[OptimizerSettings, ...] | None = None  # None: unknown
+    trainer: Entries = ()  # precision, accumulation and clipping, in the trainer's own words
 
 
-def weight_subject(term: str) -> str:
-    return f"weight of {term}"
+_DIGEST = re.compile(r"\(text [0-9a-f]{4}\)")
+_PLAIN_NAME = re.compile(r"(?:[\w-]+\.)*")
 
 
-def flat_settings(capture: Capture) -> dict[str, object] | None:
-    """From subject to plain value, the most telling first. None if the capture has none stored."""
-    model = capture.model
-    if (settings := model.settings) is None:
-        return None
-    flat: dict[str, object] = {safe_name(name): value for name, value in settings.hyperparameters}
+def text_digest(text: str) -> str:
+    """Of 16 bits: a change shows, and countless texts share each."""
+    return text if _DIGEST.fullmatch(text) else f"(text {blake2b(text.encode(), digest_size=2).hexdigest()})"
+
+
+def with_digests(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(map(with_digests, value))
+    return text_digest(value) if isinstance(value, str) else value
+
+
+def has_digest(value: object) -> bool:
+    if isinstance(value, tuple):
+        return any(map(has_digest, value))
+    return isinstance(value, str) and _DIGEST.fullmatch(value) is not None
+
+
+def safe_name(name: str) -> str:
+    """A dict's key may be a path or an address too. From the first part that is no word on, it is a digest."""
+    match = _PLAIN_NAME.match(name + ".")
+    words = match[0] if match else ""
+    return name if len(words) > len(name) else words + text_digest(name[len(words) :])
+
+
+def _all_entries(settings: Settings) -> Iterator[Entries]:
+    yield from (settings.hyperparameters, settings.trainer, *(module.entries for module in settings.modules))
     for optimizer in settings.optimizers or ():
-        flat.update(_of_optimizer(optimizer))
-    flat.update(settings.trainer)
-    for graph in capture.graphs:
-        loss = f" in {graph.name}" if len(capture.graphs) > 1 else ""
-        flat.update((weight_subject(term.name) + loss, term.weight) for term in _with_set_weights(graph))
-    flat.update(_of_modules(model))
-    return flat
+        yield from (*optimizer.groups, *(scheduler.entries for scheduler in optimizer.schedulers or ()))
 
 
-def _with_set_weights(graph: Graph) -> list[Term]:
-    """The terms of a sum whose weights were measured to be no data."""
-    if graph.varying is None or len(graph.terms) < 2:
-        return []
-    weights = Weights(graph)
-    return [term for term in graph.terms if term.weight is not None and not weights.is_data(term)]
+def _changed(settings: Settings, change: Callable[[Entries], Entries]) -> Settings:
+    optimizers = []
+    for optimizer in settings.optimizers or ():
+        schedulers = optimizer.schedulers and tuple(replace(s, entries=change(s.entries)) for s in optimizer.schedulers)
+        optimizers.append(replace(optimizer, groups=tuple(map(change, optimizer.groups)), schedulers=schedulers))
+    modules = tuple(replace(module, entries=change(module.entries)) for module in settings.modules)
+    stored = None if settings.optimizers is None else tuple(optimizers)
+    return Settings(modules, change(settings.hyperparameters), stored, change(settings.trainer))
 
 
-class Weights:
-    """Where the weights of a loss's terms come from."""
+def comparable(sides: Iterable[Settings]) -> list[Settings]:
+    """Where one side has a digest, all get one. So a text that was kept equals its digest, and is not shown."""
+    sides = list(sides)
+    stored = (entry for side in sides for entries in _all_entries(side) for entry in entries)
+    private = {name for name, value in stored if has_digest(value)}
 
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self._varying = graph, set(graph.varying or ())
+    def conceal(entries: Entries) -> Entries:
+        named = ((safe_name(name), value) for name, value in entries)
+        return tuple((name, with_digests(value) if name in private else value) for name, value in named)
 
-    @cached_property
-    def _consumers(self) -> list[list[int]]:
-        return self._graph.consumers()
-
-    def ops_above(self, term: Term) -> set[int]:
-        """From a term up to the loss."""
-        found, pending = set[int](), list(term.nodes)
-        while pending:
-            fresh = set(self._consumers[pending.pop()]) - found
-            found |= fresh
-            pending += fresh
-        return found
-
-    def is_data(self, term: Term) -> bool:
-        """Was a factor of its weight seen to vary? A count of tokens may lie above a term, and be no such factor."""
-        above = self.ops_above(term) if self._varying else set()
-        if above.isdisjoint(self._varying):
-            return False
-        steady = math.prod(_factor(self._graph.nodes[op]) for op in above - self._varying)
-        return not math.isclose(abs(term.weight or 0), abs(steady), rel_tol=1e-6)
-
-
-def _factor(node: Node) -> float:
-    """By which an op scales its input."""
-    number = dict(node.attrs).get("other", node.constant)
-    if not isinstance(number, (int, float)):
-        return 1
-    return 1 / number if number and op_name(node.name) == "Div" else number
-
-
-def _of_optimizer(optimizer: OptimizerSettings) -> Iterator[tuple[str, object]]:
-    for index, group in enumerate(optimizer.groups):
-        yield from ((f"{group_owner(optimizer, [index])} {name}", value) for name, value in group)
-    if optimizer.schedulers is not None:
-        yield f"{optimizer.name} scheduler", scheduler_names(optimizer)
-    for scheduler in optimizer.schedulers or ():
-        yield from ((f"{scheduler_owner(optimizer, scheduler)} {name}", value) for name, value in scheduler.entries)
-
-
-def scheduler_names(optimizer: OptimizerSettings) -> str | None:
-    return " + ".join(scheduler.name for scheduler in optimizer.schedulers or ()) or None
-
-
-def _of_modules(model: Model) -> Iterator[tuple[str, object]]:
-    """The same place in each block of a stack is one subject, with a tuple if the blocks differ."""
-    kinds, modules = dict(model.modules), by_module(model)
-    values: dict[str, list[Plain]] = {}
-    for path, module in modules.items():
-        place = paths.pattern(path)
-        for name, value in module.entries:
-            values.setdefault(module_subject(place, kinds[path], name), []).append(value)
-    yield from ((subject, _one_or_all(found)) for subject, found in values.items())
-    in_eval = [path for path, module in modules.items() if not module.training]
-    tops = paths.cover(in_eval, (path for path, module in modules.items() if module.training))
-    yield "in eval mode", ("all" if len(in_eval) == len(modules) else paths.summary(filter(None, tops))) or None
-
-
-def _one_or_all(values: list[Plain]) -> object:
-    distinct = tuple(dict.fromkeys(values))
-    return distinct[0] if len(distinct) == 1 else distinct
+    return [_changed(side, conceal) for side in sides]

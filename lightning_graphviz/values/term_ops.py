@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 
-from .graph import Graph, Node, Term
+from .graph import Graph
+from .nodes import Node, Term
 from .ops import MATMULS, op_name
 
 SUM = -1  # in place of a term's index

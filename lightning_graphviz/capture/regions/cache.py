@@ -10,7 +10,8 @@ from msgspec.structs import replace
 
 from ...values import paths
 from ...values.base import Value
-from ...values.graph import Graph, Region
+from ...values.graph import Graph
+from ...values.nodes import Region
 from .. import private
 from ..interruptions import optional
 from ..inventory import Inventory

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 from torch import Tensor
 
-from ...values.graph import Graph, Node, Region
+from ...values.graph import Graph
+from ...values.nodes import Node, Region
 from ...values.opaque import Opaque, opaque
 from .. import passes, private
 from ..edges import unwrap

@@ -5,7 +5,8 @@ from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
-from ...values.graph import Graph, Node, Region
+from ...values.graph import Graph
+from ...values.nodes import Node, Region
 from ...values.opaque import Opaque, opaque
 from .. import private
 from ..interruptions import optional

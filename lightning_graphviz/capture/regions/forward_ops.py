@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
-from ...values.graph import Attrs
+from ...values.nodes import Attrs
 from ...values.ops import ACTIVATIONS
 from .argument_order import has_lost_transpose, in_argument_order
 from .backward_graph import BackwardGraph, Doubt, Result, Step, Trace

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 
 from ...values import paths
-from ...values.graph import Call
+from ...values.nodes import Call
 from .. import private
 from .backward_graph import TracedModule
 from .forward_ops import Op

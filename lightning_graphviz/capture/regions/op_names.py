@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence, Set
 from typing import Any
 
-from ...values.graph import Attrs
+from ...values.nodes import Attrs
 from .backward_graph import Doubt, Result, Step
 
 _OWN_BACKWARD = re.compile(r"_?(\w+?)(?:_dense)?_backward(?:_data)?")

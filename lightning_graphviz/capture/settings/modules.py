@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from torch import jit, nn
 
 from ...values import paths
-from ...values.stored_settings import Entries, ModuleSettings, Plain, Settings
+from ...values.settings import Entries, ModuleSettings, Plain, Settings
 from ..inventory import Inventory
 from .plain import entries, is_config, is_model_config, may_keep, members_of
 from .state import init_arguments, state_among, torchs_arguments

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 from torch import Tensor
 from torch.optim import Optimizer
 
-from ...values.stored_settings import Entries, OptimizerSettings, Scheduler
+from ...values.settings import Entries, OptimizerSettings, Scheduler
 from ...values.text import printable
 from .. import private
 from .plain import entries

@@ -19,9 +19,8 @@ from typing import Any
 import torch
 from torch import distributed
 
-from ...values.digests import digest, safe_name
-from ...values.graph import Scalar
-from ...values.stored_settings import Entries, Plain
+from ...values.nodes import Scalar
+from ...values.settings import Entries, Plain, safe_name, text_digest
 from ...values.text import clip, printable
 from .secrets import is_location, is_secret_text, names_a_secret, names_secret_text, snake_case
 
@@ -150,7 +149,7 @@ def _plain(name: str, value: Any, is_public: bool) -> Plain:
     originals = value if is_list else [value]
     items = [_scalar(name, item) for item in originals]
     kept = [
-        digest(item) if type(item) is str and _is_private(original, is_public) else item
+        text_digest(item) if type(item) is str and _is_private(original, is_public) else item
         for original, item in zip(originals, items)
     ]
     if not is_list:
@@ -158,7 +157,7 @@ def _plain(name: str, value: Any, is_public: bool) -> Plain:
     if len(items) <= MOST_ITEMS and len(repr(tuple(items))) <= 4 * MOST_CHARACTERS:
         return tuple(kept)
     summary = _shortened(f"{len(items):,} items: {', '.join(map(str, items))}")
-    return summary if kept == items else digest(summary)
+    return summary if kept == items else text_digest(summary)
 
 
 def _is_private(original: object, is_public: bool) -> bool:

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ...values.stored_settings import OptimizerSettings, Settings
+from ...values.settings import OptimizerSettings, Settings
 from ..events import Training
 from ..inventory import Inventory
 from ..optimizers import optimizer_names

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from ...values.base import Size, as_size
-from ...values.graph import Graph, Term
+from ...values.graph import Graph
+from ...values.nodes import Term
 from ...values.ops import op_name
 from ..expressions import is_loop_variable, name_of, names_given, operand
 from ..norms import read_all

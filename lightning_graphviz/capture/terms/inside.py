@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from ...values.graph import Graph, Term
+from ...values.graph import Graph
+from ...values.nodes import Term
 from ...values.ops import op_name
 from ...values.regions import Spliced, splice
 from .naming import names_for

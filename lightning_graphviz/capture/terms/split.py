@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ...values.base import numel
-from ...values.graph import Graph, Node
+from ...values.graph import Graph
+from ...values.nodes import Node
 from ...values.ops import CAST, RESHAPES, op_name
 
 _PASSING = RESHAPES - {"Expand"} | {CAST, "Squeeze", "Unsqueeze"}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from ...values.core import LEAF
+from ...values.fingerprint import LEAF
 from ..edits import Depth, Edit, Freezing, Module, ModuleClass, Tie
 from .ledger import Ledger
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from functools import cached_property
 
-from ...values.core import LEAF
+from ...values.fingerprint import LEAF
 from ...values.repeats import Stretch, find_repeats
 from ..edits import Edit, Loop
 from .ledger import Ledger

@@ -3,7 +3,7 @@
 from collections import Counter
 from functools import cached_property
 
-from ...values.core import LEAF
+from ...values.fingerprint import LEAF
 from ..side import Side
 
 _NEAR = 64  # nodes, among which a search is quicker than building the tree

@@ -7,7 +7,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from ...values.graph import Node, Scalar
+from ...values.nodes import Node, Scalar
 from .attention_reader import Attention, AttentionReader
 from .draft import Draft, wired
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, field
 
-from ...values.graph import Node
+from ...values.nodes import Node
 from ...values.ops import CAST, RESHAPES, op_name
 from .draft import Draft, is_masking, wires_of
 from .wires import Output, Wire

@@ -6,8 +6,8 @@ from functools import cached_property
 from msgspec.structs import replace
 
 from ...values.base import Shape
-from ...values.gradless import Gradless
-from ...values.graph import Graph, Node
+from ...values.graph import Graph
+from ...values.nodes import Gradless, Node
 from ...values.ops import op_name
 from .wires import Output, Wire
 

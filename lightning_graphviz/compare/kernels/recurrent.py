@@ -6,7 +6,7 @@ Where the two sides differ in that, each call of such a module becomes one op on
 from enum import IntEnum
 from functools import cached_property
 
-from ...values.graph import LEAF_KINDS, Node, Scalar
+from ...values.nodes import LEAF_KINDS, Node, Scalar
 from ...values.ops import CAST, LAYOUT, MATMULS, RESHAPES, op_name
 from .draft import Draft, is_masking, wired, wires_of
 from .wires import Output, Wire

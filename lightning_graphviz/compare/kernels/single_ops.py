@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ...values.graph import Attrs, Node, Scalar
+from ...values.nodes import Attrs, Node, Scalar
 from .draft import Draft, is_masking, wired, wires_of
 from .wires import Output, Wire
 

@@ -4,8 +4,7 @@ from collections.abc import Hashable, Iterable, Mapping
 from itertools import filterfalse
 
 from ...values import paths
-from ...values.core import LEAF, Edge
-from ...values.fingerprint import Hashes, hashes
+from ...values.fingerprint import LEAF, Edge, Hashes, hashes
 from ...values.term_ops import SUM
 from ..side import Side
 from .names import Names

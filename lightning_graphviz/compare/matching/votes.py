@@ -7,7 +7,7 @@ stops the growth only where it is, and the cost is near linear.
 import heapq
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from ...values.core import LEAF, OUTPUT
+from ...values.fingerprint import LEAF, OUTPUT
 from ..grouping import grouped
 from .view import View
 

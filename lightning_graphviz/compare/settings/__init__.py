@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ...values.digests import comparable
 from ...values.graph import Capture
+from ...values.settings import comparable
 from ...values.text import listing
 from ..pair import Pair
 from .change import Found, SettingChange, gather, with_echoes

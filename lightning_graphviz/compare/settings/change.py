@@ -4,9 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from ...values import paths
-from ...values.setting_texts import setting_texts
-from ...values.settings import module_subject
-from ...values.stored_settings import Entries
+from ...values.flat_settings import module_subject, setting_texts
+from ...values.settings import Entries
 from ...values.text import listing
 from ..grouping import grouped
 

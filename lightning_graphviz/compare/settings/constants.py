@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import NamedTuple
 
 from ...values import paths
-from ...values.attribute_roles import word_for
 from ...values.fingerprint import hashes
-from ...values.graph import Term
-from ...values.settings import Weights, weight_subject
+from ...values.flat_settings import Weights, weight_subject
+from ...values.nodes import Term
+from ...values.ops import word_for
 from ...values.term_ops import SUM
 from ..grouping import grouped
 from ..pair import Pair

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 
 from ...values import paths
-from ...values.attribute_roles import Role, role_of
+from ...values.flat_settings import MODE, by_module, mode_of
 from ...values.graph import Model
-from ...values.settings import MODE, by_module, mode_of
-from ...values.stored_settings import Plain
+from ...values.ops import Role, role_of
+from ...values.settings import Plain
 from ..pair import Pair
 from .change import Found, differing, scalar_if_uniform
 

@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from ...values.attribute_roles import Role, role_of
 from ...values.base import Shape
-from ...values.graph import Node
-from ...values.ops import op_name
-from ...values.stored_settings import Entries
+from ...values.nodes import Node
+from ...values.ops import Role, op_name, role_of
+from ...values.settings import Entries
 from ..pair import Pair
 from .change import differing
 from .sizes import Sizes

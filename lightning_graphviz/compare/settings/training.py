@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from ...values.settings import group_owner, scheduler_names, scheduler_owner
-from ...values.stored_settings import OptimizerSettings, Settings
+from ...values.flat_settings import group_owner, scheduler_names, scheduler_owner
+from ...values.settings import OptimizerSettings, Settings
 from .change import Found, differing
 
 

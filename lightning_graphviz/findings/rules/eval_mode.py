@@ -3,9 +3,9 @@
 from collections.abc import Iterator, Set
 
 from ...values import paths
+from ...values.flat_settings import by_module
 from ...values.graph import Capture
 from ...values.measurements import Observed
-from ...values.settings import by_module
 from ..dropouts_and_norms import mode_users
 from ..rule import Confirmation, Needs, Rule, Suspicion
 from ..trained import frozen_parameters, trained_parameters

@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 from ...values import paths
 from ...values.base import Shape
-from ...values.graph import Capture, Graph, Node
+from ...values.graph import Capture, Graph
 from ...values.measurements import BadLoss, Observed
+from ...values.nodes import Node
 from ...values.ops import CAST, CLASS_LOSSES, MATMULS, MEAN_REDUCTION, op_name
 from ...values.poles import is_users_code, value_has_pole
 from ...values.text import listing, shape_text

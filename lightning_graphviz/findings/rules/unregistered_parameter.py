@@ -5,9 +5,10 @@ from typing import NamedTuple
 
 from ...values import paths
 from ...values.base import Shape
-from ...values.graph import LEAF_KINDS, Capture, Graph, Model
+from ...values.graph import Capture, Graph, Model
 from ...values.inferred_modules import weights
 from ...values.measurements import Observed
+from ...values.nodes import LEAF_KINDS
 from ...values.text import listing, plural, shape_text
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
 from ..wording import module_of, op_text

@@ -14,7 +14,7 @@ from ...compare import Diff, diff
 from ...picture.engine import Engine, font_files
 from ...values.errors import GraphError, explain
 from ...values.graph import Capture
-from ...values.run import joined_history
+from ...values.history import joined_history
 from .catalog import Catalog, labels, run_json
 from .downloads import download_headers, file_name
 from .scene import Scene, TooMuch

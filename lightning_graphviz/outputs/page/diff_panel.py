@@ -8,8 +8,9 @@ from ...compare.edits import Edit, Loss, Move, Rename
 from ...compare.settings import SettingChange
 from ...compare.union import MergedGraph
 from ...values import paths
-from ...values.graph import Graph, Node
-from ...values.setting_texts import setting_texts
+from ...values.flat_settings import setting_texts
+from ...values.graph import Graph
+from ...values.nodes import Node
 from .targets import target_of
 
 

@@ -8,7 +8,8 @@ from msgspec.structs import replace
 from ...findings import judge_saved
 from ...picture import term_labels
 from ...values import paths
-from ...values.graph import Capture, Finding, Graph, Model, Parameter, Term
+from ...values.graph import Capture, Finding, Graph, Model, Parameter
+from ...values.nodes import Term
 from ...values.regions import Spliced, splice, with_modules_around_regions
 from ..report import finding_json
 from ..training_table import NOT_UPDATED, discarded_parameters, reached_parameters

@@ -7,7 +7,7 @@ from ...picture.parts import Part
 from ...picture.turns import Turns, narrowed
 from ...picture.view import Box, View
 from ...values import paths
-from ...values.graph import Term
+from ...values.nodes import Term
 from ..training_table import discarded_parameters, reached_parameters
 from .targets import target_of
 

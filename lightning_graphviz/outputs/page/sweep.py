@@ -6,9 +6,8 @@ from typing import Any
 
 from ...compare.sweep import Group, SweepRun, varying_settings
 from ...values.errors import GraphError
+from ...values.flat_settings import flat_settings, setting_texts
 from ...values.graph import Capture
-from ...values.setting_texts import setting_texts
-from ...values.settings import flat_settings
 from ...values.text import printable
 from .catalog import Listed, ListedRun
 from .source import Stored

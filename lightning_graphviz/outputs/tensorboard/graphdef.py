@@ -7,8 +7,9 @@ from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 from ...values import paths
 from ...values.base import Shape
-from ...values.graph import LEAF_KINDS, Graph, Node
+from ...values.graph import Graph
 from ...values.inferred_modules import with_modules
+from ...values.nodes import LEAF_KINDS, Node
 from ...values.ops import op_name
 from ...values.text import clip
 

@@ -1,0 +1,226 @@
+"""What is recorded of settings: plain data of bounded size, no secret, under every loop."""
+
+import re
+from argparse import Namespace
+from dataclasses import dataclass
+from pathlib import Path
+
+import loops
+import numpy as np
+import pytest
+import torch
+from helpers import Lit, mlp
+from msgspec import json
+from msgspec.structs import replace
+from torch import nn
+
+from lightning_graphviz import Capture, GraphError, diff, load, trace, watch
+from lightning_graphviz.cli import main
+from lightning_graphviz.values.flat_settings import flat_settings
+from lightning_graphviz.values.settings import text_digest
+
+
+def capture_of(net):
+    graph = trace(net(torch.randn(2, 4)), net)
+    return Capture((graph,), graph.model)
+
+
+def stored(*, logged=True, **config):
+    """What comes back from a file of a model with these hyperparameters."""
+    model = Lit()
+    model.save_hyperparameters(config, logger=logged)
+    graph = trace(model.net(torch.randn(2, 4)), model)
+    Capture((graph,), graph.model).save("capture.json")
+    return {name.removeprefix("hparams."): value for name, value in load("capture.json").model.settings.hyperparameters}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"api_key": "plain"},
+        {"apiKey": 12345},
+        {"WANDB_API_KEY": "plain"},
+        {"hf_token": "plain"},
+        {"db": {"password": 1234}},
+        {"credentials": {"user": "me"}},
+        {"servers": [{"secret": "plain"}]},
+        {"headers": [("Authorization", "plain")]},
+        {"url": "postgresql://me:plain@example.invalid/data"},
+        {"urls": ["https://example.invalid/data?sig=plain"]},
+        {"note": "hf_" + "a" * 30},
+        {"note": "0123456789abcdef" * 2},
+        {"argv": ["train.py", "--password", "plain"]},
+        {"note": "x" * 500 + " password=plain"},
+    ],
+)
+def test_secrets_are_left_out(config):
+    assert stored(**config) == {}
+
+
+def test_what_only_sounds_like_a_secret_is_kept():
+    config = {"pad_token_id": 0, "num_tokens": 9, "key_dim": 4, "pad_token": "<pad>", "tokenizer": "bpe", "rank": 8}
+    config |= {"num_key_value_heads": 2, "author": "me", "model": "Wav2Vec2ForSequenceClassification"}
+    assert stored(**config) == config
+
+
+PRIVATE = {
+    "dbpass": "PRIVATE",
+    "env": {"PGPASS": "PRIVATE", "/home/PRIVATE/a.csv": 1, "PRIVATE@example.invalid": 0.5},
+    "login": ("me", "PRIVATE"),
+    "classes": [f"PRIVATE{number}" for number in range(30)],
+    "prompt": "PRIVATE " * 40,
+}
+
+
+def model_with(config):
+    class Named(nn.Conv1d):
+        def __init__(self, owner):
+            super().__init__(2, 1, 1, padding_mode="reflect")
+            self.owner = owner
+
+    net = nn.Sequential(Named(config["dbpass"]))
+    net.config = Namespace(**config, layout=torch.float16, rate=0.1)
+    return net
+
+
+def watched(config, logdir):
+    net = model_with(config)
+    optimizer = torch.optim.LBFGS(
+        [{"params": net.parameters(), "name": config["dbpass"]}], line_search_fn="strong_wolfe"
+    )
+    with watch(net, optimizer, logdir):
+        net(torch.randn(2, 4)).sum().backward()
+    return load(logdir)
+
+
+def test_a_text_that_is_not_published_anyway_is_stored_nowhere():
+    settings = flat_settings(watched(PRIVATE, "runs"))
+    assert not [path for path in Path("runs").rglob("*") if path.is_file() and b"PRIVATE" in path.read_bytes()]
+    kept = {value for value in settings.values() if isinstance(value, (str, float))}
+    assert {"reflect", "strong_wolfe", "float16", 0.1} <= kept
+
+
+@pytest.mark.parametrize("text", ["https://example.invalid/a", "/home/me/a", "C:\\me", "~/a", "--data=/a", "s3://b/k"])
+def test_even_a_logged_text_is_no_url_or_absolute_path(text):
+    found = stored(where=text, many=["mnist", text], model="org/name")
+    assert (found["model"], found["many"]) == ("org/name", ("mnist", found["where"]))
+    assert re.fullmatch(r"\(text \w{4}\)", found["where"])
+
+
+def test_hyperparameters_that_are_not_logged_are_private():
+    assert stored(logged=False, name="mnist", lr=0.1) == {"name": text_digest("mnist"), "lr": 0.1}
+
+
+@pytest.mark.parametrize("name", PRIVATE)
+def test_a_change_of_a_private_text_still_shows(name):
+    other = eval(repr(PRIVATE[name]).replace("PRIVATE'", "OTHER'").replace("PRIVATE29", "A").replace("PRIVATE '", "B'"))
+    changes = diff(watched(PRIVATE, "a"), watched(PRIVATE | {name: other}, "b")).settings
+    assert [change for change in changes if change.subject.startswith(f"config.{name}")]
+
+
+def test_a_record_that_kept_its_texts_equals_one_with_their_digests(monkeypatch, capsys):
+    with monkeypatch.context() as patch:  # as the releases stored them
+        patch.setattr("lightning_graphviz.capture.settings.plain.digest", lambda text: text)
+        patch.setattr("lightning_graphviz.capture.settings.plain.safe_name", lambda name: name)
+        old = watched(PRIVATE, "logs/old")
+    assert "PRIVATE" in str(old.model.settings)
+    assert diff(old, watched(PRIVATE, "logs/new")).settings == ()
+    assert main(["runs", "logs", "--settings"]) == 0
+    assert "PRIVATE" not in str(diff(old, watched(PRIVATE | {"dbpass": "other"}, "changed")))
+
+
+def test_what_belongs_to_one_run_is_left_out():
+    assert stored(output_dir="a", run_name="b", local_rank=1, ckpt_path="c", device="cpu", lr=0.1) == {"lr": 0.1}
+
+
+def test_only_plain_data_is_kept():
+    @dataclass
+    class Part:
+        size: int = 3
+
+    loop = {}
+    loop["loop"] = loop
+    config = {"tensor": torch.ones(1), "layer": nn.ReLU(), "function": print, "huge": 10**30, "loop": loop}
+    config |= {
+        "rate": np.float32(0.5),
+        "most": float("inf"),
+        "sizes": [1, 2],
+        "part": Part(),
+        "args": Namespace(a=None),
+    }
+    assert stored(**config) == {"rate": 0.5, "most": "inf", "sizes": (1, 2), "part.size": 3, "args.a": None}
+
+
+def test_sizes_are_bounded_and_a_change_still_shows():
+    a, b = (stored(text="word " * 300 + end, items=[*range(999), end], book="word " * 10**6) for end in "ab")
+    assert a.keys() == {"text", "items"}
+    assert all(len(a[name]) <= 120 and a[name] != b[name] for name in a)
+    assert len(stored(**{f"entry{n}": n for n in range(5000)})) == 500
+
+
+def test_no_code_of_the_users_runs():
+    calls = []
+
+    class Loud:
+        def __getattr__(self, name):
+            calls.append(name)
+            raise AttributeError(name)
+
+        def __repr__(self):
+            calls.append("repr")
+            return "loud"
+
+    class Layer(nn.Linear):
+        @property
+        def rate(self):
+            calls.append("rate")
+
+    net = Layer(4, 1)
+    net.thing, net.config = Loud(), {"thing": Loud()}
+    assert flat_settings(capture_of(net))["Layer in_features"] == 4
+    assert calls == []
+
+
+def test_equal_layers_share_their_record():
+    settings = capture_of(mlp(*[4] * 200)).model.settings
+    assert len(settings.modules) == 2
+    assert len(json.encode(settings)) < 2000
+
+
+def test_a_setting_of_a_missing_module_is_refused():
+    capture = capture_of(mlp())
+    replace(capture, model=replace(capture.model, modules=())).save("damaged.json")
+    with pytest.raises(GraphError, match="a setting refers to a module"):
+        load("damaged.json")
+
+
+@pytest.mark.parametrize(
+    ("loop", "own"),
+    [
+        (loops.lightning, {"precision": "32-true", "accumulate_grad_batches": 2, "Adam scheduler": None}),
+        (loops.plain, {"Adam lr": 0.01}),
+        (loops.fabric, {"precision": "32-true"}),
+        (
+            loops.transformers,
+            {"bf16": False, "gradient_accumulation_steps": 2, "max_grad_norm": 1.0, "Adam scheduler": "LambdaLR"},
+        ),
+    ],
+)
+def test_every_loop_records(loop, own, tmp_path):
+    loop(loops.Job(accumulate=2, batches=4, options={}), str(tmp_path))
+    expected = {"Adam lr": 0.01, "body.* Dropout p": 0.1, "in eval mode": None} | own
+    assert flat_settings(load(tmp_path)).items() >= expected.items()
+
+
+def test_a_transformers_config_is_read_once_and_saving_does_not_change_it(tmp_path):
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    sizes = {"vocab_size": 9, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    net = LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **sizes))
+    ids = torch.zeros(1, 3, dtype=torch.long)
+    before = trace(net(ids).logits, net).model.settings
+    assert [entry for entry in before.hyperparameters if entry[0].endswith(".hidden_size")] == [
+        ("config.hidden_size", 8)
+    ]
+    net.save_pretrained(tmp_path)
+    assert trace(net(ids).logits, net).model.settings == before

@@ -1,0 +1,51 @@
+import json
+
+import pytest
+import torch
+from helpers import recorded
+from torch import nn
+
+from lightning_graphviz import cli, load
+from lightning_graphviz.outputs.memory_table import memory_json, memory_tables
+from lightning_graphviz.outputs.report import report_markdown
+from lightning_graphviz.values.graph import Graph
+from lightning_graphviz.values.nodes import Call, Node
+
+
+def test_a_storage_counts_once_for_its_first_saver_and_blocks_share_a_row():
+    calls = (Call(), Call("blocks.0.act", "ReLU"), Call("blocks.1.act", "ReLU"), Call("head", "Linear"))
+    savers = [(1, (0,)), (2, (1,)), (3, (1, 2)), (0, (0, 3))]
+    nodes = tuple(Node("op", "MulBackward0", call=call, saved=saved) for call, saved in savers)
+    (table,) = memory_tables(Graph(nodes, calls=calls, storages=(300, 400, 200, 100)))
+    assert table.title == "Saved for backward by loss: 1 kB"
+    assert table.rows == [
+        ("blocks.0–1.act", "ReLU", "700 B", "70%"),
+        ("head", "Linear", "200 B", "20%"),
+        ("(top level)", "", "100 B", "10%"),
+    ]
+
+
+def test_the_rows_add_up_to_the_total():
+    calls = (Call(), *(Call(name, "Linear") for name in "abcdefg"))
+    nodes = tuple(Node("op", "MmBackward0", call=index + 1, saved=(index,)) for index in range(7))
+    (table,) = memory_tables(Graph(nodes, calls=calls, storages=(1, 2, 3, 4, 5, 6, 7)))
+    assert [row[0] for row in table.rows] == [*"gfedc", "(all others)"]
+    assert table.rows[-1][2] == "3 B"
+
+
+def test_nothing_is_said_where_no_storage_was_seen():
+    graph = Graph((Node("op", "AddBackward0"),))
+    assert (memory_tables(graph), memory_json(graph)) == ([], None)
+
+
+def test_show_and_the_report_give_it(capsys):
+    recorded(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)), torch.ones(2, 4)).save("capture.json")
+    capture = load("capture.json")
+    (table,) = memory_tables(capture.graph()) or pytest.skip("this torch does not show saved tensors safely")
+    assert table.rows[0][:3] == ("1", "Tanh", "64 B")
+    assert table.title in report_markdown(capture)
+    cli.main(["show", "capture.json"])
+    assert table.title in capsys.readouterr().out
+    cli.main(["show", "capture.json", "--json"])
+    saved = json.loads(capsys.readouterr().out)["graphs"][0]["saved_for_backward"]
+    assert (saved["bytes"], saved["largest"][0]) == (96, {"modules": ["1"], "class": "Tanh", "bytes": 64})
