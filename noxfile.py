@@ -25,6 +25,7 @@ OLDEST = [
     "jsonargparse<4.30",
     "rich<14.1",
 ]
+REAL_PROJECTS = "tests/system/real_projects"
 TORCH_OF_REAL_PROJECTS = "torch==2.13.0"
 NEEDED_TO_RENDER = ("fsspec", "msgspec", "pygraphviz", "resvg-py")
 A_CAPTURE = "tests/data/devices/attention-learned-mask.cpu.json"
@@ -49,18 +50,10 @@ def newest(session: nox.Session) -> None:
 def real_projects(session: nox.Session) -> None:
     """Train models of other packages, with and without the callback (docs/real-projects.md)."""
     session.install(TORCH_OF_REAL_PROJECTS)  # first, so that no package brings a torch of its own choice
-    session.install("-e", ".", "-r", "tests/system/real_projects/requirements.txt", TORCH_OF_REAL_PROJECTS)
-    own_settings = [
-        "-c",
-        "tests/system/real_projects/pytest.ini",
-    ]  # a path among the arguments would lead pytest to the main ones
-    session.run(
-        "pytest",
-        *own_settings,
-        "tests/system/real_projects",
-        *session.posargs,
-        env={"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"},
-    )
+    session.install("-e", ".", "-r", f"{REAL_PROJECTS}/requirements.txt", TORCH_OF_REAL_PROJECTS)
+    own_settings = ["-c", f"{REAL_PROJECTS}/pytest.ini"]  # without them, pytest would take the main ones
+    quiet = {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1"}
+    session.run("pytest", *own_settings, REAL_PROJECTS, *session.posargs, env=quiet)
 
 
 @nox.session(python="3.11", default=False)  # the Python of Debian 12

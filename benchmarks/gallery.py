@@ -20,7 +20,7 @@ ROOT = Path(__file__).resolve().parents[1]
 GALLERY = ROOT / "docs" / "gallery"
 EXAMPLES = {"atari": "Atari", "ppo": "PPO", "sac": "SAC", "registration": "Registration", "ranker": "Ranker"}
 EXAMPLES |= {"vae": "VAE", "broken": "Classifier"}
-sys.path += [str(ROOT / "examples"), str(ROOT / "tests")]
+sys.path += [str(ROOT / "examples"), str(ROOT / "tests" / "support")]
 
 
 def capture(model, folder="other", steps=1):

@@ -5,7 +5,7 @@ import re
 
 import pytest
 import torch
-from helpers import Net, Stack, drawn, recorded, svg_boxes, svg_text
+from helpers import Net, Stack, drawn, needs_constants, recorded, svg_boxes, svg_text
 from torch import nn
 
 from lightning_graphviz import diff, load, trace
@@ -23,9 +23,6 @@ def constants(graph):
 
 def titles(graph):
     return [box.split(" | ")[0] for box in svg_boxes(drawn(graph))]
-
-
-from helpers import needs_constants
 
 
 @needs_constants

@@ -120,7 +120,7 @@ def test_a_change_of_a_private_text_still_shows(name):
 
 def test_a_record_that_kept_its_texts_equals_one_with_their_digests(monkeypatch, capsys):
     with monkeypatch.context() as patch:  # as the releases stored them
-        patch.setattr("lightning_graphviz.capture.settings.plain.digest", lambda text: text)
+        patch.setattr("lightning_graphviz.capture.settings.plain.text_digest", lambda text: text)
         patch.setattr("lightning_graphviz.capture.settings.plain.safe_name", lambda name: name)
         old = watched(PRIVATE, "logs/old")
     assert "PRIVATE" in str(old.model.settings)

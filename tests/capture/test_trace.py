@@ -295,4 +295,4 @@ def test_source_lines():
     with record(model, source_lines=True) as recording:
         loss, line = model(torch.ones(1, 4)).sum(), sys._getframe().f_lineno
     sources = {node.source for node in recording.trace(loss).nodes if node.kind == "op"}
-    assert sources == {f"tests/test_trace.py:{line}"}
+    assert sources == {f"tests/capture/test_trace.py:{line}"}

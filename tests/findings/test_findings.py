@@ -492,7 +492,7 @@ def test_strict_check_and_diff(capsys):
 @pytest.mark.parametrize(("cut", "word"), [(lambda m, h: h.detach(), "detach"), (lambda m, h: h.data, "data")])
 def test_the_line_of_a_cut_is_named(cut, word):
     (finding,) = captured(through(cut)).warnings
-    assert f"by {word} at tests/test_findings.py:{cut.__code__.co_firstlineno}" in finding.message
+    assert f"by {word} at tests/findings/test_findings.py:{cut.__code__.co_firstlineno}" in finding.message
 
 
 def test_it_stops_looking_once_it_is_sure():

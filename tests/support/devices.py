@@ -1,4 +1,7 @@
-"""Models that a GPU may run with other kernels than a CPU. `python tests/support/devices.py FOLDER` saves their records."""
+"""Models that a GPU may run with other kernels than a CPU.
+
+`python tests/support/devices.py FOLDER` saves their records.
+"""
 
 import sys
 from contextlib import nullcontext
