@@ -1,26 +1,25 @@
 """`diff`: what changed between two graphs or captures (docs/comparing.md).
 
-`matching` finds what stands for what, `explaining` makes edits of the rest, and `wording` puts them into words.
+`matching` finds what stands for what, `explaining` makes edits of the rest, and `changes` puts them into words.
 """
 
 from __future__ import annotations
 
 import os
 
+from ..storage.files import Place
 from ..storage.load import load
+from ..storage.runs import run_name
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding, Graph
-from .changes import gather
-from .counts import count_ops
+from .changes import gather, phrase
 from .edits import Edit
 from .explaining import explain
-from .explaining.parameters import renumbering
+from .explaining.model import renumbering
 from .matching import match
-from .notes import note_on_kernels, notes_on_classes, notes_on_nodes
-from .origins import origin_of
-from .result import Diff
+from .notes import count_ops, memory_notes, note_on_kernels, notes_on_classes, notes_on_nodes
+from .result import Diff, Origin
 from .settings import compare_settings
-from .wording import phrase
 
 __all__ = ["Diff", "diff"]
 
@@ -28,11 +27,32 @@ Comparable = Graph | Capture | str | os.PathLike[str]
 
 
 def _capture(thing: Comparable) -> Capture:
+    if isinstance(thing, Capture):
+        return thing
     if isinstance(thing, Graph):
         return Capture((thing,), thing.model)
-    if isinstance(thing, (Capture, str, os.PathLike)):
-        return thing if isinstance(thing, Capture) else load(thing)
+    if isinstance(thing, (str, os.PathLike)):
+        return load(thing)
     raise GraphError(f"diff takes graphs, captures or paths, not a {type(thing).__name__}; trace a tensor first")
+
+
+def _origin(given: Comparable, capture: Capture) -> Origin:
+    """What to call a side, for a reader who was not there. `capture` is what `given` holds."""
+    model = capture.graphs[0].calls[0].kind
+    of_model = f" of {model}" if model else ""
+    if isinstance(given, Graph):
+        return Origin(f"graph {given.name!r}{of_model}")
+    step = capture.step if _has_step(capture) else None
+    if isinstance(given, Capture):
+        return Origin(f"a capture{of_model}", step)
+    return Origin(run_name(Place(os.fspath(given))), step)
+
+
+def _has_step(capture: Capture) -> bool:
+    """A graph that was saved by itself has no step, though its record says 0."""
+    if capture.observed is not None:
+        return True
+    return capture.model.optimizers is not None and not any(graph.measured for graph in capture.graphs)
 
 
 def _only_in(capture: Capture, other: Capture) -> tuple[Finding, ...]:
@@ -61,17 +81,17 @@ def diff(a: Comparable, b: Comparable, *, settings: bool = False) -> Diff:
             notes.append(phrase(renumbered))
         else:
             edits.append(Edit("model", renumbered))
-    compared = compare_settings(old, new, names.paths, matched)
+    setting_changes, setting_notes = compare_settings(old, new, names.paths, matched)
     return Diff(
         changes=tuple(gather(edits)),
         ops_added=counts.all_added if edits else 0,
         ops_removed=counts.all_removed if edits else 0,
-        notes=(*notes, *compared.notes),
+        notes=(*notes, *setting_notes, *memory_notes(matched)),
         findings_new=_only_in(new, old),
         findings_gone=_only_in(old, new),
-        settings=tuple(compared.changes),
+        settings=tuple(setting_changes),
         settings_count=settings,
-        before=origin_of(a, old),
-        after=origin_of(b, new),
+        before=_origin(a, old),
+        after=_origin(b, new),
         pairs=tuple(pairs),
     )

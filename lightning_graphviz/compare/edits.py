@@ -1,4 +1,4 @@
-"""What can differ between two captures, as values. `wording.py` has the words for them.
+"""What can differ between two captures, as values. `changes.py` has the words for them.
 
 Swapping the two captures swaps an edit's `before` and `after`, or flips its flag.
 """
@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from ..values.base import Shape, Value
 from ..values.opaque import Opaque
-from .side import SideName
+from .pair import SideName
 
 Titles = tuple[str, ...]  # of ops, in running order
 
@@ -17,7 +17,7 @@ class Loss(Value, frozen=True):
     came: bool
 
 
-class Module(Value, frozen=True):
+class Membership(Value, frozen=True):
     """A module or a parameter came or went."""
 
     came: bool
@@ -63,7 +63,7 @@ class Freezing(Value, frozen=True):
     frozen: bool
 
 
-class Optimizers(Value, frozen=True):
+class OptimizerChange(Value, frozen=True):
     before: tuple[str, ...]
     after: tuple[str, ...]
 
@@ -104,7 +104,7 @@ class TermGradient(Value, frozen=True):
     name: str
 
 
-class Loop(Value, frozen=True):
+class LoopLength(Value, frozen=True):
     before: int
     after: int
 
@@ -135,7 +135,7 @@ class Inputs(Value, frozen=True):
     after: Titles = ()
 
 
-class Order(Value, frozen=True):
+class Reordering(Value, frozen=True):
     """Ops changed places."""
 
     before: Titles
@@ -160,9 +160,9 @@ class Precision(Value, frozen=True):
 
 
 What = (
-    Loss | Module | ModuleClass | Depth | Rename | Move | Renumbering | Resize | Freezing | Optimizers | Tie | Reach
-    | AbsentFromBatch | Hiding | LossTerm | TermGradient | Loop | SkipConnection | Ops | Detach | Inputs | Order
-    | Attributes | Precision
+    Loss | Membership | ModuleClass | Depth | Rename | Move | Renumbering | Resize | Freezing | OptimizerChange | Tie
+    | Reach | AbsentFromBatch | Hiding | LossTerm | TermGradient | LoopLength | SkipConnection | Ops | Detach | Inputs
+    | Reordering | Attributes | Precision
 )  # fmt: skip
 
 
@@ -174,7 +174,7 @@ class Spot(NamedTuple):
     node: int
 
 
-class Part(NamedTuple):
+class ModelPart(NamedTuple):
     """Of one side's model."""
 
     side: SideName
@@ -188,6 +188,6 @@ class Edit:
 
     subject: str
     what: What
-    parts: tuple[Part, ...] = ()
+    parts: tuple[ModelPart, ...] = ()
     spots: list[Spot] = field(default_factory=list)
     beside: list[str] = field(default_factory=list)  # ops outside the subject that came or went with it

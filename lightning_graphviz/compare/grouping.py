@@ -1,4 +1,4 @@
-"""Two ways to put things into groups."""
+"""Ways to put things into groups."""
 
 from collections.abc import Hashable, Iterable, Iterator
 from typing import TypeVar
@@ -16,12 +16,12 @@ def grouped(items: Iterable[tuple[Key, Item]]) -> dict[Key, list[Item]]:
 
 
 def connected(members: Iterable[Key], links: Iterable[tuple[Key, Key]]) -> Iterator[list[Key]]:
-    """The members that links tie together, in their order. A link may also lead through what is no member."""
+    """The members that links tie together, in their order."""
     position = {member: at for at, member in enumerate(members)}
     neighbours: dict[Key, list[Key]] = {member: [] for member in position}
     for one, other in links:
-        neighbours.setdefault(one, []).append(other)
-        neighbours.setdefault(other, []).append(one)
+        neighbours[one].append(other)
+        neighbours[other].append(one)
     for first in position:
         found, stack = [], [first]
         while stack:
@@ -29,4 +29,10 @@ def connected(members: Iterable[Key], links: Iterable[tuple[Key, Key]]) -> Itera
                 stack += neighbours.pop(key)
                 found.append(key)
         if found:
-            yield sorted((key for key in found if key in position), key=position.__getitem__)
+            yield sorted(found, key=position.__getitem__)
+
+
+def sharing(members: Iterable[Key], traits: Iterable[tuple[Key, Hashable]]) -> Iterator[list[Key]]:
+    """The members that a common trait ties together, in their order."""
+    first_with: dict[Hashable, Key] = {}
+    return connected(members, [(member, first_with.setdefault(trait, member)) for member, trait in traits])

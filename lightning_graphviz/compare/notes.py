@@ -1,19 +1,73 @@
-"""What differs and is not counted."""
+"""How many ops came and went, and notes on what differs but is not counted."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from ..values import paths
 from ..values.nodes import Node
 from ..values.ops import Role, role_of
-from ..values.text import listing, plural, shape_text
-from .counts import Counts
+from ..values.text import bytes_text, listing, plural, shape_text
+from .constants import Sizes
 from .grouping import grouped
 from .matching.names import Names
-from .pair import Pair
-from .side import Side
+from .pair import Pair, Side
 
 
-def notes_on_nodes(pairs: Sequence[Pair], counts: Counts) -> Iterator[str]:
+class OpCounts(NamedTuple):
+    added: int = 0  # where the graphs differ
+    removed: int = 0
+    more_casts: int = 0  # elsewhere
+    more_reshapes: int = 0  # elsewhere
+
+    @property
+    def all_added(self) -> int:
+        return self.added + max(self.more_casts, 0) + max(self.more_reshapes, 0)
+
+    @property
+    def all_removed(self) -> int:
+        return self.removed + max(-self.more_casts, 0) + max(-self.more_reshapes, 0)
+
+
+def _left_out_before(side: Side, nodes: Iterable[int]) -> list[int]:
+    """The ops outside the core that lead only to these nodes."""
+    core, found = side.core, []
+    taken: Counter[int] = Counter()
+    pending = list(nodes)
+    while pending:
+        for source in side.nodes[pending.pop()].inputs:
+            if source is not None and source in core.stand_ins:
+                taken[source] += 1
+                if taken[source] == core.uses[source]:
+                    pending.append(source)
+                    found.append(source)
+    return [index for index in found if side.nodes[index].kind == "op"]
+
+
+def _count_of_ops(side: Side, nodes: list[int]) -> int:
+    return sum(side.nodes[index].kind == "op" for index in nodes)
+
+
+def _count(pair: Pair) -> OpCounts:
+    old, new = pair.old, pair.new
+    if not pair.is_on_both_sides:
+        return OpCounts(new.graph.ops, old.graph.ops)
+    added = removed = 0
+    more_casts = len(new.core.casts) - len(old.core.casts)
+    for hunk in pair.hunks:
+        was = _left_out_before(old, hunk.removed + hunk.takers)
+        now = _left_out_before(new, hunk.added + [pair.pairs[taker] for taker in hunk.takers])
+        added += _count_of_ops(new, hunk.added) + max(len(now) - len(was), 0)
+        removed += _count_of_ops(old, hunk.removed) + max(len(was) - len(now), 0)
+        more_casts -= len(new.core.casts.intersection(now)) - len(old.core.casts.intersection(was))
+    return OpCounts(added, removed, more_casts, new.graph.ops - old.graph.ops - added + removed - more_casts)
+
+
+def count_ops(pairs: Iterable[Pair]) -> OpCounts:
+    return OpCounts(*map(sum, zip(*map(_count, pairs))))
+
+
+def notes_on_nodes(pairs: Sequence[Pair], counts: OpCounts) -> Iterator[str]:
     shapes, extents = [], 0
     for pair in pairs:
         old, new = pair.old.nodes, pair.new.nodes
@@ -35,7 +89,7 @@ def _extents_differ(op: str, was: Node, now: Node) -> bool:
     return any(role_of(op, name) is Role.EXTENT for name, _ in set(was.attrs) ^ set(now.attrs))
 
 
-def note_on_kernels(counts: Counts) -> str:
+def note_on_kernels(counts: OpCounts) -> str:
     """Autocast has other rules for other kernels, so their casts are no sign of an edit."""
     more = counts.more_casts
     casts = f", and {plural(abs(more), 'cast')} {'more' if more > 0 else 'fewer'}" if more else ""
@@ -46,24 +100,37 @@ def notes_on_classes(names: Names, pairs: Sequence[Pair]) -> Iterator[str]:
     """Modules that no graph shows, as in a frozen part, and that came, went or are of another class."""
     if not all(pair.old.recorded and pair.new.recorded for pair in pairs):
         return
-    old, new = names.own, names.other
-    unseen = (
-        (f"{old.kinds[was]} → {new.kinds[now]}", now)
-        for was, now in names.paths.items()
-        if was and was in old.kinds and now in new.kinds and old.kinds[was] != new.kinds[now]
-        if was not in old.held and now not in new.held
-        if not any(was in pair.old.active or now in pair.new.active for pair in pairs)
-    )
-    went = _unseen_and_lone(names, [pair.old for pair in pairs], "removed")
-    came = _unseen_and_lone(names.swapped(), [pair.new for pair in pairs], "added")
-    if groups := grouped([*unseen, *went, *came]):
-        yield "outside the graph, " + listing(f"{paths.summary(modules)}: {text}" for text, modules in groups.items())
+    old = _unseen_modules(names, [pair.old for pair in pairs])
+    new = _unseen_modules(names.swapped(), [pair.new for pair in pairs])
+    found = []
+    for was, now in names.paths.items():
+        if was in old and now in new and old[was] != new[now]:
+            found.append((f"{old[was]} → {new[now]}", now))
+    for unseen, twins, verb in ((old, names.paths, "removed"), (new, names.swapped().paths, "added")):
+        for path, kind in unseen.items():
+            if path not in twins and paths.parent(path) in twins:  # or else it is told with the module around it
+                found.append((f"{kind} {verb}", path))
+    if found:
+        texts = (f"{paths.summary(modules)}: {text}" for text, modules in grouped(found).items())
+        yield f"outside the graph, {listing(texts)}"
 
 
-def _unseen_and_lone(names: Names, sides: Sequence[Side], verb: str) -> Iterator[tuple[str, str]]:
-    """Such as a dropout on the batch itself. What is inside a module that came or went is told with that."""
-    for path, kind in names.own.kinds.items():
-        is_lone = path not in names.paths and path not in names.own.held
-        has_kept_parent = not paths.parent(path) or paths.parent(path) in names.paths
-        if path and is_lone and has_kept_parent and not any(path in side.active for side in sides):
-            yield f"{kind} {verb}", path
+def _unseen_modules(names: Names, sides: Sequence[Side]) -> dict[str, str]:
+    """The classes of those with no parameters and no part in any graph, such as a dropout on the batch itself."""
+    seen = {""}.union(names.own.held, *(side.active for side in sides))
+    return {path: kind for path, kind in names.own.kinds.items() if path not in seen}
+
+
+_LEAST_FACTOR = 1.5
+_LEAST_BYTES = 100_000
+
+
+def memory_notes(pairs: Sequence[Pair]) -> Iterator[str]:
+    for pair in pairs:
+        before, after = sum(pair.old.graph.storages), sum(pair.new.graph.storages)
+        least, most = sorted((before, after))
+        # Nothing is known of a DOT file, or of a graph that was traced after its backward pass.
+        is_large = least > 0 and most >= _LEAST_FACTOR * least and most - least >= _LEAST_BYTES
+        if is_large and not any((now > was) == (after > before) for was, now in Sizes(pair).of_data):
+            loss = f" by {pair.title}" if len(pairs) > 1 else ""
+            yield f"memory saved for backward{loss}: {bytes_text(before)} → {bytes_text(after)}"

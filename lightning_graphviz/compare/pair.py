@@ -1,16 +1,122 @@
-"""Two matched graphs, and where they differ."""
+"""A graph as a comparison sees it, and two matched graphs with the places where they differ."""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
-from itertools import filterfalse
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from ..values.fingerprint import Edge
+from msgspec.structs import replace
+
+from ..values import paths
+from ..values.fingerprint import LEAF, Core, Edge
+from ..values.graph import Graph
+from ..values.inferred_modules import Calls, module_calls, weights
+from ..values.nodes import Term
+from ..values.ops import op_name
+from ..values.term_ops import term_of_ops, unnamed_terms
 from .grouping import connected
-from .side import Side, SideName
+
+SideName = Literal["old", "new"]
+
+
+class Side:
+    """`exact` is False if either graph came from a DOT file, so that both leave out the same."""
+
+    def __init__(self, graph: Graph, exact: bool) -> None:
+        self.graph, self.nodes = graph, graph.nodes
+        self.recorded = len(graph.calls) > 1  # or else its modules are inferred
+        self.core = Core(graph.nodes, exact)
+        self.labels = self.core.labels
+        self.leaf_named = {graph.nodes[leaf].name: leaf for leaf in self.core.leaves if graph.nodes[leaf].name}
+
+    def inputs(self, index: int) -> list[int]:
+        """The nodes that it takes a gradient to."""
+        return [source for source in self.core.sources[index] if source is not None]
+
+    @cached_property
+    def consumers(self) -> dict[int, list[int]]:
+        """The nodes that take each node, once for each edge."""
+        consumers: dict[int, list[int]] = {index: [] for index in self.labels}
+        for index, sources in self.core.sources.items():
+            for source in sources:
+                if source is not None:
+                    consumers[source].append(index)
+        return consumers
+
+    def weights(self, index: int) -> list[int]:
+        """The leaves that an op takes, straight or transposed."""
+        leaves = []
+        for source in self.inputs(index):
+            behind = self.inputs(source) if self.labels[source] == "T" else [source]
+            leaves += [node for node in behind if self.labels[node] == LEAF]
+        return leaves
+
+    @cached_property
+    def calls(self) -> Calls:
+        return module_calls(self.graph)
+
+    def call(self, index: int) -> int:
+        return self.calls.of_node[index]
+
+    def path(self, index: int) -> str:
+        """Of the module that made a node."""
+        return self.calls.calls[self.call(index)].path
+
+    @cached_property
+    def active(self) -> set[str]:
+        """The modules and parameters that have a part in the graph, and all above them."""
+        called = [call.path for call in self.graph.calls]
+        aliases = [alias for leaf in self.core.leaves for alias in self.nodes[leaf].aliases]
+        return {""} | paths.with_ancestors([*called, *self.leaf_named, *aliases])
+
+    @cached_property
+    def terms(self) -> tuple[Term, ...]:
+        return self.graph.terms or unnamed_terms(self.graph)
+
+    @cached_property
+    def term_of(self) -> dict[int, int]:
+        """For each op of the loss's arithmetic, the index of its term, or `SUM`."""
+        if len(self.terms) < 2:
+            return {}
+        owners = term_of_ops(replace(self.graph, terms=self.terms), weights(self.graph))
+        return {index: term for index, term in owners.items() if index in self.labels}
+
+    def title(self, index: int) -> str:
+        """What a sentence calls a node."""
+        label, node = self.labels[index], self.nodes[index]
+        if label == "Matmul":
+            return "Linear" if self.weights(index) or self._kind(self.call(index)) == "Linear" else label
+        return op_name(node.name) if node.kind == "op" else node.kind
+
+    def titles(self, nodes: Iterable[int]) -> tuple[str, ...]:
+        """One for each node; or `Dropout`, for all ops of a module whose ops would say less."""
+        nodes = sorted(nodes)
+        ops = Counter(self.call(index) for index in nodes if self.nodes[index].kind == "op")
+        titles: dict[object, str] = {}
+        for index in nodes:
+            call = self.call(index)
+            says_little = ops[call] > 1 or self.labels[index] == "Mul"
+            if says_little and ops[call] == self._ops_of_plain_calls.get(call):
+                titles["call", call] = self._kind(call)
+            else:
+                titles[index] = self.title(index)
+        return tuple(titles.values())
+
+    def _kind(self, call: int) -> str:
+        return self.calls.calls[call].kind
+
+    @cached_property
+    def _ops_of_plain_calls(self) -> dict[int, int]:
+        """How many ops each call made, for recorded modules of a known class that have no submodules."""
+        if not self.recorded:
+            return {}
+        holders = {"", *(paths.parent(path) for path, _ in self.graph.model.modules)}
+        counts = Counter(self.nodes[index].call for index in self.labels if self.nodes[index].kind == "op")
+        calls = self.graph.calls
+        return {call: count for call, count in counts.items() if calls[call].kind and calls[call].path not in holders}
+
 
 _NO_PARTNER = -1
 
@@ -22,7 +128,7 @@ class Rewiring(NamedTuple):
     gained: list[Edge]  # from new nodes
 
 
-class Region(NamedTuple):
+class Hunk(NamedTuple):
     """Nodes that came or went and touch each other, with the matched ops that take from them."""
 
     removed: list[int]  # old nodes
@@ -55,28 +161,27 @@ class Pair:
 
     @cached_property
     def removed(self) -> list[int]:
-        return list(filterfalse(self.pairs.__contains__, self.old.labels))
+        return [a for a in self.old.labels if a not in self.pairs]
 
     @cached_property
     def added(self) -> list[int]:
-        return list(filterfalse(self.back.__contains__, self.new.labels))
+        return [b for b in self.new.labels if b not in self.back]
 
     @cached_property
     def rewired(self) -> dict[int, Rewiring]:
         """By old node."""
-        return {a: rewiring for a in self.unchecked if any(rewiring := self._rewiring(a))}
+        rewirings = {a: self._rewiring(a) for a in self.unchecked}
+        return {a: rewiring for a, rewiring in rewirings.items() if rewiring.lost or rewiring.gained}
 
     @cached_property
     def unlike(self) -> list[tuple[int, int]]:
         """The partners that differ in a shape, an attribute or a constant, in the old running order."""
-        old, new = self.old.nodes, self.new.nodes
-        return sorted(
-            (a, b)
-            for a, b in self.pairs.items()
-            if (was := old[a]).shapes != (now := new[b]).shapes
-            or was.attrs != now.attrs
-            or was.constant != now.constant
-        )
+        unlike = []
+        for a, b in self.pairs.items():
+            was, now = self.old.nodes[a], self.new.nodes[b]
+            if was.shapes != now.shapes or was.attrs != now.attrs or was.constant != now.constant:
+                unlike.append((a, b))
+        return sorted(unlike)
 
     def _rewiring(self, a: int) -> Rewiring:
         unexplained = Counter(self.new.core.edges(self.pairs[a]))
@@ -89,24 +194,19 @@ class Pair:
                 lost.append((source, slot, at))
         return Rewiring(lost, list(unexplained.elements()))
 
-    def _links(self) -> Iterator[tuple[tuple[SideName, int], tuple[SideName, int]]]:
-        for index in self.removed:
-            yield from ((("old", index), ("old", s)) for s in self.old.inputs(index) if s not in self.pairs)
-        for index in self.added:
-            yield from ((("new", index), ("new", s)) for s in self.new.inputs(index) if s not in self.back)
-        for taker, (lost, gained) in self.rewired.items():
-            yield from ((("old", taker), ("old", s)) for s, _, _ in lost if s not in self.pairs)
-            yield from ((("old", taker), ("new", s)) for s, _, _ in gained if s not in self.back)
-
     @cached_property
-    def regions(self) -> list[Region]:
-        members: list[tuple[SideName, int]] = [("old", a) for a in (*self.removed, *self.rewired)]
-        members += [("new", b) for b in self.added]
-        return [
-            Region(
-                removed=[node for side, node in keys if side == "old" and node not in self.pairs],
-                added=[node for side, node in keys if side == "new"],
-                takers=[node for side, node in keys if side == "old" and node in self.pairs],
-            )
-            for keys in connected(members, self._links())
-        ]
+    def hunks(self) -> list[Hunk]:
+        # Old nodes go by their index here, and new ones by its complement, which is negative.
+        links = []
+        for a in self.removed:
+            links += [(a, source) for source in self.old.inputs(a) if source not in self.pairs]
+        for b in self.added:
+            links += [(~b, ~source) for source in self.new.inputs(b) if source not in self.back]
+        for taker, (lost, gained) in self.rewired.items():
+            links += [(taker, source) for source, _, _ in lost if source not in self.pairs]
+            links += [(taker, ~source) for source, _, _ in gained if source not in self.back]
+        hunks = []
+        for nodes in connected([*self.removed, *self.rewired, *(~b for b in self.added)], links):
+            removed = [a for a in nodes if a >= 0 and a not in self.pairs]
+            hunks.append(Hunk(removed, [~b for b in nodes if b < 0], [a for a in nodes if a in self.pairs]))
+        return hunks

@@ -5,11 +5,22 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from ..values.base import Showable
+from ..values.flat_settings import setting_texts
 from ..values.graph import Finding
 from ..values.text import plural
 from .changes import Change
 from .pair import Pair
-from .settings import SettingChange
+
+
+class SettingChange(NamedTuple):
+    subject: str
+    before: object  # plain data; None also if that side does not have it
+    after: object
+
+    @property
+    def message(self) -> str:
+        before, after = setting_texts([self.before, self.after])
+        return f"{self.subject}: {before} → {after}"
 
 
 class Origin(NamedTuple):
@@ -49,12 +60,13 @@ class Diff(Showable):
             return f"The structure is the same; only {differ}."
         if not self.changes:
             return "The graphs are the same."
-        added, removed = (f"{plural(self.ops_added, 'op')} added", f"{plural(self.ops_removed, 'op')} removed")
+        text = plural(len(self.changes), "change")
         if self.ops_added and self.ops_removed:
-            ops = f": {added}, {self.ops_removed:,} removed"
-        else:
-            ops = f": {added}" if self.ops_added else f": {removed}" if self.ops_removed else ""
-        return f"{plural(len(self.changes), 'change')}{ops}."
+            return f"{text}: {plural(self.ops_added, 'op')} added, {self.ops_removed:,} removed."
+        if self.ops_added or self.ops_removed:
+            verb = "added" if self.ops_added else "removed"
+            return f"{text}: {plural(self.ops_added or self.ops_removed, 'op')} {verb}."
+        return f"{text}."
 
     def lines(self) -> Iterator[tuple[str, str]]:
         """Each sentence after the headline, with its kind."""

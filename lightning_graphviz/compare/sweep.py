@@ -5,17 +5,50 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
+from msgspec.structs import replace
+
 from ..storage.files import Place
 from ..storage.folders import natural
 from ..storage.runs import Damage, SavedRun, find_runs, short_name
 from ..values.errors import GraphError
-from ..values.flat_settings import flat_settings, weight_subject
+from ..values.fingerprint import digest
+from ..values.flat_settings import flat_settings, in_common_terms, is_same_value, weight_subject
 from ..values.graph import Capture
 from ..values.run import Run
-from ..values.settings import has_digest, with_digests
 from . import Diff, diff
-from .fingerprint_cache import FingerprintCache
-from .settings.change import is_same_value
+
+
+def _all_but_figures(capture: Capture) -> bytes:
+    """All that a fingerprint depends on and more, yet without what a sweep's runs differ in."""
+    graphs = [
+        (graph.exact, [node if node.constant is None else replace(node, constant=None) for node in graph.nodes])
+        for graph in capture.graphs
+    ]
+    parameters = [replace(parameter, gradient=None) for parameter in capture.model.parameters]
+    return digest([msgspec.json.encode((graphs, parameters, capture.model.optimizers))])
+
+
+class FingerprintCache:
+    """Most runs of a sweep repeat a graph node for node. Seeing that takes a tenth of a fingerprint's time."""
+
+    def __init__(self) -> None:
+        self._fingerprints: dict[bytes, str] = {}
+        self._same: dict[tuple[str, str], bool] = {}
+
+    def fingerprint(self, capture: Capture) -> str:
+        key = _all_but_figures(capture)
+        if key not in self._fingerprints:
+            self._fingerprints[key] = capture.fingerprint
+        return self._fingerprints[key]
+
+    def are_same(self, a: Capture, b: Capture) -> bool:
+        """Fingerprints may differ where the graphs do not, as by a device's kernels."""
+        pair = self.fingerprint(a), self.fingerprint(b)
+        if pair not in self._same:
+            self._same[pair] = pair[0] == pair[1] or diff(a, b).same
+        return self._same[pair]
+
 
 _MOST_TRIES = 3  # to find a group's twin; each takes a diff, so trying all would take quadratic time
 
@@ -60,47 +93,27 @@ def _is_whole(capture: Capture) -> bool:
     return not (capture.observed and (capture.observed.alarm or capture.observed.cut_short))
 
 
-def _later_change(run: Run, structures: FingerprintCache) -> int | None:
+def _later_change(run: Run, fingerprints: FingerprintCache) -> int | None:
     """The step at which the graph is first known to differ."""
     for later in run.captures[1:]:
-        if _is_whole(later) and not structures.are_same(run.captures[0], later):
+        if _is_whole(later) and not fingerprints.are_same(run.captures[0], later):
             return later.step
     return None
 
 
-def _later_damage(saved: SavedRun, damage: list[Damage]) -> str:
-    later = [capture.file for capture in saved.captures[1:]]
-    return next((f"{file.parent.name}: {reason}" for file, reason in damage if file in later), "")
-
-
-def _resumed_in(saved: SavedRun, root: Place) -> tuple[str, ...]:
-    homes = dict.fromkeys(short_name(capture.position.folder, root) for capture in saved.captures)
-    return tuple(homes)[1:]
-
-
-def _by_fingerprint(root: Place, saved_runs: list[SavedRun], progress: Callable[[int, int], None]) -> Sweep:
-    structures = FingerprintCache()
-    groups: dict[str, Group] = {}
-    damaged, damaged_files = {}, []
-    for done, saved in enumerate(saved_runs, 1):
-        run, damage = saved.read()
-        if run.captures:
-            first = run.captures[0]
-            row = SweepRun(
-                name=saved.name(root),
-                fingerprint=structures.fingerprint(first),
-                warnings=len(run.warnings),
-                settings=flat_settings(first),
-                changes_at=_later_change(run, structures),
-                damage=_later_damage(saved, damage),
-                resumed_in=_resumed_in(saved, root),
-            )
-            groups.setdefault(row.fingerprint, Group(first)).runs.append(row)
-            damaged_files += damage
-        else:
-            damaged[saved.name(root)] = damage[0].reason
-        progress(done, len(saved_runs))
-    return Sweep(_largest_first(list(groups.values())), damaged, damaged_files)
+def _row(saved: SavedRun, run: Run, damage: list[Damage], root: Place, fingerprints: FingerprintCache) -> SweepRun:
+    later_files = [capture.file for capture in saved.captures[1:]]
+    reasons = [f"{file.parent.name}: {reason}" for file, reason in damage if file in later_files]
+    folders = dict.fromkeys(short_name(capture.position.folder, root) for capture in saved.captures)
+    return SweepRun(
+        name=saved.name(root),
+        fingerprint=fingerprints.fingerprint(run.captures[0]),
+        warnings=len(run.warnings),
+        settings=flat_settings(run.captures[0]),
+        changes_at=_later_change(run, fingerprints),
+        damage=reasons[0] if reasons else "",
+        resumed_in=tuple(folders)[1:],
+    )
 
 
 def _largest_first(groups: list[Group]) -> list[Group]:
@@ -131,19 +144,24 @@ def _twin(group: Group, candidates: list[Group]) -> Group | None:
 
 def _with_twins_joined(groups: list[Group]) -> list[Group]:
     """Groups between which `diff` finds no change, such as a CPU's runs and a GPU's, become one."""
-    largest, *others = groups
+    if not groups:
+        return []
+    largest, *others = groups = _largest_first(groups)
+    _compare_with_largest(groups)
     kept = [largest]
     alike: defaultdict[Hashable, list[Group]] = defaultdict(list)
     for group in others:
         candidates = alike[_outline(group)]
-        is_like_largest = group.diff is None or group.diff.same
-        twin = largest if is_like_largest else _twin(group, candidates)
+        twin = _twin(group, candidates) if group.diff else largest
         if twin:
             twin.runs = sorted(twin.runs + group.runs, key=lambda run: natural(run.name))
         else:
             candidates.append(group)
             kept.append(group)
-    return _largest_first(kept)
+    kept = _largest_first(kept)
+    if kept[0] is not largest:
+        _compare_with_largest(kept)
+    return kept
 
 
 def sweep(logdir: str, progress: Callable[[int, int], None]) -> Sweep:
@@ -153,15 +171,19 @@ def sweep(logdir: str, progress: Callable[[int, int], None]) -> Sweep:
         raise GraphError(
             f"there is no run with a capture in {logdir}" if root.is_folder() else f"{logdir} is not a folder"
         )
-    found = _by_fingerprint(root, saved_runs, progress)
-    groups = found.groups
-    if not groups:
-        return found
-    _compare_with_largest(groups)
-    joined = _with_twins_joined(groups)
-    if joined[0] is not groups[0]:
-        _compare_with_largest(joined)
-    return found._replace(groups=joined)
+    fingerprints = FingerprintCache()
+    groups: dict[str, Group] = {}
+    damaged, damaged_files = {}, []
+    for done, saved in enumerate(saved_runs, 1):
+        run, damage = saved.read()
+        if run.captures:
+            row = _row(saved, run, damage, root, fingerprints)
+            groups.setdefault(row.fingerprint, Group(run.captures[0])).runs.append(row)
+            damaged_files += damage
+        else:
+            damaged[saved.name(root)] = damage[0].reason
+        progress(done, len(saved_runs))
+    return Sweep(_with_twins_joined(list(groups.values())), damaged, damaged_files)
 
 
 def varying_settings(groups: list[Group]) -> list[str]:
@@ -169,17 +191,15 @@ def varying_settings(groups: list[Group]) -> list[str]:
 
     That a whole group lacks a setting follows from its graph, as when it has no dropout module.
     """
+    stored = [(group, run.settings) for group in groups for run in group.runs if run.settings is not None]
     values: dict[str, object] = {}
+    first_of: dict[Group, dict[str, object]] = {}
     varying: set[str] = set()
-    every = [run.settings or {} for group in groups for run in group.runs]
-    private = {subject for settings in every for subject, value in settings.items() if has_digest(value)}
-    for group in groups:
-        stored = [run.settings for run in group.runs if run.settings is not None]
-        for settings in stored:
-            for subject, stored_value in settings.items():
-                value = with_digests(stored_value) if subject in private else stored_value
-                if not is_same_value(values.setdefault(subject, value), value):
-                    varying.add(subject)
-            missing = settings.keys() ^ stored[0].keys()  # a weight is missing where it was not measured
-            varying.update(subject for subject in missing if not subject.startswith(weight_subject("")))
+    for (group, _), settings in zip(stored, in_common_terms([settings for _, settings in stored])):
+        for subject, value in settings.items():
+            if not is_same_value(values.setdefault(subject, value), value):
+                varying.add(subject)
+        missing = settings.keys() ^ first_of.setdefault(group, settings).keys()
+        # A weight is missing where it was not measured.
+        varying.update(subject for subject in missing if not subject.startswith(weight_subject("")))
     return [subject for subject in values if subject in varying]

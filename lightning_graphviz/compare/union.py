@@ -8,12 +8,10 @@ from ..values.fingerprint import LEAF
 from ..values.graph import Graph, Model
 from ..values.nodes import Call, Node
 from ..values.text import shape_text
-from . import edits as e
-from .edits import Edit, Spot
-from .pair import Pair
+from .changes import phrase
+from .edits import AbsentFromBatch, Detach, Edit, Freezing, Hiding, Membership, Reach, Resize, Spot, TermGradient, Tie
+from .pair import Pair, Side, SideName
 from .result import Diff
-from .side import Side, SideName
-from .wording import phrase
 
 
 def _in_drawing_order(number: int, pair: Pair) -> list[Spot]:
@@ -39,29 +37,29 @@ def _shown(side: Side) -> dict[int, Node]:
 
 def _label_in_place(edit: Edit, pair: Pair, spot: Spot) -> str:
     """For a node that both sides have. A parameter tells of its own shape, whatever else shares its edit."""
-    if not isinstance(edit.what, e.Resize):
+    if not isinstance(edit.what, Resize):
         return phrase(edit.what)
     was, now = pair.old.nodes[pair.back[spot.node]], pair.new.nodes[spot.node]
     return f"{now.name.rpartition('.')[2] or 'shape'} {shape_text(was.shape)} → {shape_text(now.shape)}"
 
 
 def _is_one_parameter(edit: Edit) -> bool:
-    return isinstance(edit.what, e.Module) and any(part.parameters == [edit.subject] for part in edit.parts)
+    return isinstance(edit.what, Membership) and any(part.parameters == [edit.subject] for part in edit.parts)
 
 
 def _label_of_unmatched(edit: Edit, side: Side, spot: Spot) -> str:
     """A node that is out of one graph's sight was not added or removed."""
     node, came = side.nodes[spot.node], spot.side == "new"
     match edit.what:
-        case e.AbsentFromBatch():
+        case AbsentFromBatch():
             return "only in this batch"
-        case e.Hiding(hidden, why):
+        case Hiding(hidden, why):
             return f"{'now' if hidden else 'no longer'} {why.adjective}"
-        case e.Tie(tied):
+        case Tie(tied):
             return "now tied" if tied else "no longer tied"
-        case e.Freezing() if paths.within(node.name if not node.inputs else side.path(spot.node), edit.subject):
+        case Freezing() if paths.within(node.name if not node.inputs else side.path(spot.node), edit.subject):
             return phrase(edit.what)
-        case e.Freezing() | e.Reach() | e.Detach() | e.TermGradient():
+        case Freezing() | Reach() | Detach() | TermGradient():
             return "now gets a gradient" if came else "no longer gets a gradient"
     return "added" if came else "removed"
 

@@ -1,14 +1,26 @@
-"""A capture's settings under the names that users read, and which weights of terms are settings."""
+"""Settings under the names that users read, when two are the same, and which weights of terms are settings."""
 
 import math
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 from . import paths
 from .graph import Capture, Graph, Model
 from .nodes import Node, Term
 from .ops import op_name
-from .settings import ModuleSettings, OptimizerSettings, Plain, Scheduler, safe_name
+from .settings import (
+    Entries,
+    ModuleSettings,
+    OptimizerSettings,
+    Plain,
+    Scheduler,
+    has_digest,
+    safe_name,
+    text_digest,
+    with_digests,
+)
 
 MODE = "mode"  # what a module's `training` is called
 
@@ -125,13 +137,16 @@ def _of_modules(model: Model) -> Iterator[tuple[str, object]]:
         place = paths.pattern(path)
         for name, value in module.entries:
             values.setdefault(module_subject(place, kinds[path], name), []).append(value)
-    yield from ((subject, _one_or_all(found)) for subject, found in values.items())
+    yield from ((subject, one_or_all(found)) for subject, found in values.items())
     in_eval = [path for path, module in modules.items() if not module.training]
     tops = paths.cover(in_eval, (path for path, module in modules.items() if module.training))
-    yield "in eval mode", ("all" if len(in_eval) == len(modules) else paths.summary(filter(None, tops))) or None
+    if len(in_eval) == len(modules):
+        yield "in eval mode", "all"
+    else:
+        yield "in eval mode", paths.summary(filter(None, tops)) or None
 
 
-def _one_or_all(values: list[Plain]) -> object:
+def one_or_all(values: Sequence[object]) -> object:
     distinct = tuple(dict.fromkeys(values))
     return distinct[0] if len(distinct) == 1 else distinct
 
@@ -155,3 +170,92 @@ def setting_texts(values: Sequence[object]) -> list[str]:
         if len(set(texts)) >= different:
             return texts
     return list(map(repr, values))
+
+
+class LocalChange(NamedTuple):
+    """One changed setting in one place."""
+
+    path: str  # of its module, in the new model; empty for the model itself, or if it is no module's
+    owner: str  # the module's class, the op or the optimizer
+    name: str
+    before: object
+    after: object
+
+    @property
+    def values(self) -> tuple[object, object]:
+        return scalar_if_uniform(self.before), scalar_if_uniform(self.after)
+
+
+def scalar_if_uniform(value: object) -> object:
+    """A kernel of `(3, 3)` is one of `3`."""
+    return value[0] if isinstance(value, tuple) and len(set(value)) == 1 else value
+
+
+def is_same_value(one: object, other: object) -> bool:
+    """`3` is `(3, 3)`, but `(3, 3)` is not `(3, 3, 3)`."""
+    if isinstance(one, tuple) and isinstance(other, tuple):
+        return one == other
+    return scalar_if_uniform(one) == scalar_if_uniform(other)
+
+
+def differing(was: Entries, now: Entries) -> Iterator[tuple[str, object, object]]:
+    """Of the names that both have: another version of a library may have more."""
+    if was == now:
+        return
+    old, new = in_common_terms([dict(was), dict(now)])
+    for name, value in new.items():
+        if name in old and not is_same_value(old[name], value):
+            yield name, old[name], value
+
+
+_WORD_START = re.compile(r"(?<=[a-z0-9])(?=[A-Z])|[^A-Za-z0-9]+")
+_SOUNDS_SECRET = re.compile(
+    r"passw|passphrase|secret|credential|authoriz|webhook|cookie|bearer|connection_?str"
+    r"|(api|access|private|license|auth)_?(key|token)(?!s?_?(dim|size|len))"
+    r"|(^|_)(pwd|pw|creds?|o?auth|dsn|jwt|pin_?code|otp)(_|$)"
+)
+_SOUNDS_SECRET_IF_TEXT = re.compile(r"(token|key)s?(_|$)|(^|_)(pass|pat|sas|salt|signature|session)(_|$)")
+_SPECIAL_TOKEN = re.compile(r"(^|_)(pad|bos|eos|unk|sep|cls|mask)_token$")
+
+
+def snake_case(name: str) -> str:
+    return _WORD_START.sub("_", name).lower()
+
+
+def sounds_secret(name: str, *, is_text: bool) -> bool:
+    """`pad_token_id` and `key_dim` are numbers, and so do not."""
+    words = snake_case(name)
+    if _SOUNDS_SECRET.search(words):
+        return True
+    return is_text and bool(_SOUNDS_SECRET_IF_TEXT.search(words)) and not _SPECIAL_TOKEN.search(words)
+
+
+def with_private_keys(name: str, start: int) -> str:
+    """A dotted name whose keys from `start` on are one digest. It still sounds secret if they did."""
+    keys = safe_name(name[start:])
+    return name[:start] + ("secret-like." if sounds_secret(keys, is_text=True) else "") + text_digest(keys)
+
+
+def in_common_terms(sides: Sequence[Mapping[str, object]]) -> list[dict[str, object]]:
+    """What one side conceals, all do: a key or a text equals its digest, and a withheld value is no change."""
+    names = {name for side in sides for name in side}
+    common_names = {name: _name_among(name, names) for name in names}
+    renamed = [{common_names[name]: value for name, value in side.items()} for side in sides]
+    private = {name for side in renamed for name, value in side.items() if has_digest(value)}
+    everywhere = names.intersection(*renamed)
+    common = []
+    for side in renamed:
+        entries = {}
+        for name, value in side.items():
+            if name in everywhere or not sounds_secret(name, is_text=has_digest(with_digests(value))):
+                entries[name] = with_digests(value) if name in private else value
+        common.append(entries)
+    return common
+
+
+def _name_among(name: str, names: set[str]) -> str:
+    """The name as a side has it whose keys are private, if there is one."""
+    for dot in re.finditer(r"\.", name):
+        if (private := with_private_keys(name, dot.end())) in names:
+            return private
+    return name

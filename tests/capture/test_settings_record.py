@@ -100,11 +100,57 @@ def test_a_text_that_is_not_published_anyway_is_stored_nowhere():
     assert {"reflect", "strong_wolfe", "float16", 0.1} <= kept
 
 
-@pytest.mark.parametrize("text", ["https://example.invalid/a", "/home/me/a", "C:\\me", "~/a", "--data=/a", "s3://b/k"])
+LOCATIONS = ["https://example.invalid/a", "/home/me/a", "C:\\me", "~/a", "--data=/a", "s3://b/k", "-I/home/alice/x"]
+LOCATIONS += ["-O2 -isystem/opt/x", "@/etc/x", "db.corp.internal:5432/x", "db.corp.internal", "node7:29500", "10.1.2.3"]
+
+
+@pytest.mark.parametrize("text", LOCATIONS)
 def test_even_a_logged_text_is_no_url_or_absolute_path(text):
     found = stored(where=text, many=["mnist", text], model="org/name")
     assert (found["model"], found["many"]) == ("org/name", ("mnist", found["where"]))
     assert re.fullmatch(r"\(text \w{4}\)", found["where"])
+
+
+def test_a_logged_text_that_only_looks_like_a_location_is_kept():
+    texts = ("torch.optim.Adam", "data/train.csv", "../x", "</s>", "cuda:0", "train[:100]", "a / b", "org/Net-3.1-8B")
+    assert stored(texts=texts) == {"texts": texts}
+
+
+@pytest.mark.parametrize("logged", [True, False])
+def test_a_name_that_sounds_secret_hides_no_number_and_no_change(logged):
+    found = stored(logged=logged, secret_dim=8, use_auth=True, auth_tries=3, sort_key="len", key_norm="rms")
+    digests = {"sort_key": text_digest("len"), "key_norm": text_digest("rms")}
+    assert found == {"secret_dim": 8, "use_auth": True, "auth_tries": 3} | digests
+
+
+def test_a_credential_that_is_not_logged_leaves_no_digest_either():
+    assert stored(logged=False, password="a", db_pass="a", secret_key="a", auth={"user": "a"}, pin_code=1234) == {}
+
+
+USERS = {"users": {"alice_smith": 1, "db.corp.internal": 2, "bob": {"city": "Oslo"}}}
+
+
+def test_the_keys_of_a_dict_are_as_private_as_its_texts():
+    assert not re.search("alice|corp|bob|city|Oslo", str(found := stored(logged=False, **USERS)))
+    assert found[f"users.{text_digest('alice_smith')}"] == 1
+    assert len(found) == 3
+    assert stored(**USERS).keys() == {"users.alice_smith", f"users.{text_digest('db.corp.internal')}", "users.bob.city"}
+
+
+def test_a_record_with_plain_keys_and_no_secret_sounding_names_shows_only_real_changes():
+    net = nn.Linear(4, 1)
+    net.config = {"secret_dim": 8, "use_auth": True, "sort_key": "len", "net": {"secret_dim": 2}, **USERS}
+    new = capture_of(net)
+    released = {"config.users.alice_smith": 1, "config.users.db.corp.internal": 2, "config.users.bob.city": "Oslo"}
+
+    def with_config(entries):
+        settings = replace(new.model.settings, hyperparameters=tuple(entries.items()))
+        return replace(new, model=replace(new.model, settings=settings))
+
+    assert diff(with_config(released), new).settings == ()
+    changes = diff(with_config(released | {"config.users.alice_smith": 5, "config.secret_dim": 4}), new).settings
+    assert {(change.before, change.after) for change in changes} == {(5, 1), (4, 8)}
+    assert "alice" not in str(changes)
 
 
 def test_hyperparameters_that_are_not_logged_are_private():
@@ -120,8 +166,8 @@ def test_a_change_of_a_private_text_still_shows(name):
 
 def test_a_record_that_kept_its_texts_equals_one_with_their_digests(monkeypatch, capsys):
     with monkeypatch.context() as patch:  # as the releases stored them
-        patch.setattr("lightning_graphviz.capture.settings.plain.text_digest", lambda text: text)
-        patch.setattr("lightning_graphviz.capture.settings.plain.safe_name", lambda name: name)
+        for conceal in ("text_digest", "safe_name", "with_private_keys"):
+            patch.setattr(f"lightning_graphviz.capture.settings.plain.{conceal}", lambda text, *_: text)
         old = watched(PRIVATE, "logs/old")
     assert "PRIVATE" in str(old.model.settings)
     assert diff(old, watched(PRIVATE, "logs/new")).settings == ()

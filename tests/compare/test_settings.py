@@ -14,7 +14,7 @@ from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 
 from lightning_graphviz import GraphCallback, GraphError, diff, load, record, trace, watch
-from lightning_graphviz.compare.settings import SettingChange
+from lightning_graphviz.compare.result import SettingChange
 from lightning_graphviz.values.flat_settings import flat_settings
 from lightning_graphviz.values.ops import Role, role_of
 

@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_graphviz import GraphCallback, load
 from lightning_graphviz.cli import main
-from lightning_graphviz.compare.fingerprint_cache import FingerprintCache
+from lightning_graphviz.compare.sweep import FingerprintCache
 from lightning_graphviz.values.measurements import Observed
 
 OLD_RUN = DATA / "release-1" / "runs" / "thawed"

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,12 +10,21 @@ from ...values.base import Shape
 from ...values.graph import Graph
 from ...values.nodes import Gradless, Node
 from ...values.ops import op_name
-from .wires import Output, Wire
+
+
+class NodeOutput(NamedTuple):
+    """One of a node's outputs."""
+
+    node: int
+    slot: int
+
+
+Wire = NodeOutput | None  # None carries no gradient
 
 
 def wires_of(node: Node) -> list[Wire]:
     slots = node.slots or (0,) * len(node.inputs)
-    return [None if source is None else Output(source, slot) for source, slot in zip(node.inputs, slots)]
+    return [None if source is None else NodeOutput(source, slot) for source, slot in zip(node.inputs, slots)]
 
 
 def wired(node: Node, wires: Iterable[Wire]) -> Node:
@@ -39,7 +49,7 @@ class Draft:
         self._inserted: dict[int, dict[int, Node]] = {}  # before an old index, each under an index of its own
         self._next_index = len(graph.nodes)
         self._absorbed: dict[int, int] = {}  # the op that each has become a part of
-        self._slots: dict[Output, int] = {}  # which output of that op an old output has become
+        self._slots: dict[NodeOutput, int] = {}  # which output of that op an old output has become
 
     def named(self, names: Collection[str]) -> Iterator[tuple[int, Node]]:
         if not self.names.isdisjoint(names):
@@ -49,7 +59,7 @@ class Draft:
         """The name of the op that gives a value; empty for a leaf, or for a value without a gradient."""
         return op_name(self.nodes[wire.node].name) if wire and self.nodes[wire.node].kind == "op" else ""
 
-    def argument(self, wire: Output, position: int = 0) -> Wire:
+    def argument(self, wire: NodeOutput, position: int = 0) -> Wire:
         wires = wires_of(self.nodes[wire.node])
         return wires[position] if position < len(wires) else None
 
@@ -59,7 +69,7 @@ class Draft:
             wire = self.argument(wire)
         return wire
 
-    def shape(self, wire: Output) -> Shape | None:
+    def shape(self, wire: NodeOutput) -> Shape | None:
         return self.nodes[wire.node].shape_at(wire.slot)
 
     def dtype(self, wire: Wire) -> str:
@@ -72,12 +82,12 @@ class Draft:
     def put(self, index: int, node: Node) -> None:
         self._replaced[index] = node
 
-    def insert(self, node: Node, before: int) -> Output:
+    def insert(self, node: Node, before: int) -> NodeOutput:
         self._inserted.setdefault(before, {})[self._next_index] = node
         self._next_index += 1
-        return Output(self._next_index - 1, 0)
+        return NodeOutput(self._next_index - 1, 0)
 
-    def merge(self, indices: Collection[int], node: Node, slots: dict[Output, int] | None = None) -> None:
+    def merge(self, indices: Collection[int], node: Node, slots: dict[NodeOutput, int] | None = None) -> None:
         """`node` takes the place of the last of these ops, and all that they saved."""
         last = max(indices)
         saved = {storage for index in indices for storage in self.nodes[index].saved}
@@ -85,8 +95,8 @@ class Draft:
         self._absorbed.update((index, last) for index in indices if index != last)
         self._slots.update(slots or {})
 
-    def after_merges(self, wire: Output) -> Output:
-        return Output(self._absorbed.get(wire.node, wire.node), self._slots.get(wire, wire.slot))
+    def after_merges(self, wire: NodeOutput) -> NodeOutput:
+        return NodeOutput(self._absorbed.get(wire.node, wire.node), self._slots.get(wire, wire.slot))
 
     def finish(self) -> Graph:
         if not self._replaced:
@@ -96,7 +106,7 @@ class Draft:
         places.update({index: places[host] for index, host in self._absorbed.items()})
 
         def moved(wire: Wire) -> Wire:
-            return wire and Output(places[wire.node], self._slots.get(wire, wire.slot))
+            return wire and NodeOutput(places[wire.node], self._slots.get(wire, wire.slot))
 
         nodes: Iterable[Node] = kept.values()
         if self._absorbed or self._inserted or self._slots:

@@ -8,8 +8,7 @@ from functools import cached_property
 
 from ...values.nodes import LEAF_KINDS, Node, Scalar
 from ...values.ops import CAST, LAYOUT, MATMULS, RESHAPES, op_name
-from .draft import Draft, is_masking, wired, wires_of
-from .wires import Output, Wire
+from .draft import Draft, NodeOutput, Wire, is_masking, wired, wires_of
 
 _MODULES = {"LSTM", "GRU", "RNN", "LSTMCell", "GRUCell", "RNNCell"}
 _ONEDNN = "MkldnnRnnLayerBackward0"
@@ -51,13 +50,13 @@ def fuse(left: Draft, right: Draft) -> None:
 def _find_calls(draft: Draft) -> list["_ModuleCall"]:
     ops: dict[int, list[int]] = {number: [] for number, call in enumerate(draft.graph.calls) if call.kind in _MODULES}
     for index, node in enumerate(draft.nodes):
-        if node.kind == "op" and node.call in ops and not _leaf_behind(draft, Output(index, 0)):
+        if node.kind == "op" and node.call in ops and not _leaf_behind(draft, NodeOutput(index, 0)):
             ops[node.call].append(index)
     calls = [_ModuleCall(draft, indices) for indices in ops.values() if indices]
     return [call for call in calls if call.is_plain()]
 
 
-def _leaf_behind(draft: Draft, wire: Output) -> Node | None:
+def _leaf_behind(draft: Draft, wire: NodeOutput) -> Node | None:
     """Autocast casts a weight once for all calls, so that cast belongs to none of them."""
     source = draft.before(wire, {CAST})
     return draft.nodes[source.node] if source and draft.nodes[source.node].kind in LEAF_KINDS else None
@@ -99,7 +98,7 @@ class _ModuleCall:
         wires = (wire for node in self._nodes.values() for wire in wires_of(node))
         taken = {draft.after_merges(wire): wire for wire in wires if wire and wire.node not in self._nodes}
 
-        def order(wire: Output) -> tuple[bool, str, Output]:
+        def order(wire: NodeOutput) -> tuple[bool, str, NodeOutput]:
             leaf = _leaf_behind(draft, taken[wire])
             return leaf is not None, leaf.name if leaf else "", wire
 
@@ -129,12 +128,12 @@ class _ModuleCall:
         return False if Result.OUTPUT in self.results.values() else None
 
     @cached_property
-    def results(self) -> dict[Output, Result | None]:
+    def results(self) -> dict[NodeOutput, Result | None]:
         """What each value is that other ops take. None is either the output or the last hidden state."""
         taken = (wire for user in self._users for wire in wires_of(self._draft.nodes[user]))
         return {wire: self._result(wire) for wire in taken if wire and wire.node in self._nodes}
 
-    def _result(self, wire: Output) -> Result | None:
+    def _result(self, wire: NodeOutput) -> Result | None:
         draft = self._draft
         made = draft.before(wire, LAYOUT | {"IndexSelect"}) or wire
         origin = draft.before(made, LAYOUT | {"Stack", "Cat", "Slice"}) or made

@@ -3,8 +3,7 @@
 from msgspec.structs import replace
 
 from ...values.nodes import Attrs, Node, Scalar
-from .draft import Draft, is_masking, wired, wires_of
-from .wires import Output, Wire
+from .draft import Draft, NodeOutput, Wire, is_masking, wired, wires_of
 
 _ATTRIBUTE_NAMES = {"epsilon": "eps"}
 # A vendor's kernel does not save the settings that it has only one value for.
@@ -53,7 +52,7 @@ def _write_rms_norm(draft: Draft, index: int, has_weight: bool) -> None:
     is_half = whole.dtypes in (("float16",), ("bfloat16",))
     wide = replace(whole, dtypes=("float32",)) if is_half else whole
 
-    def add(name: str, *wires: Wire, attrs: Attrs = (), like: Node = wide) -> Output:
+    def add(name: str, *wires: Wire, attrs: Attrs = (), like: Node = wide) -> NodeOutput:
         return draft.insert(wired(replace(like, name=name, attrs=attrs), wires), before=index)
 
     x, weight = wires_of(fused)

@@ -1,30 +1,25 @@
 """Finds what stands for what: losses, modules, parameters and nodes. It says nothing of what that means."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from itertools import product
 
 from ...values.graph import Capture, Graph
 from ..kernels import with_common_kernels
-from ..pair import Pair
-from ..side import Side
-from .losses import pair_losses
+from ..pair import Pair, Side
 from .names import Names, pair_names
 from .nodes import match_nodes
 from .renames import find_renames
 
-
-class Matching(NamedTuple):
-    names: Names
-    pairs: list[Pair]  # one for each loss; a side that lacks it has an empty graph
-    kernels_differ: bool  # the same code ran with other ops, as on another device
+# One pair for each loss; a side that lacks it has an empty graph. The flag says that the same code ran other kernels.
+_Matching = tuple[Names, list[Pair], bool]
 
 
-def match(old: Capture, new: Capture) -> Matching:
+def match(old: Capture, new: Capture) -> _Matching:
     """Ties are broken as seen from one fixed side, so that swapping the sides gives the mirror image."""
     if not _comes_first(new, old):
         return _match(old, new)
     names, pairs, kernels_differ = _match(new, old)
-    return Matching(names.swapped(), [pair.swapped() for pair in pairs], kernels_differ)
+    return names.swapped(), [pair.swapped() for pair in pairs], kernels_differ
 
 
 def _order(capture: Capture) -> Iterator[Sequence[object]]:
@@ -38,26 +33,46 @@ def _order(capture: Capture) -> Iterator[Sequence[object]]:
 
 def _comes_first(one: Capture, other: Capture) -> bool:
     for ours, theirs in zip(_order(one), _order(other)):
-        if ours != theirs:
-            return next((repr(a) < repr(b) for a, b in zip(ours, theirs) if a != b), len(ours) < len(theirs))
+        if ours == theirs:
+            continue
+        for a, b in zip(ours, theirs):
+            if a != b:
+                return repr(a) < repr(b)
+        return len(ours) < len(theirs)
     return False
 
 
-def _sides(was: Graph | None, now: Graph | None) -> tuple[Side, Side]:
-    if was and now:
-        was, now = with_common_kernels(was, now)
-    exact = all(graph.exact for graph in (was, now) if graph)
-    return Side(was or Graph((), ""), exact), Side(now or Graph((), ""), exact)
-
-
-def _match(old: Capture, new: Capture) -> Matching:
-    losses = list(pair_losses(old, new))
-    sides = [_sides(was, now) for was, now in losses]
-    kernels_differ = any(
-        was and now and (left.graph is not was or right.graph is not now)
-        for (was, now), (left, right) in zip(losses, sides)
-    )
+def _match(old: Capture, new: Capture) -> _Matching:
+    sides, kernels_differ = [], False
+    for was, now in _pair_losses(old, new):
+        left, right = with_common_kernels(was, now) if was.nodes and now.nodes else (was, now)
+        kernels_differ |= left is not was or right is not now
+        exact = left.exact and right.exact
+        sides.append((Side(left, exact), Side(right, exact)))
     names = pair_names(old, new)
     names = names.with_renames(find_renames(names, sides))
-    pairs = [Pair(left, right, *match_nodes(left, right, names)) for left, right in sides]
-    return Matching(names, pairs, kernels_differ)
+    return names, [match_nodes(left, right, names) for left, right in sides], kernels_differ
+
+
+def _parameters(graph: Graph) -> set[object]:
+    return {node.name or node.shape for node in graph.nodes if node.kind == "parameter"}
+
+
+def _pair_losses(old: Capture, new: Capture) -> list[tuple[Graph, Graph]]:
+    """By what they train, as a loss's name changes when another joins it."""
+    if len(old.graphs) == len(new.graphs) == 1:
+        return [(old.graphs[0], new.graphs[0])]
+    old_leaves, new_leaves = list(map(_parameters, old.graphs)), list(map(_parameters, new.graphs))
+    likeness = {}
+    for (i, was), (j, now) in product(enumerate(old.graphs), enumerate(new.graphs)):
+        common = len(old_leaves[i] & new_leaves[j]) / max(1, len(old_leaves[i] | new_leaves[j]))
+        likeness[i, j] = was.fingerprint == now.fingerprint, common, was.name == now.name
+    as_many = len(old.graphs) == len(new.graphs)
+    twins: dict[int, Graph] = {}
+    unpaired = dict(enumerate(new.graphs))
+    for i, j in sorted(likeness, key=likeness.__getitem__, reverse=True):
+        if i not in twins and j in unpaired and (as_many or any(likeness[i, j])):
+            twins[i] = unpaired.pop(j)
+    empty = Graph((), "")
+    pairs = [(graph, twins.get(i, empty)) for i, graph in enumerate(old.graphs)]
+    return pairs + [(empty, graph) for graph in unpaired.values()]

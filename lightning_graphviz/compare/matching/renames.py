@@ -4,8 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 
 from ...values import paths
-from ..grouping import grouped
-from ..side import Side
+from ..pair import Side
 from .names import Names
 from .nodes import match_nodes
 
@@ -45,19 +44,22 @@ def _in_the_same_place(names: Names, sides: Sides, gone: set[str], come: set[str
 
 def _outside_the_graphs(names: Names, sides: Sides, gone: list[str], come: list[str]) -> dict[str, str]:
     """Frozen and idle parameters go by what they are, and by the module around them that both sides have."""
+    was = _idle(names, gone, [old for old, _ in sides])
+    now = _idle(names.swapped(), come, [new for _, new in sides])
+    found: dict[str, str] = {}
+    for (home, name, shape), group in was.items():
+        found.update(zip(group, now.get((names.paths[home], name, shape), ())))
+    return found
 
-    def idle(names: Names, candidates: list[str], graphs: list[Side], *, is_old: bool) -> dict[Hashable, list[str]]:
-        reached = {name for side in graphs for name in side.leaf_named}
-        keys: list[tuple[Hashable, str]] = []
-        for name in (name for name in candidates if name not in reached):
-            parameter = names.own.parameters[name]
+
+def _idle(names: Names, candidates: list[str], sides: list[Side]) -> dict[tuple[str, str, Hashable], list[str]]:
+    reached = {name for side in sides for name in side.leaf_named}
+    groups: dict[tuple[str, str, Hashable], list[str]] = {}
+    for name in candidates:
+        if name not in reached:
             home = next((step for step in paths.lineage(name) if step in names.paths), "")
-            keys.append(((names.paths[home] if is_old else home, name.rpartition(".")[2], parameter.shape), name))
-        return grouped(keys)
-
-    was = idle(names, gone, [old for old, _ in sides], is_old=True)
-    now = idle(names.swapped(), come, [new for _, new in sides], is_old=False)
-    return {a: b for key, group in was.items() for a, b in zip(group, now.get(key, ()))}
+            groups.setdefault((home, name.rpartition(".")[2], names.own.parameters[name].shape), []).append(name)
+    return groups
 
 
 def _is_alike(names: Names, was: str, now: str) -> bool:

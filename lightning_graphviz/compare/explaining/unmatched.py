@@ -6,32 +6,31 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from ...values import paths
-from ..edits import Edit, Spot
+from ..edits import Edit, ModelPart, Spot
 from ..matching.names import Names
-from ..pair import Pair
-from ..side import SideName
+from ..pair import Pair, SideName
 
 _MOST_ORIGINS = 8  # the latest are kept, so that a long new chain costs no more than a short one
 
 
-class Ledger:
-    """One side's. `names` and `partner` lead from this side to the `other`."""
+class Unmatched:
+    """One side's nodes without a partner. `names` and `partner` lead from this side to the `other`."""
 
-    other: Ledger
+    other: Unmatched
 
     def __init__(self, number: int, pair: Pair, name: SideName, names: Names) -> None:
         self._number, self.pair, self.name, self.names = number, pair, name, names
         self.is_new = name == "new"
         self.side = pair.new if self.is_new else pair.old
         self.partner = pair.back if self.is_new else pair.pairs
-        self.unmatched = pair.added if self.is_new else pair.removed  # leaves first, then in running order
+        self.nodes = pair.added if self.is_new else pair.removed  # leaves first, then in running order
         self.owner: dict[int, Edit] = {}
 
     def is_free(self, node: int) -> bool:
         return node not in self.partner and node not in self.owner
 
     def free(self) -> list[int]:
-        return [node for node in self.unmatched if node not in self.owner]
+        return [node for node in self.nodes if node not in self.owner]
 
     def give(self, edit: Edit, nodes: Iterable[int], *, listed: bool = False) -> Edit:
         """Those of the nodes that are free. `listed` says that the edit's own words would not tell of them."""
@@ -47,8 +46,11 @@ class Ledger:
         edit.spots += [Spot(self._number, self.name, node) for node in nodes]
         return edit
 
+    def parts_of(self, edit: Edit) -> list[ModelPart]:
+        return [part for part in edit.parts if part.side == self.name]
+
     def _leaves(self, edit: Edit) -> list[int]:
-        names = (name for part in edit.parts if part.side == self.name for name in part.parameters)
+        names = [name for part in self.parts_of(edit) for name in part.parameters]
         return [self.side.leaf_named[name] for name in names if name in self.side.leaf_named]
 
     def mark_parameters(self, edits: Sequence[Edit]) -> None:
@@ -60,21 +62,24 @@ class Ledger:
         by_module: dict[str, Edit] = {}
         for edit in edits:
             self.give(edit, self._leaves(edit))
-            by_module.update((path, edit) for part in edit.parts if part.side == self.name for path in part.modules)
+            for part in self.parts_of(edit):
+                by_module.update(dict.fromkeys(part.modules, edit))
         if by_module:
             self._give_modules(by_module)
 
     def _give_modules(self, by_module: Mapping[str, Edit]) -> None:
-        """Where modules are inferred, a module also has the ops on a straight way between two of its own."""
         side = self.side
         module_of: dict[int, str] = {}
-        for op in (node for node in self.free() if side.nodes[node].kind == "op"):
-            module = next((step for step in paths.lineage(side.path(op)) if step in by_module), None)
-            if module is None:
+        for op in self.free():
+            modules = [step for step in paths.lineage(side.path(op)) if step in by_module]
+            if side.nodes[op].kind != "op" or not modules:
                 continue
-            module_of[op] = module
+            module_of[op] = module = modules[0]
             self.give(by_module[module], [op])
-            for source in () if side.recorded else side.inputs(op):
+            if side.recorded:
+                continue
+            # Where modules are inferred, a module also has the ops on a straight way between two of its own.
+            for source in side.inputs(op):
                 way = []
                 while self.is_free(source) and len(side.inputs(source)) == 1:
                     way.append(source)
@@ -99,7 +104,7 @@ class Ledger:
     @cached_property
     def _origins(self) -> dict[int, frozenset[int]]:
         origins: dict[int, frozenset[int]] = {}
-        for node in self.unmatched:
+        for node in self.nodes:
             found: set[int] = set()
             for source in self.side.inputs(node):
                 found.update([self.in_new_terms(source)] if source in self.partner else origins[source])
@@ -110,19 +115,21 @@ class Ledger:
     def first_taker(self) -> dict[int, int | None]:
         """For each unmatched node, the earliest matched op that it leads to, as a new node."""
         takers: dict[int, int | None] = {}
-        for node in reversed(self.unmatched):
+        for node in reversed(self.nodes):
             found = (self.in_new_terms(c) if c in self.partner else takers[c] for c in self.side.consumers[node])
             takers[node] = min((taker for taker in found if taker is not None), default=None)
         return takers
 
     @cached_property
-    def region_of(self) -> dict[int, int]:
-        """For each unmatched node, an index into the pair's regions."""
-        regions = enumerate(self.pair.regions)
-        return {node: at for at, region in regions for node in (region.added if self.is_new else region.removed)}
+    def hunk_of(self) -> dict[int, int]:
+        """For each unmatched node, an index into the pair's hunks."""
+        hunk_of: dict[int, int] = {}
+        for at, hunk in enumerate(self.pair.hunks):
+            hunk_of.update(dict.fromkeys(hunk.added if self.is_new else hunk.removed, at))
+        return hunk_of
 
 
-def ledgers_of(number: int, pair: Pair, names: Names) -> tuple[Ledger, Ledger]:
-    old, new = Ledger(number, pair, "old", names), Ledger(number, pair, "new", names.swapped())
+def unmatched_of(number: int, pair: Pair, names: Names) -> tuple[Unmatched, Unmatched]:
+    old, new = Unmatched(number, pair, "old", names), Unmatched(number, pair, "new", names.swapped())
     old.other, new.other = new, old
     return old, new
