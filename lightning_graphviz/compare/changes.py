@@ -181,9 +181,9 @@ def phrase(what: What) -> str:
         case SkipConnection(came):
             return "skip connection added (Add added)" if came else "skip connection lost (Add removed)"
         case Ops(before, after, term):
-            text = (
-                f"{_ops(before)} → {_ops(after)}" if before and after else f"{_ops(before or after)} {_kind_of(what)}"
-            )
+            text = f"{_ops(before or after)} {_kind_of(what)}"
+            if before and after:
+                text = f"{_ops(before)} → {_ops(after)}"
             return f"{text} in the term {term}" if term else text
         case Detach(detached, taker, sources):
             return f"the input of {taker} from {_ops(sources)} is {_now(detached)} detached (or is data)"

@@ -6,7 +6,7 @@ from collections.abc import Sequence, Set
 from typing import Any
 
 from ...values.nodes import Attrs
-from .backward_graph import Doubt, Result, Step
+from .backward_graph import BackwardStep, Doubt, TensorSpec
 
 _OWN_BACKWARD = re.compile(r"_?(\w+?)(?:_dense)?_backward(?:_data)?")
 _SPELLINGS = {
@@ -66,7 +66,7 @@ def _of_composite(core: Set[str], helpers: Set[str]) -> str:
     return "div" if "div" in core and core <= {"div", "neg", "mul"} else ""
 
 
-def _snake_name(steps: Sequence[Step], function: str, helpers: Set[str]) -> str:
+def _snake_name(steps: Sequence[BackwardStep], function: str, helpers: Set[str]) -> str:
     atens = {step.aten for step in steps}
     core = frozenset(atens - _FITTING - {""})
     function = _SPELLINGS.get(function, function.strip("_"))
@@ -88,7 +88,7 @@ def _snake_name(steps: Sequence[Step], function: str, helpers: Set[str]) -> str:
     return _BY_STEPS.get(core) or composite or function
 
 
-def name_of(steps: Sequence[Step], function: str, helpers: Set[str]) -> str:
+def name_of(steps: Sequence[BackwardStep], function: str, helpers: Set[str]) -> str:
     """Such as `Softmax`. `function` is what the user's code called, which may have made several ops.
 
     It is empty for an op that writes into a view.
@@ -99,18 +99,18 @@ def name_of(steps: Sequence[Step], function: str, helpers: Set[str]) -> str:
     return name
 
 
-def _first(steps: Sequence[Step], argument: str) -> Any:
+def _first(steps: Sequence[BackwardStep], argument: str) -> Any:
     return next((step.arguments[argument] for step in steps if argument in step.arguments), None)
 
 
-def _transposed(steps: Sequence[Step]) -> dict[str, Any]:
+def _transposed(steps: Sequence[BackwardStep]) -> dict[str, Any]:
     if (order := _first(steps, "dims")) is None:
         return {"dim0": _first(steps, "dim0"), "dim1": _first(steps, "dim1")}
     moved = [dim for dim, source in enumerate(order) if dim != source % len(order)] or [0, 0]
     return {"dim0": moved[0], "dim1": moved[-1]}
 
 
-def _attributes(name: str, steps: Sequence[Step], result: Result) -> dict[str, Any]:
+def _attributes(name: str, steps: Sequence[BackwardStep], result: TensorSpec) -> dict[str, Any]:
     if name == "Transpose":
         return _transposed(steps)
     if name == "Permute":  # the backward has the inverse
@@ -131,12 +131,12 @@ def _is_plain(value: object) -> bool:
     return all(isinstance(one, int) for one in (value if type(value) is tuple else (value,)))
 
 
-def attrs_of(name: str, steps: Sequence[Step], result: Result) -> Attrs:
+def attrs_of(name: str, steps: Sequence[BackwardStep], result: TensorSpec) -> Attrs:
     """Those that the backward shows, also where the compiler has taken it apart."""
     return tuple(sorted((key, value) for key, value in _attributes(name, steps, result).items() if _is_plain(value)))
 
 
-def constant_of(name: str, steps: Sequence[Step]) -> float | None:
+def constant_of(name: str, steps: Sequence[BackwardStep]) -> float | None:
     """The number by which a product or a quotient scales."""
     scaling = [step for step in steps if step.aten not in _FITTING]
     if name not in ("Mul", "Div") or [step.target for step in scaling] != [name.lower()]:

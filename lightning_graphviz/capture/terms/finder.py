@@ -18,17 +18,14 @@ from ..stack import Role
 from ..tape import Tape
 from ..tape_ops import Op, Source
 from ..walk import Walk
-from .dead import corrects_a_live_term, dead_addends, how_it_was_cut
-from .naming import is_telling, names_for
-from .outside import Outside
-from .reach import terms_by_node, trained_by
-from .split import Factor, Known, Part, Split, Splitter, factors_of_sum
-from .turns import group_turns, weight_of
+from .dead import Outside, corrects_a_live_term, dead_addends, how_it_was_cut
+from .naming import group_turns, is_telling, names_for, weight_of
+from .split import Factor, Known, LossPart, Split, Splitter, factors_of_sum, terms_by_node, trained_by
 
 
 class FoundTerms(NamedTuple):
     terms: tuple[Term, ...] = ()
-    groups: Sequence[list[Part]] = ()  # of the terms that have a graph, which come first
+    groups: Sequence[list[LossPart]] = ()  # of the terms that have a graph, which come first
     masks: Sequence[int] = ()  # for each node, the terms that reach it: one bit for each
 
 
@@ -37,6 +34,7 @@ def _stored(number: float | None) -> Size | None:
 
 
 def _numbers(values: Sequence[Tensor | float | None]) -> list[float | None]:
+    """All tensors among them are read at once."""
     tensors = [one.detach().reshape(()) if isinstance(one, Tensor) and not one.is_complex() else None for one in values]
     return [one if isinstance(one, (int, float)) else read for one, read in zip(values, read_all(tensors))]
 
@@ -89,7 +87,7 @@ class TermFinder:
         shape = self._taped[node].shape if node in self._taped else None
         return None if shape is None else math.prod(shape)
 
-    def _name(self, part: Part) -> str:
+    def _name(self, part: LossPart) -> str:
         """What it is called where it is made or returned to; or else where it is used."""
         made, used = self._taped.get(part.node), self._taped.get(part.parent.node) if part.parent else None
         if made and used and made.site is used.site:
@@ -151,7 +149,7 @@ class TermFinder:
         op = self._taped.get(node)
         return op.value if op and not (op.call and op.call.function) else None
 
-    def _reading_for(self, part: Part) -> tuple[Tensor | None, float]:
+    def _reading_for(self, part: LossPart) -> tuple[Tensor | None, float]:
         """A number on the tape, and by what it is multiplied to give what the loss has of the part."""
         if part.reduction is None:
             return self._value_of(part.node), part.scale
@@ -166,15 +164,17 @@ class TermFinder:
             below = below.parent
         return self._value_of(part.reduction.node), part.reduction.scale
 
-    def _amount(self, group: list[Part]) -> float | None:
+    def _amount(self, group: list[LossPart]) -> float | None:
         """What the loss has of a term."""
         readings = [self._reading_for(part) for part in group]
-        numbers = _numbers([value for value, _ in readings])
-        return (
-            None if None in numbers else sum((number or 0) * factor for number, (_, factor) in zip(numbers, readings))
-        )
+        amount = 0.0
+        for number, (_, factor) in zip(_numbers([value for value, _ in readings]), readings):
+            if number is None:
+                return None
+            amount += number * factor
+        return amount
 
-    def _live_term(self, group: list[Part], amount: float | None, trains: tuple[str, ...]) -> Term:
+    def _live_term(self, group: list[LossPart], amount: float | None, trains: tuple[str, ...]) -> Term:
         nodes, weight = tuple(dict.fromkeys(part.node for part in group)), weight_of(group)
         if weight == 0:
             numbers = _numbers([self._value_of(node) for node in nodes])

@@ -6,13 +6,11 @@ from ...values.graph import Graph
 from ...values.nodes import Term
 from ...values.ops import op_name
 from ...values.regions import Spliced, splice
-from .naming import names_for
-from .reach import terms_by_node, trained_by
-from .split import Factor, Known, Part, Splitter
-from .turns import group_turns, weight_of
+from .naming import group_turns, names_for, weight_of
+from .split import Factor, Known, LossPart, Splitter, terms_by_node, trained_by
 
 
-def _parts_of(graph: Graph, root: int) -> list[list[Part]]:
+def _parts_of(graph: Graph, root: int) -> list[list[LossPart]]:
     def factor_of(index: int) -> Factor | None:
         node = graph.nodes[index]
         if not isinstance(node.constant, float):

@@ -1,11 +1,13 @@
-"""Names a term: as its author did, or else by its module or its last telling op."""
+"""Tells terms apart: each gets its author's name, or its module's or op's, and the turns of a loop are one term."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 
+from ...values import paths
 from ...values.graph import Graph
 from ...values.ops import LAYOUT, op_name
 from ...values.text import clip, printable
+from .split import LossPart
 
 # Names that say only that a value is some loss, or is on its way somewhere.
 _EMPTY_WORDS = frozenset(
@@ -24,7 +26,7 @@ def _first_input(graph: Graph, index: int) -> int | None:
     return next((source for source in graph.nodes[index].inputs if source is not None), None)
 
 
-def telling_op(graph: Graph, index: int) -> str:
+def _telling_op(graph: Graph, index: int) -> str:
     """The last that is more than a mean or a factor. If there is none before a module's output, the very last."""
     last, at = graph.nodes[index], index
     if last.kind != "op":
@@ -39,7 +41,7 @@ def telling_op(graph: Graph, index: int) -> str:
     return "CrossEntropy" if name.startswith("NllLoss") and is_after_log_softmax else name or last.name
 
 
-def nearest_module(graph: Graph, index: int) -> str:
+def _nearest_module(graph: Graph, index: int) -> str:
     """The one, called where the term was made, whose output it is mainly of; or the parameter."""
     own, at = graph.nodes[index].call, index
     while graph.nodes[at].call == own and (below := _first_input(graph, at)) is not None:
@@ -78,13 +80,13 @@ def names_for(graph: Graph, nodes: Sequence[int | None], given: Sequence[str]) -
     if len(nodes) == 1 and any(call.path.startswith(f"{modules[0]}.") for call in graph.calls):
         modules = [""]  # it is the model that computes its own loss
     module_counts = Counter(modules)
-    names = [
-        name or (module if module and module_counts[module] == 1 else telling_op(graph, node or 0))
-        for name, module, node in zip(given, modules, nodes)
-    ]
+    names = []
+    for name, module, node in zip(given, modules, nodes):
+        own_module = module if module_counts[module] == 1 else ""
+        names.append(name or own_module or _telling_op(graph, node or 0))
     counts, unique = Counter(names), list[str]()
     for name, node in zip(names, nodes):
-        if counts[name] > 1 and node is not None and (module := nearest_module(graph, node)):
+        if counts[name] > 1 and node is not None and (module := _nearest_module(graph, node)):
             name = f"{name} of {module}"
         stem = name = printable(clip(name, _MOST_LETTERS))
         copy = 1
@@ -93,3 +95,41 @@ def names_for(graph: Graph, nodes: Sequence[int | None], given: Sequence[str]) -
             name = f"{stem} ({copy})"
         unique.append(name)
     return unique
+
+
+_FEWEST_TURNS = 3  # two alike with different weights, or with no site known, may well be two terms
+_MOST_TERMS = 64  # past this they are grouped by their op alone; each costs a table's row and hooks
+
+
+def _grouped(parts: Sequence[LossPart], key: Callable[[LossPart], Hashable]) -> list[list[LossPart]]:
+    groups: dict[Hashable, list[LossPart]] = {}
+    for part in parts:
+        groups.setdefault(key(part), []).append(part)
+    return list(groups.values())
+
+
+def group_turns(graph: Graph, parts: Sequence[LossPart], site_of: Callable[[int], Hashable]) -> list[list[LossPart]]:
+    """In the order of the sum. A turn is what one place in the code makes each time that it runs."""
+
+    def kind(part: LossPart) -> Hashable:
+        return site_of(part.node), _telling_op(graph, part.node), paths.pattern(_nearest_module(graph, part.node))
+
+    groups = []
+    for group in _grouped(parts, kind):
+        is_short_loop = site_of(group[0].node) is not None and len({part.weight for part in group}) == 1
+        if len(group) >= _FEWEST_TURNS or is_short_loop:
+            groups.append(group)
+        else:
+            groups += _grouped(group, lambda part: part.node)
+    if len(groups) > _MOST_TERMS:
+        groups = _grouped(parts, lambda part: _telling_op(graph, part.node))
+    order = {part: position for position, part in enumerate(parts)}
+    return sorted(groups, key=lambda group: order[group[0]])
+
+
+def weight_of(group: Sequence[LossPart]) -> float | None:
+    """None if it differs between the turns."""
+    if len({part.node for part in group}) == 1:
+        return sum(part.weight for part in group)
+    weights = {part.weight for part in group}
+    return weights.pop() if len(weights) == 1 else None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ...values import paths
 from ...values.base import numel
 from ...values.graph import Graph
 from ...values.nodes import Node
@@ -24,21 +25,21 @@ class Factor(NamedTuple):
 
 
 @dataclass(eq=False)
-class Part:
+class LossPart:
     """A node that the loss is linear in."""
 
     node: int
     weight: float = 1.0
     scale: float = 1.0  # the weight, with the counts
-    parent: Part | None = None  # that it is a part of
+    parent: LossPart | None = None  # that it is a part of
     position: int = 0  # among the inputs of that
-    reduction: Part | None = None  # that makes one number of its many
-    parts: list[Part] = field(default_factory=list)
+    reduction: LossPart | None = None  # that makes one number of its many
+    parts: list[LossPart] = field(default_factory=list)
 
 
 class Split(NamedTuple):
-    terms: list[Part]
-    with_constants: list[Part]  # the additions that were split and have an addend without a graph
+    terms: list[LossPart]
+    with_constants: list[LossPart]  # the additions that were split and have an addend without a graph
     nodes: set[int]  # of the terms, and of all that weighs and sums them
 
 
@@ -46,7 +47,7 @@ class Known(NamedTuple):
     """What the graph alone does not tell of a node."""
 
     factor: Callable[[int], Factor | None]  # of a product or a quotient with one number that has no gradient
-    is_named: Callable[[Part], bool] = lambda _: False
+    is_named: Callable[[LossPart], bool] = lambda _: False
     is_in_functional: Callable[[int], bool] = lambda _: False
     elements: Callable[[int], int | None] = lambda _: None  # for where torch shows no shapes
     site: Callable[[int], object] = lambda _: None  # the same for the turns of a loop
@@ -69,7 +70,7 @@ class Splitter:
         loss = self._graph.nodes[-1].inputs[0] if root is None else root
         if loss is None:
             return Split([], [], set())
-        every = [Part(loss)]
+        every = [LossPart(loss)]
         for part in every:
             part.parts = self._parts_of(part) if self._may_open(part.node) else []
             every += part.parts
@@ -120,17 +121,17 @@ class Splitter:
             chain.append(below)
         return chain
 
-    def _has_graphless_addend(self, part: Part) -> bool:
+    def _has_graphless_addend(self, part: LossPart) -> bool:
         name = self._name(part.node)
         if name in _SUMS:
             return len(part.parts) == 1
         return name == "Stack" and None in self._graph.nodes[part.node].inputs
 
-    def _is_weighing(self, part: Part) -> bool:
+    def _is_weighing(self, part: LossPart) -> bool:
         """Does it weigh or pick the elements of its input, by something other than one number?"""
         return bool(part.reduction) and self._name(part.node) in _WEIGHING and self._known.factor(part.node) is None
 
-    def _parts_of(self, part: Part) -> list[Part]:
+    def _parts_of(self, part: LossPart) -> list[LossPart]:
         node, name = self._graph.nodes[part.node], self._name(part.node)
         live = [(position, source) for position, source in enumerate(node.inputs) if source is not None]
         factors, is_count, reduction = [1.0] * len(node.inputs), False, part.reduction
@@ -157,16 +158,18 @@ class Splitter:
         elif name not in _PASSING:
             return []
         return [
-            Part(source, part.weight * (1 if is_count else factors[at]), part.scale * factors[at], part, at, reduction)
+            LossPart(
+                source, part.weight * (1 if is_count else factors[at]), part.scale * factors[at], part, at, reduction
+            )
             for at, source in live
         ]
 
-    def _keep_unsplit(self, every: list[Part]) -> None:
+    def _keep_unsplit(self, every: list[LossPart]) -> None:
         """What its author named, and a reduction, stays one term, unless there is a named part or a stack inside."""
-        named: set[Part] = set()
-        has_named_part_or_stack: dict[Part, bool] = {}
-        is_sum: dict[Part, bool] = {}
-        has_several: dict[Part, bool] = {}
+        named: set[LossPart] = set()
+        has_named_part_or_stack: dict[LossPart, bool] = {}
+        is_sum: dict[LossPart, bool] = {}
+        has_several: dict[LossPart, bool] = {}
         for part in reversed(every):
             has_several[part] = (len(part.parts) > 1 and not self._is_running_total(part)) or any(
                 has_several[one] for one in part.parts
@@ -193,12 +196,12 @@ class Splitter:
             if is_whole:
                 part.parts = []
 
-    def _is_running_total(self, part: Part) -> bool:
+    def _is_running_total(self, part: LossPart) -> bool:
         """As `total = total + x` is in a loop. Its turns are one thing."""
         site = self._known.site(part.node)
         return site is not None and any(self._known.site(one.node) is site for one in part.parts)
 
-    def _down_to_first_sum(self, top: Part) -> list[Part]:
+    def _down_to_first_sum(self, top: LossPart) -> list[LossPart]:
         """These stand for the whole loss, whatever their names."""
         chain = [top]
         while len(chain[-1].parts) == 1 and self._name(chain[-1].node) not in _SUMS:
@@ -206,10 +209,41 @@ class Splitter:
         return chain
 
 
-def _up_to(part: Part | None, top: Part) -> list[Part]:
+def _up_to(part: LossPart | None, top: LossPart) -> list[LossPart]:
     """A part and those that it is in, short of `top`."""
     parts = []
     while part and part is not top:
         parts.append(part)
         part = part.parent
     return parts
+
+
+def terms_by_node(graph: Graph, groups: Sequence[Sequence[LossPart]]) -> list[int]:
+    """The terms that reach each node, with one bit for each. It is 0 for the ops that only weigh and sum."""
+    masks = [0] * len(graph.nodes)
+    for bit, group in enumerate(groups):
+        for part in group:
+            masks[part.node] |= 1 << bit
+    for index in reversed(range(len(masks))):
+        for source in graph.nodes[index].inputs:
+            if source is not None:
+                masks[source] |= masks[index]
+    return masks
+
+
+def trained_by(graph: Graph, masks: Sequence[int], terms: int) -> list[tuple[str, ...]]:
+    """For each term, the fewest paths that cover its parameters, and no other trainable one."""
+    reached = {node.name: mask for node, mask in zip(graph.nodes, masks) if node.kind == "parameter" and node.name}
+    hidden: dict[str, int] = {}
+    for node, mask in zip(graph.nodes, masks):
+        for module in node.hides:
+            hidden[module] = hidden.get(module, 0) | mask
+    by_name = {p.name: reached.get(p.name, 0) for p in graph.model.parameters if p.trainable or p.name in reached}
+    for name in by_name if hidden else ():
+        for step in paths.lineage(name):
+            by_name[name] |= hidden.get(step, 0)
+    covers = []
+    for bit in (1 << term for term in range(terms)):
+        chosen = (name for name, mask in by_name.items() if mask & bit)
+        covers.append(tuple(paths.cover(chosen, (name for name, mask in by_name.items() if not mask & bit))))
+    return covers
