@@ -221,9 +221,10 @@ def recurrence(steps, style, act=torch.tanh):
 
 @pytest.mark.parametrize("style", ["cell", "by hand", "stacked", "solver"])
 def test_a_longer_loop_and_an_edit_in_every_turn_are_one_sentence_each(style):
-    (longer,) = between(recurrence(20, style), recurrence(50, style))
+    short, long = (recorded(recurrence(turns, style), X) for turns in (20, 50))
+    (longer,) = messages(short, long)
     assert longer.endswith("the loop runs 20 → 50 times")
-    (shorter,) = between(recurrence(50, style), recurrence(20, style))
+    (shorter,) = messages(long, short)
     assert shorter.endswith("the loop runs 50 → 20 times")
     assert between(recurrence(200, style), recurrence(200, style, torch.sin)) == ["loss: Tanh → Sin (200 places)"]
 
@@ -289,9 +290,10 @@ def test_a_graph_is_the_same_as_its_own_record_and_its_own_dot(model):
     graph = recorded(model, torch.randn(3, 3))
     graph.save("graph.json")
     graph.save("graph.dot")
-    assert load("graph.json").graph() == graph
-    assert messages("graph.dot", graph) == messages(graph, "graph.json") == []
-    assert (load("graph.dot").graph().ops, load("graph.dot").graph().leaves) == (graph.ops, graph.leaves)
+    from_json, from_dot = load("graph.json").graph(), load("graph.dot").graph()
+    assert from_json == graph
+    assert messages(from_dot, graph) == messages(graph, from_json) == []
+    assert (from_dot.ops, from_dot.leaves) == (graph.ops, graph.leaves)
 
 
 def test_the_picture_and_the_report(tmp_path):
