@@ -21,12 +21,12 @@ from .edits import (
     LoopLength,
     Loss,
     LossTerm,
-    Membership,
     ModuleClass,
     Move,
     Ops,
     OptimizerChange,
     Precision,
+    Presence,
     Reach,
     Rename,
     Renumbering,
@@ -86,7 +86,7 @@ _KINDS: dict[type, ChangeKind] = {
     Precision: "precision",
 }
 # These speak of whole modules, which the subject lists. Any other may happen many times under one path.
-_OF_MODULES = (Loss, Membership, Move, Freezing, OptimizerChange, Reach, AbsentFromBatch, Hiding)
+_OF_MODULES = (Loss, Presence, Move, Freezing, OptimizerChange, Reach, AbsentFromBatch, Hiding)
 _MOST_TITLES = 8
 # Torch keeps a word such as "mean" as a number. A `mode` is listed under its op.
 _WORDS: dict[str, dict[object, str]] = {
@@ -101,7 +101,7 @@ _WORDS: dict[str, dict[object, str]] = {
 
 def _kind_of(what: What) -> ChangeKind:
     match what:
-        case Membership(came) | LossTerm(came) | SkipConnection(came):
+        case Presence(came) | LossTerm(came) | SkipConnection(came):
             return "added" if came else "removed"
         case Ops(before, after):
             if before and after:
@@ -117,7 +117,7 @@ def _kind_of(what: What) -> ChangeKind:
 
 
 def _sentence(subject: str, what: What, beside: Sequence[str], places: int) -> str:
-    if isinstance(what, (Membership, Reach, AbsentFromBatch)):
+    if isinstance(what, (Presence, Reach, AbsentFromBatch)):
         text = f"{subject} {_said_of_modules(what, several=places > 1)}"
     else:
         text = f"{subject}: {phrase(what)}"
@@ -126,10 +126,10 @@ def _sentence(subject: str, what: What, beside: Sequence[str], places: int) -> s
     return f"{text} ({places:,} places)" if places > 1 and not isinstance(what, _OF_MODULES) else text
 
 
-def _said_of_modules(what: Membership | Reach | AbsentFromBatch, *, several: bool) -> str:
+def _said_of_modules(what: Presence | Reach | AbsentFromBatch, *, several: bool) -> str:
     was, is_, reaches = ("were", "are", "reach") if several else ("was", "is", "reaches")
     match what:
-        case Membership(came, kind, of_model):
+        case Presence(came, kind, of_model):
             in_model = f"{was} {'added' if came else 'removed'}"
             in_graph = f"{is_} {'new in' if came else 'gone from'} the graph"
             return (f"({kind}) " if kind else "") + (in_model if of_model else in_graph)
@@ -144,7 +144,7 @@ def _said_of_modules(what: Membership | Reach | AbsentFromBatch, *, several: boo
 def phrase(what: What) -> str:
     """What follows the subject. A box that changed in place has it as its label."""
     match what:
-        case Membership() | Reach() | AbsentFromBatch():
+        case Presence() | Reach() | AbsentFromBatch():
             return _said_of_modules(what, several=False)
         case Loss(came):
             return f"this loss is {'new' if came else 'gone'}"

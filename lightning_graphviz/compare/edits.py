@@ -17,7 +17,7 @@ class Loss(Value, frozen=True):
     came: bool
 
 
-class Membership(Value, frozen=True):
+class Presence(Value, frozen=True):
     """A module or a parameter came or went."""
 
     came: bool
@@ -160,7 +160,7 @@ class Precision(Value, frozen=True):
 
 
 What = (
-    Loss | Membership | ModuleClass | Depth | Rename | Move | Renumbering | Resize | Freezing | OptimizerChange | Tie
+    Loss | Presence | ModuleClass | Depth | Rename | Move | Renumbering | Resize | Freezing | OptimizerChange | Tie
     | Reach | AbsentFromBatch | Hiding | LossTerm | TermGradient | LoopLength | SkipConnection | Ops | Detach | Inputs
     | Reordering | Attributes | Precision
 )  # fmt: skip

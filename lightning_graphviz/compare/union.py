@@ -9,7 +9,7 @@ from ..values.graph import Graph, Model
 from ..values.nodes import Call, Node
 from ..values.text import shape_text
 from .changes import phrase
-from .edits import AbsentFromBatch, Detach, Edit, Freezing, Hiding, Membership, Reach, Resize, Spot, TermGradient, Tie
+from .edits import AbsentFromBatch, Detach, Edit, Freezing, Hiding, Presence, Reach, Resize, Spot, TermGradient, Tie
 from .pair import Pair, Side, SideName
 from .result import Diff
 
@@ -44,7 +44,7 @@ def _label_in_place(edit: Edit, pair: Pair, spot: Spot) -> str:
 
 
 def _is_one_parameter(edit: Edit) -> bool:
-    return isinstance(edit.what, Membership) and any(part.parameters == [edit.subject] for part in edit.parts)
+    return isinstance(edit.what, Presence) and any(part.parameters == [edit.subject] for part in edit.parts)
 
 
 def _label_of_unmatched(edit: Edit, side: Side, spot: Spot) -> str:

@@ -16,9 +16,9 @@ from ..edits import (
     Freezing,
     Hiding,
     LossTerm,
-    Membership,
     ModelPart,
     ModuleClass,
+    Presence,
     Reach,
     TermGradient,
     Tie,
@@ -227,8 +227,8 @@ def give_turns_of_stacks(here: Unmatched) -> None:
 
 def give_branches(here: Unmatched) -> None:
     """A module beside the old way needs an op that joins the two. Ops before and after one *in* the way do not."""
-    for edit, nodes in _owned(here, Membership, Depth, Reach, AbsentFromBatch).items():
-        listed = isinstance(edit.what, Membership)
+    for edit, nodes in _owned(here, Presence, Depth, Reach, AbsentFromBatch).items():
+        listed = isinstance(edit.what, Presence)
         ends = [taker for node in nodes for taker in here.side.consumers[node] if here.is_free(taker)]
         ways = [way for end in ends if (way := _way_to_a_join(here, edit, end))]
         for way in ways:
@@ -306,7 +306,7 @@ def give_users_of_parameters(here: Unmatched) -> None:
         weights = side.weights(op)
         edit = here.owner.get(weights[0]) if weights else None
         if edit and all(map(here.owner.__contains__, weights)) and not isinstance(edit.what, (Freezing, Tie)):
-            here.give(edit, [op], listed=isinstance(edit.what, Membership) and side.labels[op] != "T")
+            here.give(edit, [op], listed=isinstance(edit.what, Presence) and side.labels[op] != "T")
 
 
 def give_consequences(old: Unmatched, new: Unmatched) -> None:
@@ -319,7 +319,7 @@ def give_consequences(old: Unmatched, new: Unmatched) -> None:
                 continue
             twin = here.names.paths.get(here.side.path(op))
             was_out_of_sight = twin is not None and twin not in here.other.side.active
-            if was_out_of_sight or not isinstance(edit.what, (Membership, ModuleClass, Depth)):
+            if was_out_of_sight or not isinstance(edit.what, (Presence, ModuleClass, Depth)):
                 here.give(edit, [op])
             elif here.hunk_of[op] not in hunks[here.other]:  # or else one may stand for the other
                 here.give(edit, [op], listed=True)

@@ -9,11 +9,11 @@ from ..edits import (
     Depth,
     Edit,
     Freezing,
-    Membership,
     ModelPart,
     ModuleClass,
     Move,
     OptimizerChange,
+    Presence,
     Rename,
     Renumbering,
     Resize,
@@ -88,7 +88,7 @@ def _depths(names: Names, side: SideName, lone: Lone) -> Iterator[Edit]:
 def _comings_or_goings(names: Names, side: SideName, lone: Lone) -> Iterator[Edit]:
     yield from _depths(names, side, lone)
     for path, parameters in lone.items():
-        what = Membership(came=side == "new", kind=names.own.kinds.get(path), of_model=names.own.whole)
+        what = Presence(came=side == "new", kind=names.own.kinds.get(path), of_model=names.own.whole)
         owner = paths.parent(path)
         is_of_recurrent = names.own.kinds.get(owner) in _RECURRENT  # its weights for a layer bring that layer's ops
         yield Edit(path, what, (ModelPart(side, parameters, (owner if is_of_recurrent else path,)),))
