@@ -200,6 +200,8 @@ def varying_settings(groups: list[Group]) -> list[str]:
             if not is_same_value(values.setdefault(subject, value), value):
                 varying.add(subject)
         missing = settings.keys() ^ first_of.setdefault(group, settings).keys()
-        # A weight is missing where it was not measured.
-        varying.update(subject for subject in missing if not subject.startswith(weight_subject("")))
+        for subject in missing:
+            may_be_unknown = subject.startswith(weight_subject("")) or subject.endswith(" scheduler")
+            if not may_be_unknown:
+                varying.add(subject)
     return [subject for subject in values if subject in varying]

@@ -12,7 +12,7 @@ from torch import nn
 
 from lightning_graphviz import GraphCallback, load
 from lightning_graphviz.cli import main
-from lightning_graphviz.compare.sweep import FingerprintCache
+from lightning_graphviz.compare.sweep import FingerprintCache, Group, SweepRun, varying_settings
 from lightning_graphviz.values.measurements import Observed
 
 OLD_RUN = DATA / "release-1" / "runs" / "thawed"
@@ -147,3 +147,11 @@ def test_a_remembered_fingerprint_is_the_true_one():
     structures = FingerprintCache()
     for record in sorted(OLD_RUN.parent.rglob("capture.json")) * 2:
         assert structures.fingerprint(load(record)) == load(record).fingerprint
+
+
+def test_a_scheduler_that_one_run_could_not_see_does_not_vary():
+    def varying(*settings):
+        return varying_settings([Group(None, [SweepRun("run", "", 0, one, None, "") for one in settings])])
+
+    assert varying({"SGD scheduler": None}, {}) == []
+    assert varying({"SGD scheduler": None}, {}, {"SGD scheduler": "StepLR"}) == ["SGD scheduler"]
