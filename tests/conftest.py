@@ -10,11 +10,11 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from lightning_graphviz.capture import private
+from lightning_graphviz.monitor.publisher import Publisher
 
 SHARED = Path(__file__).resolve().parents[2] / "shared" / "graphs"
 SLOWEST_FIRST = [
     "tab",
-    "tensorboard",
     "distributed",
     "faults",
     "following",
@@ -71,7 +71,7 @@ def own_folder(tmp_path, monkeypatch):
 def pictures_only_if_marked(request, monkeypatch):
     """Drawing takes most of a short run's time."""
     if not request.node.get_closest_marker("pictures"):
-        monkeypatch.setattr("lightning_graphviz.monitor.publisher.Publisher._write_pictures", lambda *_: None)
+        monkeypatch.setattr(Publisher, "draws_pictures", False)
 
 
 @pytest.fixture(autouse=True)

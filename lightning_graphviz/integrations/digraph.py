@@ -17,7 +17,7 @@ def _by_name(method: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     return inspect.signature(method).bind(*args, **kwargs).arguments
 
 
-class Digraph(graphviz.Digraph):  # type: ignore[misc]
+class PortableDigraph(graphviz.Digraph):  # type: ignore[misc]
     """With `dot` on the PATH, nothing differs. A notebook's display goes through `pipe`."""
 
     def pipe(self, *args: Any, **kwargs: Any) -> Any:

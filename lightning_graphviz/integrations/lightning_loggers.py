@@ -4,18 +4,15 @@ Loggers are known by their classes' names, as `lightning`, `pytorch_lightning` a
 each have their own classes.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from ..capture.interruptions import let_through
-from ..outputs.artifacts import Artifact
-from ..outputs.loggers import Sink, TensorBoardSink, WandbSink
-from ..outputs.mlflow.sink import MLflowSink
+from ..outputs.loggers import Delivery, MLflowSink, Sink, TensorBoardSink, WandbSink
 from ..outputs.tensorboard.eventfile import EventFile, shared_file
 from ..storage.files import Place
 from ..storage.versions import versions_before
 from ..values.errors import GraphError, explain
-from ..values.graph import Capture
 
 
 def _tensorboard_sink(logger: Any) -> Sink:
@@ -37,7 +34,7 @@ class _UnavailableSink(Sink):
         self._problem = problem
         self._reported = False
 
-    def send(self, capture: Capture, artifacts: Sequence[Artifact], folder: str) -> None:
+    def send(self, delivery: Delivery) -> None:
         if not self._reported:
             self._reported = True
             raise GraphError(self._problem)

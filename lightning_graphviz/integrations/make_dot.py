@@ -14,7 +14,7 @@ from ..capture.trace import require_tensors
 from ..picture.quoting import escape
 from ..values import torchviz_style
 from ..values.errors import GraphError
-from .digraph import Digraph
+from .digraph import PortableDigraph
 
 
 def make_dot(
@@ -32,7 +32,7 @@ def make_dot(
     params = dict(params or {})
     if strays := [name for name, tensor in params.items() if not isinstance(tensor, Tensor)]:
         raise GraphError(f"params must map names to tensors, but {strays[0]!r} is something else")
-    drawing = _Drawing(params, show_attrs, show_saved, max(max_attr_chars, 3))
+    drawing = _DigraphBuilder(params, show_attrs, show_saved, max(max_attr_chars, 3))
     for _, tensor in require_tensors(var):
         drawing.output(tensor, torchviz_style.OUTPUT)
     keep_freeing_flat(drawing.edges)
@@ -53,17 +53,25 @@ def _saved_values(fn: GradFn) -> list[tuple[str, Any]]:
     return sorted(values.items())
 
 
+def _saved_tensors(saved: list[tuple[str, Any]]) -> Iterator[tuple[str, object]]:
+    for attr, value in saved:
+        if _is_tensor(value):
+            yield attr, value
+        elif type(value) is tuple:
+            yield from ((f"{attr}[{at}]", member) for at, member in enumerate(value) if _is_tensor(member))
+
+
 def _attr_text(value: object) -> str:
     if isinstance(value, tuple) and any(map(_is_tensor, value)):
         return "[saved tensors]"
     return "[saved tensor]" if _is_tensor(value) else str(value)
 
 
-class _Drawing:
+class _DigraphBuilder:
     """Statements come in torchviz's order, as a tensor's last declaration decides its look."""
 
     def __init__(self, params: dict[str, Tensor], show_attrs: bool, show_saved: bool, width: int) -> None:
-        self.dot = Digraph(node_attr=torchviz_style.NODE_STYLE)
+        self.dot = PortableDigraph(node_attr=torchviz_style.NODE_STYLE)
         self.edges: dict[GradFn, Sequence[Edge]] = {}
         self._names = {id(tensor): str(name) for name, tensor in params.items()}
         self._show_attrs, self._show_saved, self._width = show_attrs, show_saved, width
@@ -105,11 +113,9 @@ class _Drawing:
         self.edges[fn] = fn.next_functions
         name = self._id(fn)
         saved = _saved_values(fn) if self._show_attrs or self._show_saved else []
-        for attr, value in saved if self._show_saved else []:
-            members = [(f"{attr}[{i}]", v) for i, v in enumerate(value)] if type(value) is tuple else [(attr, value)]
-            for label, tensor in members:
-                if _is_tensor(tensor):
-                    self.dot.edge(name, self._tensor(tensor, torchviz_style.SAVED, label), dir="none")
+        if self._show_saved:
+            for label, tensor in _saved_tensors(saved):
+                self.dot.edge(name, self._tensor(tensor, torchviz_style.SAVED, label), dir="none")
         if is_leaf(fn):
             self.dot.edge(self._tensor(fn.variable, torchviz_style.LEAF), name)
         self.dot.node(name, graphviz.nohtml(escape(self._label(fn, saved if self._show_attrs else []))))
@@ -128,8 +134,8 @@ class _Drawing:
         rows = [(attr, _attr_text(value)) for attr, value in saved]
         left = max(len(attr) for attr, _ in rows)
         right = min(max(len(text) for _, text in rows), self._width)
-        lines = [
-            f"{attr:<{left}}: {text if len(text) <= right else text[: right - 3] + '...':>{right}}"
-            for attr, text in rows
-        ]
-        return "\n".join([title, "-" * max(left + 2 + right, len(title)), *lines])
+        lines = [title, "-" * max(left + 2 + right, len(title))]
+        for attr, text in rows:
+            shown = text if len(text) <= right else text[: right - 3] + "..."
+            lines.append(f"{attr:<{left}}: {shown:>{right}}")
+        return "\n".join(lines)

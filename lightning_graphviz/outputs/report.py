@@ -7,10 +7,7 @@ from typing import NamedTuple
 from ..values.graph import Capture, Finding, Graph
 from ..values.nodes import Term
 from ..values.text import listing, markdown, plural
-from .memory_table import memory_json, memory_tables
-from .tables import Table, table_markdown
-from .term_tables import term_tables
-from .training_table import TRAINING_HEADER, training_table
+from .tables import TRAINING_HEADER, Table, memory_json, memory_tables, table_markdown, term_tables, training_table
 
 
 def graph_line(graph: Graph) -> str:
@@ -34,16 +31,22 @@ class DatedFinding(NamedTuple):
 
 def run_findings(captures: Iterable[Capture]) -> list[DatedFinding]:
     """Each once, where it first was a warning or else a note. Warnings come first."""
-    dated = [_dated(finding, capture) for capture in captures for finding in capture.findings]
+    every = [dated(finding, capture) for capture in captures for finding in capture.findings]
+    every.sort(key=lambda one: one.finding.severity == "note")
     first: dict[tuple[str, tuple[str, ...]], list[DatedFinding]] = {}
-    for one in sorted(dated, key=lambda one: one.finding.severity == "note"):
+    for one in every:
         alike = first.setdefault((one.finding.code, one.finding.subjects), [])
+        # Several in one capture, such as one for each loss, are all kept.
         if not alike or (alike[0].step, alike[0].finding.severity) == (one.step, one.finding.severity):
             alike.append(one)
     return [one for alike in first.values() for one in alike]
 
 
-def _dated(finding: Finding, capture: Capture) -> DatedFinding:
+def dated_json(one: DatedFinding) -> dict[str, object]:
+    return {**finding_json(one.finding), "step": one.step, "source": one.source}
+
+
+def dated(finding: Finding, capture: Capture) -> DatedFinding:
     sources = (capture.graph(name).nodes[node].source for name, node in finding.places)
     step = capture.step if finding.step is None else finding.step
     return DatedFinding(finding, step, finding.source or next(filter(None, sources), ""))
@@ -83,7 +86,7 @@ def summary_json(capture: Capture, findings: Iterable[DatedFinding]) -> dict[str
         "step": capture.step,
         "rank": capture.rank,
         "graphs": [_graph_json(graph) for graph in capture.graphs],
-        "findings": [{**finding_json(one.finding), "step": one.step, "source": one.source} for one in findings],
+        "findings": [dated_json(one) for one in findings],
         "limits": list(capture.limits),
     }
 

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 from ..compare.sweep import Group, Sweep, SweepRun
 from ..values.flat_settings import setting_texts
-from ..values.text import listing, plural, printable
+from ..values.text import clip_distinct, listing, plural, printable
 from .diff_report import to_json
-from .distinct import clip_distinct
 from .terminal import COLUMN_GAP, print_line, print_table, terminal_width
 
 _NAME_WIDTH, _HEADING_WIDTH, _VALUE_WIDTH = 60, 28, 20

@@ -1,29 +1,65 @@
-"""Pictures: graph -> outline -> parts -> folding -> view -> DOT -> Graphviz in a child process -> titles -> PNG."""
+"""Pictures: graph -> outline -> parts -> folding -> view -> DOT -> Graphviz in a child process -> SVG -> PNG."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from ..values.errors import GraphError
 from ..values.graph import Finding, Graph
 from ..values.regions import splice, with_modules_around_regions
 from .complete import complete_dot
-from .drawing import Drawing
+from .dot import to_dot
 from .engine import BITMAP_LIMIT, Engine
-from .focus import focus
 from .fold import Budget, Folding, fold
-from .gradless import with_stand_ins
 from .labels import Labels
 from .marks import Marks, mark_findings
 from .options import PictureOptions
 from .outline import Outline
 from .parts import Part
-from .svg import svg_size
+from .prepare import focus, with_stand_ins
+from .svg import TITLE_MARKER, Svg, svg_size
 from .view import View, make_view
 
 _OVERVIEW = Budget(boxes=12, width=480, height=1100, detail=False)  # shown on a 350 px card
 # The share of its boxes that a picture keeps when it came out too large. The bounds make sure of progress,
 # and keep one wide row from folding all else away.
 _LEAST_KEPT, _MOST_KEPT = 0.6, 0.9
+_MOST_LAYOUTS = 3  # each gives more room to the titles that are still crossed
+
+
+class Drawing:
+    """A view, laid out so that no edge crosses a frame's title."""
+
+    def __init__(
+        self,
+        view: View,
+        engine: Engine,
+        color: str = "kind",
+        *,
+        overview: bool = False,
+        framed: Collection[Part] = (),
+        tooltips: bool = True,
+    ) -> None:
+        self._engine = engine
+        room: dict[str, float] = {}
+        for _ in range(_MOST_LAYOUTS):
+            dot = to_dot(view, color, overview=overview, framed=framed, room=room, tooltips=tooltips)
+            svg = Svg(engine.render(dot, ["svg"])["svg"])
+            crossed = svg.place_titles()
+            if not crossed:
+                break
+            room |= crossed
+        svg.centre_text()
+        self.svg = bytes(svg)
+        self.dot = dot.replace(f' BGCOLOR="{TITLE_MARKER}"', "")
+
+    def file(self, suffix: str, zoom: float = 1) -> bytes:
+        if suffix in ("svg", "dot"):
+            return self.svg if suffix == "svg" else self.dot.encode()
+        if suffix == "png":
+            with suppress(GraphError):  # without resvg: Graphviz's own, unzoomed and with its titles unmoved
+                return self._engine.rasterize(self.svg, zoom)
+        return self._engine.render(self.dot, [suffix])[suffix]
 
 
 class Fitted(NamedTuple):

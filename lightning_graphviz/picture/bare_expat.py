@@ -1,7 +1,10 @@
 """Gives Graphviz a `libexpat.so.1` where the system has none, as in the `python:slim` images. `child.py` runs it.
 
-Graphviz reads its HTML labels with expat. Python has a copy built in, but under other names. So we write a shared
-library that holds no code, only expat's names with the addresses of Python's functions.
+The wheel's `libgvc` does not load without a library of that name, and reads its HTML labels with it. Python has expat
+built in, but `pyexpat` has neither that name nor expat's symbols, only a table of pointers. A wheel that bundles a
+library renames it, and a stub of our own would need a compiler or a wheel for each platform. So we write a shared
+library that holds no code, only expat's names with the addresses of Python's functions. It is loaded only in the child
+process, and only where nothing else could draw.
 """
 
 import ctypes

@@ -21,7 +21,7 @@ class _Font(Structure):
     _fields_ = (("name", c_char_p), ("color", c_char_p), ("alias", c_void_p), ("size", c_double), ("flags", c_uint))
 
 
-class _Span(Structure):
+class _TextSpan(Structure):
     _fields_ = (
         ("text", c_char_p),
         ("font", POINTER(_Font)),
@@ -50,7 +50,10 @@ class _Symbol(Structure):
     _fields_ = (("name", c_char_p), ("address", c_void_p))
 
 
-def _measure(span: _Span, regular: dict[str, float], bold: dict[str, float]) -> bool:
+_Measurer = ctypes.CFUNCTYPE(c_bool, POINTER(_TextSpan), c_void_p)
+
+
+def _measure(span: _TextSpan, regular: dict[str, float], bold: dict[str, float]) -> bool:
     font, text = span.font.contents, span.text.decode(errors="replace")
     widths = bold if font.flags & _BOLD else regular
     width = sum(widths.get(letter, _UNKNOWN_WIDTH) for letter in text)
@@ -76,7 +79,7 @@ def run(folder: str) -> None:
     with open("widths.json") as file:
         regular, bold = json.load(file)
     # Graphviz keeps only the addresses of these, so they stay in this frame. Each array ends with an empty entry.
-    measure = ctypes.CFUNCTYPE(c_bool, POINTER(_Span), c_void_p)(lambda span, _: _measure(span.contents, regular, bold))
+    measure = _Measurer(lambda span, _: _measure(span.contents, regular, bold))
     plugins = (_Plugin * 2)(_Plugin(type=b"textlayout", engine=addressof(measure)))
     kinds = (_PluginsOfKind * 2)(_PluginsOfKind(_TEXT_LAYOUT, plugins))
     ours = _PluginLibrary(b"roboto", kinds)

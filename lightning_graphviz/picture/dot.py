@@ -1,16 +1,23 @@
-"""A view as DOT."""
+"""A view as DOT. The colours are tints of the Okabe-Ito set, and each meaning also has a word or a line style."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping
+from typing import NamedTuple
 
-from ..values.text import clip
-from . import term_labels
+from ..values.text import bytes_text, clip
+from . import wording
 from .labels import joined
-from .palette import GRADLESS_EDGES, MARKS, MUTED, TAG, Paint, Painter, term_paint
 from .parts import Part
 from .quoting import markup, tooltip
-from .titles import MARKER
+from .svg import TITLE_MARKER
 from .view import Box, View
-from .wrapping import wrap
+from .wording import wrap
+
+MUTED = "#555E68"
+TAG = "#00705A"
+_NO_GRADIENT, _STOP = "arrowhead=vee", "arrowhead=teenormal arrowsize=0.9"
+
+_RAMP = ["#FFFFCC", "#C7E9B4", "#7FCDBB", "#41B6C4", "#225EA8"]  # ColorBrewer's YlGnBu: light to dark
 
 _FONT = 'fontname="Roboto,Helvetica,Arial,sans-serif"'
 _LINE = 34  # characters of a box's heading
@@ -20,6 +27,119 @@ _CARD_WIDTH = 250  # points: TensorBoard enlarges an image that is narrower than
 _MOST_MARKS = 2  # more would crowd a box
 _REGION_FILL, _REGION_LINE = "#FFFBEA", "#C9A227"  # of the frame around compiled or checkpointed code
 _SIGNS = {"warning": "!", "added": "+", "removed": "−", "changed": "~"}
+
+_COLOURED_BY = {
+    "gradient": ", coloured by gradient: RMS in parameters, else mean |value| passed back",
+    "memory": ", coloured by memory saved for backward",
+}
+_EDGE_LEGEND = {"carried": ("#B0578A", "– – to the next turn"), "shared": ("#0072B2", "···· shared parameter")}
+
+
+class Paint(NamedTuple):
+    fill: str
+    line: str
+    legend: str = ""
+    text: str = "#1B1F24"
+    dashed: bool = False
+
+
+class Stroke(NamedTuple):
+    colour: str
+    style: str  # in DOT
+    legend: str
+
+
+def _stroke(colour: str, style: str, legend: str) -> Stroke:
+    return Stroke(colour, f'color="{colour}" {style}', legend)
+
+
+GRADLESS_EDGES = {
+    "gradless": _stroke("#7B848E", f"style=dashed {_NO_GRADIENT}", "– – no gradient"),
+    "gradless-indirect": _stroke(
+        "#7B848E", f"style=dotted penwidth=1.5 {_NO_GRADIENT}", "···· no gradient, via other ops"
+    ),
+    "stopped": _stroke("#39424C", f"style=dashed {_STOP}", "– –| gradient stopped"),
+    "stopped-indirect": _stroke("#39424C", f"style=dotted penwidth=1.5 {_STOP}", "····| stopped, via other ops"),
+}
+ROLES = {
+    "trained": Paint("#D3E8F7", "#0072B2", "trained"),
+    "op": Paint("#FFFFFF", "#7B848E", "no parameters"),
+    "untrained": Paint("#E6E6E6", "#8F8F8F", "gets no gradient", MUTED, dashed=True),
+    "discarded": Paint("#EEF5FA", "#0072B2", "reached, not updated", dashed=True),
+    "term": Paint("#EDE4F7", "#6B4C9A", "term of the loss"),
+    "hidden": Paint("#FBF6C4", "#8C8000", "ops hidden"),
+    "output": Paint("#C6EBDD", "#007A59", "output"),
+    "input": Paint("#FFFFFF", "#7B848E", dashed=True),
+}
+MARKS = {
+    "warning": Paint("#FCE0CC", "#C24E00", "! finding"),
+    "added": Paint("#C2E2F7", "#0072B2", "+ added"),
+    "removed": Paint("#FCE0CC", "#C24E00", "− removed", dashed=True),
+    "changed": Paint("#FBF3B0", "#8C7400", "~ changed"),
+}
+UNCHANGED = Paint("#F6F7F8", "#AAB1B8", "unchanged", MUTED)
+
+
+def term_paint(frame: Box) -> Paint:
+    """An open term's frame looks as its box would."""
+    return ROLES["untrained" if frame.labels.untrained else "term"]
+
+
+class Painter:
+    """Paints a view's boxes by their kind, their gradient or their saved memory."""
+
+    def __init__(self, view: View, color: str) -> None:
+        self._color = color
+        values = [value for value in map(self._value, view.boxes) if value and math.isfinite(value)]
+        self._high = math.log10(max(values, default=1))
+        # At least one decade for each shade of gradient, so that an even model looks even.
+        self._span = max(self._high - math.log10(min(values, default=1)), 4 if color == "gradient" else 1)
+        self._scaled = bool(values)
+
+    def _text(self, value: float) -> str:
+        return bytes_text(round(value)) if self._color == "memory" else f"{value:.1e}"
+
+    def _value(self, box: Box) -> float | None:
+        if self._color == "memory":
+            return box.labels.memory or None
+        if self._color != "gradient":
+            return None
+        return box.labels.passed_back if box.labels.gradient is None else box.labels.gradient
+
+    def _shade(self, step: int) -> Paint:
+        value = 10 ** (self._high - self._span * (1 - step / (len(_RAMP) - 1)))
+        return Paint(_RAMP[step], MUTED, self._text(value), "#FFFFFF" if step == len(_RAMP) - 1 else "#1B1F24")
+
+    def note(self, box: Box) -> str:
+        """The number behind a box's shade."""
+        value = self._value(box)
+        if value is None:
+            return ""
+        if self._color == "memory":
+            return f"saves {box.labels.memory_text}"
+        return f"{'passes back' if box.labels.gradient is None else 'gradient'} {box.labels.gradient_text(self._text)}"
+
+    def paint(self, box: Box) -> Paint:
+        marks, value = box.labels.marks, self._value(box)
+        if value is not None and math.isfinite(value):
+            level = 1 - (self._high - math.log10(value)) / self._span if value else 0
+            return self._shade(round(level * (len(_RAMP) - 1)))._replace(dashed=box.labels.discarded)
+        if marks:
+            return MARKS[marks[0].kind if len({mark.kind for mark in marks}) == 1 else "changed"]
+        if box.part.tree.outline.marks.quiet:
+            return UNCHANGED
+        if self._color != "kind" and box.role not in ("untrained", "discarded", "output"):
+            return ROLES["op"]._replace(legend="not measured" if box.labels.parameters else "")
+        return ROLES[box.role]
+
+    def legend(self, view: View) -> list[Paint]:
+        used = set(map(self.paint, view.boxes))
+        used.update(term_paint(frame) for frame in view.frames if frame.part.term)
+        ramp = [self._shade(step) for step in range(len(_RAMP))] if self._scaled else []
+        paints = (*ROLES.values(), *MARKS.values(), UNCHANGED)
+        return ramp + [paint for paint in paints if paint in used and paint.legend]
+
+
 _EDGES = {
     "flow": "",
     "view": "style=dotted",
@@ -30,11 +150,6 @@ _EDGES = {
     "added": f'color="{MARKS["added"].line}" penwidth=2.2',
     "removed": f'color="{MARKS["removed"].line}" penwidth=2.2 style=dashed',
 }
-_COLOURED_BY = {
-    "gradient": ", coloured by gradient: RMS in parameters, else mean |value| passed back",
-    "memory": ", coloured by memory saved for backward",
-}
-_EDGE_LEGEND = {"carried": ("#B0578A", "– – to the next turn"), "shared": ("#0072B2", "···· shared parameter")}
 _EDGE_LEGEND |= {kind: (edge.colour, edge.legend) for kind, edge in GRADLESS_EDGES.items()}
 
 
@@ -60,6 +175,20 @@ def _heading_lines(box: Box) -> list[str]:
     return [*wrap(name, _LINE, _LONGEST_WORD), *wrap(kind, _LINE, _LONGEST_WORD)]
 
 
+def _overview_lines(box: Box) -> tuple[list[str], list[str]]:
+    """Its heading, and the lines below."""
+    labels = box.labels
+    if term := box.part.term:  # narrow, as terms stand side by side
+        weight = "" if term.weight is None else wording.weight_text(term)
+        return [clip(term.name, 16)], [weight, labels.untrained.partition(":")[0]]
+    name, kind = labels.title
+    is_list_of_names = box.part.kind == "span" and any(item.path for item in box.part.body)
+    if not name and not is_list_of_names:
+        name = labels.contents
+    hiding = "ops hidden" if labels.hiding else labels.region_note
+    return wrap(kind, 26, _LINE), [*wrap(name, 26, _LINE), labels.untrained, hiding]
+
+
 def _spacer(width: float) -> str:
     return f'<TD WIDTH="{width:.0f}"></TD>'
 
@@ -74,15 +203,13 @@ def _frame_lines(box: Box) -> list[str]:
     labels = box.labels
     name, kind = labels.title
     if term := box.part.term:
-        return [kind, term_labels.weight_text(term), term_labels.value_text(term), *term_labels.effect_lines(term)]
-    return (
-        [kind, name if len(name) <= _LINE else "", labels.size, labels.constants.note]
-        if box.part.period
-        else [name, kind]
-    )
+        return [kind, wording.weight_text(term), wording.value_text(term), *wording.effect_lines(term)]
+    if box.part.period:
+        return [kind, name if len(name) <= _LINE else "", labels.size, labels.constants.note]
+    return [name, kind]
 
 
-class _Writer:
+class _DotWriter:
     """`overview` is for TensorBoard's small card: narrow boxes, larger text, no legend."""
 
     def __init__(self, view: View, color: str, overview: bool, room: Mapping[str, float], tooltips: bool) -> None:
@@ -95,38 +222,32 @@ class _Writer:
 
     def _box_rows(self, box: Box, paint: Paint) -> list[str]:
         labels, note = box.labels, self.painter.note(box)
-        if self.overview and (term := box.part.term):  # narrow, as terms stand side by side
-            rows = [_text(clip(term.name, 16), 13, paint.text, bold=True)]
-            lines = [
-                term_labels.weight_text(term) if term.weight is not None else "",
-                labels.untrained.partition(":")[0],
-            ]
-        elif self.overview:
-            rows = [_text(line, 13, paint.text, bold=True) for line in wrap(labels.title.kind, 26, _LINE)]
-            is_list_of_names = box.part.kind == "span" and any(item.path for item in box.part.body)
-            names = wrap(labels.title.name or ("" if is_list_of_names else labels.contents), 26, _LINE)
-            lines = [*names, labels.untrained, "ops hidden" if labels.hiding else labels.region_note]
+        if self.overview:
+            size, (heading, lines) = 12, _overview_lines(box)
         else:
-            rows = [_text(line, 11, paint.text, bold=True) for line in _heading_lines(box)]
-            contents = wrap(labels.contents, _LONGEST_WORD, _LONGEST_WORD)
-            lines = [
-                *contents,
-                *(clip(line, 60) for line in (*labels.figures, labels.hiding or labels.region_note, note)),
-            ]
-        size = 12 if self.overview else 10
-        is_dark = paint.text == "#FFFFFF"
-        rows += [_text(line, size, paint.text if is_dark or note else MUTED) for line in filter(None, lines)]
-        tags = [*(f"from {tag}" for tag in box.takes), *([f"tagged below as {box.tag}"] if box.tag else [])]
-        rows += [_text(clip(tag, 60), size, paint.text if is_dark else TAG) for tag in tags]
-        marks = box.labels.marks
-        for mark in marks[:_MOST_MARKS]:
-            colour = paint.text if is_dark else MARKS[mark.kind].line
-            rows.append(
-                _text(clip(f"{_SIGNS[mark.kind]} {mark.text}", 40 if self.overview else 64), size, colour, bold=True)
-            )
-            rows += [_text(clip(line, 64), size, colour) for line in mark.details if not self.overview]
-        if len(marks) > _MOST_MARKS:
-            rows.append(_text(f"and {len(marks) - _MOST_MARKS:,} more", size, paint.text if is_dark else MUTED))
+            size, heading = 10, _heading_lines(box)
+            lines = wrap(labels.contents, _LONGEST_WORD, _LONGEST_WORD)
+            lines += [clip(line, 60) for line in (*labels.figures, labels.hiding or labels.region_note, note)]
+        rows = [_text(line, size + 1, paint.text, bold=True) for line in heading]
+
+        def add(text: str, colour: str, *, bold: bool = False) -> None:
+            is_dark = paint.text == "#FFFFFF"  # no other colour can be read on it
+            rows.append(_text(text, size, paint.text if is_dark else colour, bold=bold))
+
+        for line in filter(None, lines):
+            add(line, paint.text if note else MUTED)
+        for tag in box.takes:
+            add(clip(f"from {tag}", 60), TAG)
+        if box.tag:
+            add(clip(f"tagged below as {box.tag}", 60), TAG)
+        for mark in labels.marks[:_MOST_MARKS]:
+            colour = MARKS[mark.kind].line
+            add(clip(f"{_SIGNS[mark.kind]} {mark.text}", 40 if self.overview else 64), colour, bold=True)
+            if not self.overview:
+                for line in mark.details:
+                    add(clip(line, 64), colour)
+        if len(labels.marks) > _MOST_MARKS:
+            add(f"and {len(labels.marks) - _MOST_MARKS:,} more", MUTED)
         return rows
 
     def box(self, box: Box) -> str:
@@ -140,13 +261,13 @@ class _Writer:
         )
 
     def _frame_label(self, box: Box) -> str:
-        """The title, and beside it the room that lets `titles.py` move it out of the way of an edge."""
+        """The title, and beside it the room that lets `Svg.place_titles` move it out of the way of an edge."""
         first, *rest = list(filter(None, [*_frame_lines(box), box.labels.region_note])) or ["model"]
         size = 12 if self.overview else 11
         heading = wrap(first, 26, _LONGEST_WORD)
         small = [] if self.overview else [line for text in rest for line in wrap(text, _LINE, _LONGEST_WORD)]
         rows = [_text(line, size, "#39424C", bold=True) for line in heading] + [_text(line, 9, MUTED) for line in small]
-        title = _table(rows, "LEFT").replace("<TABLE", f'<TABLE BGCOLOR="{MARKER}"', 1)
+        title = _table(rows, "LEFT").replace("<TABLE", f'<TABLE BGCOLOR="{TITLE_MARKER}"', 1)
         width = _LETTER_WIDTH * max([size * len(line) for line in heading] + [9 * len(line) for line in small])
         room = self._room.get(box.part.id, width + 10 if self._is_entered(box) else 0)
         return f'<TABLE BORDER="0" CELLSPACING="0" CELLPADDING="0"><TR><TD>{title}</TD>{_spacer(room)}</TR></TABLE>'
@@ -158,9 +279,11 @@ class _Writer:
 
     def frame(self, box: Box, level: int) -> str:
         part, label = box.part, self._frame_label(box)
-        fill, line = "#FFFFFF" if level % 2 else "#F4F6F8", "#B0578A" if part.period else "#C3CAD1"
+        fill, line = ("#F4F6F8", "#FFFFFF")[level % 2], "#C3CAD1"
         if box.labels.region:
-            fill, line = _REGION_FILL, line if part.period else _REGION_LINE
+            fill, line = _REGION_FILL, _REGION_LINE
+        if part.period:
+            line = "#B0578A"
         if part.term:
             paint = term_paint(box)
             fill, line = paint.fill, paint.line
@@ -181,7 +304,8 @@ class _Writer:
         kinds = {edge.kind for edge in self.view.edges}
         keys = [_swatch(paint) for paint in self.painter.legend(self.view)]
         lines = [f"<TD>{_text(text, 9, colour)}</TD>" for k, (colour, text) in _EDGE_LEGEND.items() if k in kinds]
-        for cells in filter(None, [keys, lines] if len(keys + lines) > 5 else [keys + lines]):
+        legend = [keys, lines] if len(keys + lines) > 5 else [keys + lines]
+        for cells in filter(None, legend):
             rows.append(f'<TABLE BORDER="0" CELLSPACING="4" CELLPADDING="2"><TR>{"".join(cells)}</TR></TABLE>')
         return _table(rows, padding=2)
 
@@ -191,7 +315,7 @@ def _swatch(paint: Paint) -> str:
     return f'<TD BORDER="1" CELLPADDING="3" {colours}>{_text(paint.legend, 9, paint.text)}</TD>'
 
 
-def _nested_boxes(writer: _Writer, frames: list[Box]) -> Iterator[str]:
+def _nested_boxes(writer: _DotWriter, frames: list[Box]) -> Iterator[str]:
     """Each box, inside the clusters of its frames. A part's id is its path from the root."""
     around: list[str] = []
     for box in sorted(writer.view.boxes + frames, key=lambda box: [int(step) for step in box.part.id.split("-")[1:]]):
@@ -229,7 +353,7 @@ def to_dot(
 
     `room` has, by id, the points to leave free beside a frame's title.
     """
-    writer = _Writer(view, color, overview, room or {}, tooltips)
+    writer = _DotWriter(view, color, overview, room or {}, tooltips)
     lines = [
         'digraph "autograd" {',
         "newrank=true",  # or each frame is ranked apart, and edges between frames may point up

@@ -4,7 +4,6 @@ import html
 import json
 import math
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -13,14 +12,13 @@ import tempfile
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from ..values.errors import GraphError
-from .font import letter_widths
-from .lettering import lacks_letters, spell_arrows
-from .svg import svg_size
+from .svg import Svg, svg_size
 
 _INSTALL = (
     "Install Graphviz with `apt-get install graphviz`, `brew install graphviz` or "
@@ -64,13 +62,14 @@ def _font_config() -> str:
     return f"<fontconfig>{dirs}{caches}{hinting}</fontconfig>"
 
 
-def _zoomed(svg: str, zoom: float) -> str:
-    """Its `viewBox` makes the drawing follow its size. resvg-py's own zoom takes only whole numbers."""
+@cache
+def letter_widths(face: Path) -> dict[str, float]:
+    """Every letter of a font, with its width at size 1."""
+    from fontTools.ttLib import TTFont
 
-    def resized(tag: re.Match[str]) -> str:
-        return re.sub(r'(\s(?:width|height)=")([\d.]+)', lambda side: f"{side[1]}{float(side[2]) * zoom:.3f}", tag[0])
-
-    return re.sub(r"<svg\b[^>]*>", resized, svg, count=1)
+    with TTFont(face) as font:
+        metrics, units = font["hmtx"], font["head"].unitsPerEm
+        return {chr(code): metrics[glyph][0] / units for code, glyph in font.getBestCmap().items()}
 
 
 def _stop(process: subprocess.Popen[bytes]) -> None:
@@ -134,9 +133,9 @@ class Engine:
     def _choices(self, formats: Sequence[str]) -> list[_Program]:
         """libgvc itself writes only SVG. One that has failed comes last, so as never to wait twice for it."""
         able = [program for program in self._installed if program.name != "libgvc" or "pdf" not in formats]
-        return sorted(
-            able, key=lambda program: (program in self._failed, program.name == "libgvc" and "png" in formats)
-        )
+        if "png" in formats:
+            able.sort(key=lambda program: program.name == "libgvc")
+        return sorted(able, key=lambda program: program in self._failed)
 
     def _render_with(self, program: _Program, dot: str, formats: Sequence[str]) -> dict[str, bytes]:
         inputs = {"in.dot": dot.encode()}
@@ -153,13 +152,13 @@ class Engine:
         package = _package_folder("resvg_py")
         if package is None:
             raise GraphError("no PNG could be drawn: resvg-py is not installed")
-        text = _zoomed(spell_arrows(svg.decode(errors="replace")), zoom)
-        text = re.sub(r'(<polygon [^>]*)stroke="transparent"', r'\1stroke="none"', text)  # resvg would paint these
+        picture = Svg(svg)
+        picture.prepare_for_resvg(zoom)
         options = {
             "font_files": list(map(str, _FACES)),
-            "skip_system_fonts": not lacks_letters(text, letter_widths(_FACES[0])),  # finding them takes time
+            "skip_system_fonts": picture.letters() <= letter_widths(_FACES[0]).keys(),  # finding them takes time
         }
-        inputs = {"in.svg": text.encode(), "options.json": json.dumps(options).encode()}
+        inputs = {"in.svg": bytes(picture), "options.json": json.dumps(options).encode()}
         try:
             return self._run(_Program("resvg", str(package.parent)), inputs, ["png"])["png"]
         except GraphError as error:

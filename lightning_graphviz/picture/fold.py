@@ -1,4 +1,4 @@
-"""Spends a picture's budget: chooses which parts to open."""
+"""Spends a picture's budget: chooses which parts to open, by the size that they are reckoned to take."""
 
 from collections.abc import Iterable
 from enum import IntEnum
@@ -6,13 +6,73 @@ from itertools import takewhile
 from typing import NamedTuple
 
 from .outline import Item, Outline
-from .parts import ROW_WIDTH, Part, Tree
-from .rows import TERM_BOX, plan_rows
+from .parts import ROW_WIDTH, Part, PartTree
 
 _HEADER_HEIGHT = 110
 
 EDGES_PER_BOX = 4  # a denser picture is a tangle, and slow to lay out
 _OPS_PER_BOX = 4  # a layer's box holds a few ops; a graph with more than this for each box can't be shown whole
+
+
+class Pixels(NamedTuple):
+    width: int
+    height: int
+
+
+# What a box, and the frame of an open module, take with their gaps.
+BOX = Pixels(190, 76)
+TERM_BOX = Pixels(120, 76)  # a name and a weight
+_FRAME = Pixels(40, 60)
+_NO_FRAME = Pixels(0, 0)
+
+
+class Rows(NamedTuple):
+    sizes: dict[Part, Pixels]  # of the open parts
+    stacked: list[tuple[Part, Part]]  # siblings that no edge joins, of which the second must stand below the first
+
+
+def plan_rows(opened: Iterable[Part]) -> Rows:
+    """Where parts will stand, reckoned before any layout: each in a row below its sources, and no row too wide."""
+    rows = Rows({}, [])
+    for part in sorted(opened, key=lambda part: (-part.id.count("-"), part.id)):  # the innermost first
+        inner = _plan_children(part, rows)
+        frame = _NO_FRAME if part.kind == "span" or part.parent is None else _FRAME
+        rows.sizes[part] = Pixels(inner.width + frame.width, inner.height + frame.height)
+    return rows
+
+
+def _is_idle(part: Part) -> bool:
+    return part.body[0].kind == "idle"
+
+
+def _plan_children(part: Part, rows: Rows) -> Pixels:
+    children = part.children
+    row_of: list[int] = []
+    bottoms: list[int] = []
+    members: dict[int, list[int]] = {}
+    widths: dict[int, int] = {}
+    for at, (child, feeding) in enumerate(zip(children, part.sources)):
+        size = rows.sizes.get(child, TERM_BOX if child.term else BOX)
+        above = None  # the sibling that it must stand below, though no edge joins them
+        row = max((row_of[source] + 1 for source in feeding), default=0)
+        if at and _is_idle(child) and _is_idle(children[at - 1]):  # idle modules are a column
+            above, row = at - 1, row_of[at - 1] + 1
+        while row in widths and widths[row] + size.width > part.tree.row_width:
+            column = len(members.get(row + 1, ())) % len(members[row])
+            above = members[row][column]
+            row += 1
+        top = max((bottoms[source] for source in feeding), default=0)
+        if above is not None:
+            rows.stacked.append((children[above], child))
+            top = max(top, bottoms[above])
+        row_of.append(row)
+        bottoms.append(top + size.height)
+        members.setdefault(row, []).append(at)
+        widths[row] = widths.get(row, 0) + size.width
+    working = next((child for child in children if not _is_idle(child)), None)
+    if working and _is_idle(children[0]) and part.parent:  # or it would rise to the top, and stretch its frame
+        rows.stacked.append((working, children[0]))
+    return Pixels(max(widths.values()), max(bottoms))
 
 
 class Budget(NamedTuple):
@@ -24,7 +84,7 @@ class Budget(NamedTuple):
 
 
 class Folding(NamedTuple):
-    tree: Tree
+    tree: PartTree
     opened: frozenset[Part]
 
 
@@ -53,7 +113,7 @@ def _fits(root: Part, opened: set[Part], budget: Budget) -> bool:
     return size.width <= budget.width and size.height + _HEADER_HEIGHT <= budget.height
 
 
-def _ends_the_step(item: Item, tree: Tree, most: int) -> bool:
+def _ends_the_step(item: Item, tree: PartTree, most: int) -> bool:
     """Is it among the step's last few ops, which no module follows?"""
     tail = takewhile(lambda other: other.kind != "module", reversed(tree.outline.root.children[-most:]))
     return item in tail
@@ -98,7 +158,9 @@ def _precedence(part: Part) -> tuple[int, int]:
 def _family(part: Part) -> object:
     """Modules of one class open together, or else only the largest does. Containers go by their parent."""
     kind = part.tree.outline.graph.calls[part.body[0].call].kind if part.is_module else ""
-    return (kind, part.parent) if kind == "Sequential" else kind or part
+    if kind == "Sequential":
+        return kind, part.parent
+    return kind or part
 
 
 class _Opener:
@@ -108,7 +170,7 @@ class _Opener:
     may fill only two thirds of the picture, as a few more of them would only be noise.
     """
 
-    def __init__(self, tree: Tree, budget: Budget, *, sparing: bool = False) -> None:
+    def __init__(self, tree: PartTree, budget: Budget, *, sparing: bool = False) -> None:
         self._tree, self._budget, self._sparing = tree, budget, sparing
         self._opened = {tree.root}
         self._waiting = {child: _need(child, budget) for child in tree.root.children}
@@ -158,16 +220,19 @@ class _Opener:
 def fold(outline: Outline, budget: Budget) -> Folding:
     """Every op, if the graph is small. Otherwise repeats rolled up, and the largest parts opened first."""
     if budget.boxes < 2:
-        return Folding(Tree(outline), frozenset())
+        return Folding(PartTree(outline), frozenset())
     abreast = budget.width // TERM_BOX.width
     row_width = min(budget.width, max(ROW_WIDTH, budget.width // 3))
     if len(outline.rank) <= _OPS_PER_BOX * budget.boxes and not outline.marks.quiet and not budget.depth:
-        unrolled = _Opener(Tree(outline, fan=budget.boxes, roll=False, abreast=abreast, row_width=row_width), budget)
+        tree = PartTree(outline, fan=budget.boxes, roll=False, abreast=abreast, row_width=row_width)
+        unrolled = _Opener(tree, budget)
         folding = unrolled.run()
         # Past half the budget, repeats read better rolled up.
         if unrolled.opened_all and count_boxes(folding.opened) <= budget.boxes // 2:
             return folding
-    tree = Tree(outline, fan=budget.boxes, abreast=abreast, row_width=row_width)
+    tree = PartTree(outline, fan=budget.boxes, abreast=abreast, row_width=row_width)
     rolled = _Opener(tree, budget)
     folding = rolled.run()
-    return folding if rolled.opened_all or budget.depth else _Opener(tree, budget, sparing=True).run()
+    if rolled.opened_all or budget.depth:
+        return folding
+    return _Opener(tree, budget, sparing=True).run()

@@ -12,12 +12,12 @@ from ..values.nodes import Node
 from ..values.opaque import opaque
 from ..values.ops import LAYOUT, MATMULS, op_name
 from ..values.text import bytes_text, clip, listing, params_text, plural, shape_text
-from . import term_labels
-from .constant_labels import ConstantLabels
-from .gradless import NO_GRAD
+from . import wording
 from .marks import Mark
 from .outline import Item
 from .parts import Part
+from .prepare import NO_GRAD
+from .wording import ConstantLabels
 
 Number = TypeVar("Number", int, float)
 
@@ -59,13 +59,12 @@ class Labels:
     def marks(self) -> list[Mark]:
         return self._part.marks.found
 
-    @property
-    def turn_text(self) -> str:
-        """Which turn of a repeat it shows, if only one."""
+    def _times(self) -> str:
+        """How many turns a repeat has, or which one of them it shows."""
         part = self._part
-        if part.turn is None or part.whole is None:
-            return ""
-        return f"turn {part.turn + 1} of {part.whole.times}"
+        if part.turn is not None and part.whole is not None:
+            return f", turn {part.turn + 1} of {part.whole.times}"
+        return f" ×{part.times}" if part.period else ""
 
     def _op(self, item: Item) -> str:
         if item.kind == "sum":
@@ -84,8 +83,12 @@ class Labels:
     def _names(self, items: Iterable[Item]) -> list[str]:
         """Module paths, each from the module that called it."""
         calls = self._graph.calls
-        owners = ((i.path, calls[i.call].parent if i.kind == "module" else i.call) for i in items if i.path)
-        return [paths.relative(path, calls[owner].path) for path, owner in owners]
+        names = []
+        for item in items:
+            if item.path:
+                caller = calls[item.call].parent if item.kind == "module" else item.call
+                names.append(paths.relative(item.path, calls[caller].path))
+        return names
 
     @cached_property
     def title(self) -> Title:
@@ -97,7 +100,7 @@ class Labels:
         if part.kind == "sum":
             return Title("", "sum of terms")
         modules = [item for item in part.body if item.path]
-        times = f", {self.turn_text}" if self.turn_text else f" ×{part.times}" if part.period else ""
+        times = self._times()
         if self.region and not modules:
             return Title("", f"{self.region} code{times}")
         if len(part.body) == 1 and not modules:
@@ -108,7 +111,7 @@ class Labels:
 
     def _block_title(self, modules: list[Item], times: str) -> Title:
         """Of a module, or of a repeat of anything but one op."""
-        name = paths.summary(self._names(item for copy in self._part.copies for item in copy), _MOST_NAMES)
+        name = paths.summary(self._names(self._part.all_items), _MOST_NAMES)
         if len(modules) != 1:
             return Title(name, ("Loop" if self._carries_state() else "Branch") + times)
         kind = self.constants.title(self._kind(modules[0]))
@@ -124,8 +127,10 @@ class Labels:
         count = len(self._part.body)
         if terms := sum(item.kind == "term" for item in self._part.body):
             return plural(terms, "term") + ("" if terms == count else " and more")
+        if not modules and self._ops:
+            return plural(count, "op")
         if not modules:
-            return plural(count, "op" if self._ops else "input" if self._nodes[-1].kind == "input" else "output")
+            return plural(count, "input" if self._nodes[-1].kind == "input" else "output")
         names = paths.summary(self._names(modules), _MOST_NAMES)
         return names if len(modules) > 1 else f"{names} and {plural(count - 1, 'op')}"
 
@@ -134,7 +139,7 @@ class Labels:
         """For a box of several things, the chief ones."""
         body = self._part.body
         if self._part.kind == "sum":
-            return term_labels.formula(self._graph.terms)
+            return wording.formula(self._graph.terms)
         if self._part.term:
             ops = body[0].children
             return joined(plural(len(ops), "op") if len(ops) > 1 else "", self._chief(ops))
@@ -158,9 +163,9 @@ class Labels:
     def figures(self) -> list[str]:
         """The lines under a box's title and contents."""
         if term := self._part.term:
-            sizes = joined(term_labels.weight_text(term), term_labels.value_text(term))
+            sizes = joined(wording.weight_text(term), wording.value_text(term))
             own = listing((node.name for node in self._nodes if node.kind == "parameter" and node.name), 2)
-            return [f"with {own}" if own else "", sizes, *term_labels.effect_lines(term)]
+            return [f"with {own}" if own else "", sizes, *wording.effect_lines(term)]
         if self._part.is_terms:
             return [self.untrained]
         sizes = joined(clip(self.shape, 40), self.size)
@@ -195,7 +200,7 @@ class Labels:
 
     @cached_property
     def parameters(self) -> list[Parameter]:
-        return self._parameters([item for copy in self._part.copies for item in copy])
+        return self._parameters(self._part.all_items)
 
     @cached_property
     def size(self) -> str:
@@ -234,7 +239,7 @@ class Labels:
     def untrained(self) -> str:
         """Why this loss trains none of its parameters, if so."""
         if self._part.term:
-            return term_labels.idle_text(self._part.term)
+            return wording.idle_text(self._part.term)
         if self.parameters and not self._part.is_terms and not any(p.trainable for p in self.parameters):
             return "frozen"
         if self._under_no_grad:
@@ -333,8 +338,8 @@ class Labels:
         if not (term := self._part.term):
             return []
         return [
-            Detail("term", term_labels.summary(term)),
-            Detail("share", term_labels.share_detail(term)),
+            Detail("term", wording.term_summary(term)),
+            Detail("share", wording.share_detail(term)),
             _listed("trains", term.trains, 8),
             Detail("written at", term.source),
         ]
@@ -345,14 +350,16 @@ class Labels:
         item = next((item for item in reversed(self._part.items) if item.nodes), None)
         if item is None:
             return None
-        graph, riders = self._graph, self._outline.reshapes.origin
-        own = (
-            i for i in item.nodes if i not in riders or (item.path and graph.is_within(graph.nodes[i].call, item.call))
-        )
-        return graph.nodes[max(own)]
+        for index in sorted(item.nodes, reverse=True):
+            node = self._graph.nodes[index]
+            if index not in self._outline.reshapes.origin:
+                return node
+            if item.path and self._graph.is_within(node.call, item.call):
+                return node
+        return None
 
     def _module_paths(self) -> Detail:
-        items = [item for copy in self._part.copies for item in copy]
+        items = self._part.all_items
         if self._part.kind in ("term", "sum"):
             items = list(items[0].children)
         names = list(dict.fromkeys(filter(None, (item.path or self._graph.calls[item.call].path for item in items))))

@@ -2,26 +2,142 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from ..values import paths
+from ..values.base import Size, numel
 from ..values.graph import Graph, Parameter
 from ..values.inferred_modules import weights
-from ..values.nodes import Node, Term
-from ..values.ops import is_extent, op_name
+from ..values.nodes import Node, Scalar, Term
+from ..values.ops import RESHAPES, is_extent, op_name
 from ..values.term_ops import SUM, is_split, term_of_ops
-from .constants import factor_of
-from .gradients import Gradients
 from .marks import Mark, Marks, PartMarks
-from .reshapes import Reshapes
+
+_RIDERS = RESHAPES | {"T", "Squeeze", "Unsqueeze"}
+_TRANSPOSES = frozenset({"Transpose", "Permute"})
+_FEW_OPS = 40  # among more, transposes ride too
+
+_MOST_ELEMENTS = 10**30  # a shape comes from a file, and a larger count may not fit a float
 
 _MANY_INPUTS = 8  # from this many on, an op gathers a list, and which outputs it takes is left out of its key
 
 ItemKind = Literal["op", "tensor", "module", "idle", "term", "sum"]
 GROUPS = ("module", "term", "sum")  # the kinds of item that hold others
+
+
+class Reshapes:
+    """Reshapes get no box of their own: each rides with a neighbouring op, its host.
+
+    `origin` has, for each that rides, the node whose values it passes on. `riding_with` is by host.
+    """
+
+    def __init__(self, graph: Graph, weights: Mapping[int, int], marks: Marks) -> None:
+        self._graph = graph
+        self.origin = self._origins(weights, marks)
+        self.riding_with: dict[int, list[int]] = {}
+        takers = self._takers() if self.origin else {}
+        for rider, origin in self.origin.items():
+            self.riding_with.setdefault(takers.get(rider, origin), []).append(rider)
+
+    def transposes_with(self, host: int) -> list[Node]:
+        """Those of its own module. Unlike a view, they tell two blocks apart."""
+        nodes = self._graph.nodes
+        riders = (nodes[rider] for rider in self.riding_with.get(host, ()))
+        return [rider for rider in riders if rider.call == nodes[host].call and op_name(rider.name) in _TRANSPOSES]
+
+    def _origins(self, weights: Mapping[int, int], marks: Marks) -> dict[int, int]:
+        nodes = self._graph.nodes
+        names = _RIDERS | _TRANSPOSES if self._graph.ops > _FEW_OPS else _RIDERS
+        reshapes = {i for i, node in enumerate(nodes) if node.kind == "op" and op_name(node.name) in names}
+        working = self._calls_with_other_ops(reshapes)  # a module that only reshapes, as Flatten does, keeps its box
+        origins: dict[int, int] = {}
+        for index in sorted(reshapes - weights.keys()):
+            node = nodes[index]
+            source = node.inputs[0] if len(node.inputs) == 1 else None
+            if source is None or node.call not in working:
+                continue
+            if marks.nodes.get(index) in (None, marks.nodes.get(source)):  # a mark of its own needs a box
+                origins[index] = origins.get(source, source)
+        return origins
+
+    def _calls_with_other_ops(self, reshapes: set[int]) -> set[int]:
+        graph = self._graph
+        calls = {0} | {node.call for i, node in enumerate(graph.nodes) if node.kind == "op" and i not in reshapes}
+        for index in reversed(range(len(graph.calls))):  # a call comes after its parent
+            if index in calls:
+                calls.add(graph.calls[index].parent)
+        return calls
+
+    def _takers(self) -> dict[int, int]:
+        """For those that prepare the input of one op of their own module, that op."""
+        nodes, consumers = self._graph.nodes, self._graph.consumers()
+        takers: dict[int, int] = {}
+        for rider in reversed(self.origin):
+            if len(consumers[rider]) == 1:
+                (consumer,) = consumers[rider]
+                taker = takers.get(consumer) if consumer in self.origin else consumer
+                if taker is not None and nodes[taker].kind == "op" and nodes[taker].call == nodes[rider].call:
+                    takers[rider] = taker
+        return takers
+
+
+def _number(size: Size) -> float:
+    return math.inf if isinstance(size, str) else size
+
+
+def _own_norms(graph: Graph, reached: set[str]) -> dict[str, Size]:
+    if graph.measured:
+        return {gradient.parameter: gradient.norm for gradient in graph.measured.gradients}
+    # The first release kept one figure for all losses. It can be this loss's only where this loss reaches.
+    return {p.name: p.gradient for p in graph.model.parameters if p.gradient is not None and p.name in reached}
+
+
+class Gradients:
+    """The gradients of one loss, as its picture shows them."""
+
+    def __init__(self, graph: Graph) -> None:
+        self._nodes = graph.nodes
+        in_graph = {node.name for node in graph.nodes if node.kind == "parameter"}
+        self._norms = _own_norms(graph, in_graph)
+        self.reached = in_graph | self._norms.keys()  # a checkpointed block reaches its parameters out of sight
+        self._flow = graph.measured.flow if graph.measured else ()
+        self.discarded = frozenset(graph.measured.discarded if graph.measured else ())
+
+    def of_parameters(self, parameters: Iterable[Parameter]) -> float | None:
+        """The root mean square over all their elements."""
+        measured = [parameter for parameter in parameters if parameter.name in self._norms]
+        if not measured:
+            return None
+        norm = math.hypot(*(_number(self._norms[parameter.name]) for parameter in measured))
+        elements = sum(numel(parameter.shape) for parameter in measured)
+        return norm / math.sqrt(min(max(1, elements), _MOST_ELEMENTS))
+
+    def passed_back(self, members: Sequence[int]) -> float | None:
+        """The mean absolute value of the gradients that some nodes send to their inputs from elsewhere.
+
+        What arrives at a node would not do: it is a sum over edges, of which only each edge's norm is known.
+        """
+        if not self._flow:
+            return None
+        inside, total, elements = set(members), 0.0, 0
+        for index in members:
+            node = self._nodes[index]
+            for position, (source, norm) in enumerate(zip(node.inputs, self._flow[index])):
+                if source is None or source in inside or norm is None:
+                    continue
+                if count := _elements(self._nodes[source], node.slot_of(position)):
+                    total += _number(norm)
+                    elements += count
+        return total / min(elements, _MOST_ELEMENTS) if elements else None
+
+
+def _elements(node: Node, slot: int) -> int:
+    """Of one of its outputs; 0 if that is not known."""
+    return numel(node.shapes[slot]) if slot < len(node.shapes) else 0
 
 
 @dataclass(slots=True, eq=False)
@@ -101,12 +217,11 @@ class Outline:
         members, arithmetic = self._ops()
         idle = self._idle()
         for index in reversed(range(len(graph.calls))):  # a call comes after its parent
-            if members[index] or not index:
-                members[index].sort(key=lambda item: item.start)
-                children = idle.get(index, []) + members[index]
-                self.root = self._module(index, children if index else self._with_terms(children, arithmetic))
-                if index:
-                    members[graph.calls[index].parent].append(self.root)
+            children = idle.get(index, []) + sorted(members[index], key=lambda item: item.start)
+            if index == 0:
+                self.root = self._module(0, self._with_terms(children, arithmetic))
+            elif members[index]:
+                members[graph.calls[index].parent].append(self._module(index, children))
 
     def _key(self, *parts: Hashable) -> int:
         return self._keys.setdefault(parts, len(self._keys))
@@ -120,9 +235,13 @@ class Outline:
         consumed = {source for node in nodes for source in node.inputs}
         placed: set[int] = set()
         for index, node in enumerate(nodes):
-            if index not in self.reshapes.origin and (index not in self.leaf_of or index not in consumed):
-                group = arithmetic.setdefault(term_of[index], []) if index in term_of else members[node.call]
-                group.append(self._op(index, node, placed))
+            if index in self.reshapes.origin or (index in self.leaf_of and index in consumed):
+                continue
+            item = self._op(index, node, placed)
+            if index in term_of:
+                arithmetic.setdefault(term_of[index], []).append(item)
+            else:
+                members[node.call].append(item)
         return members, arithmetic
 
     def _op(self, index: int, node: Node, placed: set[int]) -> Item:
@@ -218,3 +337,10 @@ class Outline:
                 found += [self.marks.nodes[n] for n in item.nodes if n in self.marks.nodes] or [item.mark]
         distinct = list(dict.fromkeys(found))
         return PartMarks([mark for mark in distinct if mark], uniform=len(distinct) == 1)
+
+
+def factor_of(node: Node) -> Scalar | tuple[Scalar, ...]:
+    """What an op multiplies or divides by, if that is a plain number. Some of torch's ops keep it as an attribute."""
+    if node.constant is None and node.attrs and op_name(node.name) in ("Mul", "Div"):
+        return dict(node.attrs).get("other")
+    return node.constant

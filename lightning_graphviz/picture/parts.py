@@ -1,19 +1,31 @@
-"""The tree of parts that a picture can show closed, as one box, or open, as their children."""
+"""The tree of parts that a picture can show closed, as one box, or open, as their children.
+
+A run of siblings that are equal and wired alike, such as a stack, a loop or a fan, is one part: a repeat.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import accumulate, groupby, takewhile
-from typing import Literal
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import accumulate, groupby, pairwise, takewhile
+from typing import Literal, NamedTuple
 
+from ..values import paths
 from ..values.nodes import Term
 from ..values.ops import LAYOUT, op_name
-from .loops import find_loops
+from ..values.repeats import Stretch, find_repeats
 from .marks import PartMarks
 from .outline import GROUPS, Item, ItemKind, Outline
+
+_TRIES = 8  # of other phases and longer periods, for a stretch whose wiring does not repeat with its ops
+
+_ALWAYS_FOLDED = 5  # turns; fewer can be read side by side, as `q_proj, k_proj, v_proj` can
+_MANY_MODULES = 6  # a few turns are folded too if they hold this many modules
+_CLEARLY_MORE = 1.25  # a longer period shows a larger body, so it must fold this much more to win
+_NEARLY_ALL = 0.8  # of a stretch; no longer period can then fold clearly more
+_MOST_RUNS = 3  # of turns with equal constants, as one odd block makes. More are a schedule, such as a discount
 
 FAN = 24  # more children than this are gathered into spans
 ROW_WIDTH = 1300  # pixels of parts side by side; further ones go into another row
@@ -25,11 +37,118 @@ _MOST_SPANS = 12  # for one row; a longer row gets longer spans, which are cut u
 _MOST_ID_DIGITS = 6  # an id comes from a request, and `int` is slow on a huge one
 
 
+class _Wire(NamedTuple):
+    """The op that an input comes from."""
+
+    item: int  # counted from the start of this turn, so negative in the turn before
+    op: int  # counted from the start of that item
+
+
+Wiring = list[_Wire | str]
+
+
+class SiblingLoop(NamedTuple):
+    start: int
+    period: int
+    turns: int
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.period * self.turns
+
+
+class _Siblings:
+    def __init__(self, outline: Outline, items: Sequence[Item]) -> None:
+        self.items, self.rank = items, outline.rank
+        self.position = {node: at for at, item in enumerate(items) for node in item.nodes}
+
+    def uses(self, start: int, period: int) -> list[int | None]:
+        return [use for item in self.items[start : start + period] for use in item.uses]
+
+    def wiring(self, start: int, period: int) -> Wiring:
+        """Where each input of a turn comes from: this turn, the one before, elsewhere or nowhere."""
+        wiring: Wiring = []
+        for use in self.uses(start, period):
+            at = -1 if use is None else self.position.get(use, -1)
+            if use is not None and at >= max(0, start - period):
+                wiring.append(_Wire(at - start, self.rank[use] - self.items[at].start))
+            else:
+                wiring.append("nowhere" if use is None else "elsewhere")
+        return wiring
+
+    def leads_into(self, start: int, period: int) -> bool:
+        """Is this turn as the next, but for the state that it starts from, which may be constant?"""
+        began: dict[int | None, int | None] = {None: None}
+        first = zip(self.uses(start, period), self.wiring(start, period))
+        second = zip(self.uses(start + period, period), self.wiring(start + period, period))
+        for (use, wire), (next_use, next_wire) in zip(first, second):
+            is_from_own_turn = any(isinstance(one, _Wire) and one.item >= 0 for one in (wire, next_wire))
+            if is_from_own_turn and wire != next_wire:
+                return False
+            if not is_from_own_turn and began.setdefault(next_use, use) != use:
+                return False
+        return True
+
+    def split(self, stretch: Stretch, period: int) -> list[SiblingLoop]:
+        start, stop = stretch.start, stretch.stop
+        phases = range(start, start + min(_TRIES, (stop - start) % period) + 1)
+        start = next((phase for phase in phases if self.leads_into(phase, period)), start)
+        loops: list[SiblingLoop] = []
+        for _, turns in groupby(range(start, stop - period + 1, period), lambda at: self.wiring(at, period)):
+            starts = list(turns)
+            loop = SiblingLoop(starts[0], period, len(starts))
+            if loops and loops[-1].turns == 1 and self.leads_into(loops[-1].start, period):
+                loop = SiblingLoop(loops.pop().start, period, loop.turns + 1)
+            loops.append(loop)
+        return [loop for loop in loops if self.is_worth_folding(loop)]
+
+    def split_by_constants(self, loop: SiblingLoop) -> list[SiblingLoop]:
+        """Set apart the turns whose constants differ. If they change often the loop stays, and its label says so."""
+        starts = range(loop.start, loop.stop, loop.period)
+        by_constants = groupby(starts, lambda at: [item.constants for item in self.items[at : at + loop.period]])
+        runs = [list(turns) for _, turns in by_constants]
+        if len(runs) > _MOST_RUNS:
+            return [loop]
+        pieces = (SiblingLoop(run[0], loop.period, len(run)) for run in runs)
+        return [piece for piece in pieces if self.is_worth_folding(piece)]
+
+    def is_worth_folding(self, loop: SiblingLoop) -> bool:
+        """A few turns are, only if their modules are named alike and are large, many or idle."""
+        if loop.turns < 2:
+            return False
+        if loop.turns >= _ALWAYS_FOLDED:
+            return True
+        items = self.items[loop.start : loop.stop]
+        alike = all(paths.pattern(a.path) == paths.pattern(b.path) for a, b in zip(items, items[loop.period :]))
+        blocks = any(child.kind == "module" for item in items for child in item.children)
+        modules = sum(item.kind == "module" for item in items)
+        return alike and (blocks or modules >= _MANY_MODULES or all(item.kind == "idle" for item in items))
+
+
+def _covered(loops: list[SiblingLoop]) -> int:
+    return sum(loop.stop - loop.start for loop in loops)
+
+
+def find_loops(outline: Outline, items: Sequence[Item]) -> Iterator[SiblingLoop]:
+    stretches = find_repeats([item.key for item in items])
+    siblings = _Siblings(outline, items if stretches else ())
+    for stretch in stretches:
+        best: list[SiblingLoop] = []
+        for multiple in range(1, min(_TRIES, stretch.turns // 2) + 1):
+            loops = siblings.split(stretch, stretch.period * multiple)
+            if _covered(loops) > _CLEARLY_MORE * _covered(best):
+                best = loops
+            if _covered(best) > _NEARLY_ALL * (stretch.stop - stretch.start):
+                break
+        for loop in best:
+            yield from siblings.split_by_constants(loop)
+
+
 @dataclass(eq=False)
 class Part:
     """Inside a repeat a part stands for one place in every turn, so it has a copy for each."""
 
-    tree: Tree = field(repr=False)
+    tree: PartTree = field(repr=False)
     kind: ItemKind | Literal["repeat", "span"]
     copies: list[Sequence[Item]] = field(repr=False)
     period: int = 0  # of a repeat
@@ -37,13 +156,17 @@ class Part:
     id: str = "p"
     parent: Part | None = field(default=None, repr=False)
     depth: int = 0  # how many modules lie around it
-    turn: int | None = None  # of a repeat that was narrowed to one turn, which; see `turns.py`
+    turn: int | None = None  # of a repeat that was narrowed to one turn, which; see `narrowed`
     whole: Part | None = field(default=None, repr=False)  # the part that it was narrowed from
 
     @property
     def items(self) -> Sequence[Item]:
         """The copy that speaks for all: the last, as a first turn may lack inputs."""
         return self.copies[-1]
+
+    @property
+    def all_items(self) -> list[Item]:
+        return [item for copy in self.copies for item in copy]
 
     @property
     def turns(self) -> list[Sequence[Item]]:
@@ -79,7 +202,7 @@ class Part:
 
     @cached_property
     def nodes(self) -> list[int]:
-        return [node for copy in self.copies for item in copy for node in item.nodes]
+        return [node for item in self.all_items for node in item.nodes]
 
     @cached_property
     def turn_of(self) -> dict[int, int]:
@@ -88,7 +211,7 @@ class Part:
 
     @cached_property
     def marks(self) -> PartMarks:
-        return self.tree.outline.marks_in(item for copy in self.copies for item in copy)
+        return self.tree.outline.marks_in(self.all_items)
 
     @cached_property
     def is_atom(self) -> bool:
@@ -120,22 +243,36 @@ class Part:
 
 def sources(parts: Sequence[Part]) -> list[set[int]]:
     """For each part, the earlier siblings that feed it."""
-    position = {node: at for at, part in enumerate(parts) for item in part.items for node in item.nodes}
-    feeding = [
-        {position[use] for item in part.items for use in item.uses if use is not None and position.get(use, at) < at}
-        for at, part in enumerate(parts)
-    ]
-    for source, target in parts[0].tree.outline.marks.links if parts else ():
-        if position.get(source, len(parts)) < position.get(target, 0):
+    position: dict[int | None, int] = {}
+    for at, part in enumerate(parts):
+        for item in part.items:
+            position.update(dict.fromkeys(item.nodes, at))
+    feeding = []
+    for at, part in enumerate(parts):
+        uses = (use for item in part.items for use in item.uses)
+        feeding.append({position[use] for use in uses if position.get(use, at) < at})
+    links = parts[0].tree.outline.marks.links if parts else {}
+    for source, target in links:
+        if source in position and target in position and position[source] < position[target]:
             feeding[position[target]].add(position[source])
     return feeding
 
 
-def _distance(one: int, other: int) -> int:
-    return abs(one - other)
+def _edges_across(parts: Sequence[Part]) -> list[int]:
+    """For each part, how many edges a cut just before it would sever."""
+    change = [0] * (len(parts) + 1)
+    for at, feeding in enumerate(sources(parts)):
+        for source in feeding:
+            change[source + 1] += 1
+            change[at + 1] -= 1
+    return list(accumulate(change))
 
 
-class Tree:
+def _best_cut(crossing: list[int], near: int, reach: int) -> int:
+    return min(range(near - reach, near + reach + 1), key=lambda at: (crossing[at], abs(at - near)))
+
+
+class PartTree:
     """Parts are made as they are asked for, so a picture pays only for what it opens."""
 
     def __init__(
@@ -217,15 +354,39 @@ class Tree:
         ends = self._ends(parts)
         count = max(2 - ends, min(self._fan - ends, _MOST_SPANS, math.ceil(len(parts) / _PARTS_PER_SPAN)))
         inner = len(parts) - ends
-        change = [0] * (len(parts) + 1)
-        for at, feeding in enumerate(sources(parts)):
-            for source in feeding:
-                change[source + 1] += 1
-                change[at + 1] -= 1
-        crossing = list(accumulate(change))
+        crossing = _edges_across(parts)
         reach = inner // count // 3  # a cut moves by a third of a span at most, so that no span is empty
-        cuts = [0]
-        for even in (inner * step // count for step in range(1, count)):
-            nearest_first = sorted(range(even - reach, even + reach + 1), key=partial(_distance, even))
-            cuts.append(min(nearest_first, key=crossing.__getitem__))
-        return [self._span(parts[a:b]) for a, b in zip(cuts, [*cuts[1:], inner])] + parts[inner:]
+        cuts = [_best_cut(crossing, inner * step // count, reach) for step in range(1, count)]
+        return [self._span(parts[start:stop]) for start, stop in pairwise([0, *cuts, inner])] + parts[inner:]
+
+
+Turns = frozenset[tuple[Part, int]]  # repeats, each with the one turn of it to show, from 0
+
+
+def _lineage(part: Part) -> list[Part]:
+    """From the root down to the part."""
+    parts = [part]
+    while parent := parts[-1].parent:
+        parts.append(parent)
+    return parts[::-1]
+
+
+def turns_around(part: Part, turns: Turns) -> Turns:
+    """Those that bear on a part: its own, and those of the repeats that it is in."""
+    around = _lineage(part)
+    return frozenset((repeat, turn) for repeat, turn in turns if repeat in around)
+
+
+def narrowed(part: Part, turns: Turns) -> Part:
+    """A stand-in for its labels, with only the turns that a reader chose. It is in no tree, and never opened."""
+    chosen = dict(turns_around(part, turns))
+    if not chosen:
+        return part
+    kept = [0]
+    for outer in _lineage(part)[:-1]:  # a child has a copy for each turn of each copy of its parent
+        shown = [chosen[outer]] if outer in chosen else range(outer.times)
+        kept = [copy * outer.times + turn for copy in kept for turn in shown]
+    copies = [part.copies[copy] for copy in kept]
+    if (turn := chosen.get(part)) is not None:
+        copies = [copy[turn * part.period : (turn + 1) * part.period] for copy in copies]
+    return replace(part, copies=copies, turn=turn, whole=part)

@@ -1,20 +1,23 @@
 """A folding as labelled boxes, the frames around them, and the edges between them."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from ..values.text import plural
-from .far_edges import far_links, tag_names
-from .fold import Folding
+from .fold import Folding, plan_rows
 from .labels import Labels
 from .outline import Outline
 from .parts import Part
-from .rows import plan_rows
 
 Role = Literal["trained", "op", "untrained", "discarded", "hidden", "term", "output", "input"]
 _TAGGABLE = ("flow", "gradless", "gradless-indirect")
+
+_LEAST_TAGS = 3  # fewer long edges are skip connections, which are worth seeing
+
+BoxPair = tuple[str, str]  # the ids of a source and a target
 
 
 @dataclass(eq=False)
@@ -46,7 +49,7 @@ class Arrow(NamedTuple):
     source: str
     target: str
     # flow, tagged (a flow that is named and not drawn), carried (to a later turn), shared (a weight), view,
-    # value (of a term without ops), added, removed, or one of `palette.GRADLESS_EDGES`
+    # value (of a term without ops), added, removed, or one of `dot.GRADLESS_EDGES`
     kind: str
 
 
@@ -57,7 +60,7 @@ class View:
     boxes: list[Box]
     frames: list[Box]  # the open parts, each before those inside it
     edges: list[Arrow]
-    stacked: list[tuple[str, str]]  # boxes without an edge, of which the second must stand below the first
+    stacked: list[BoxPair]  # boxes without an edge, of which the second must stand below the first
 
 
 def _edge_kind(outline: Outline, loops: list[dict[int, int]], source: int, target: int, position: int) -> str:
@@ -93,7 +96,10 @@ def _arrows(folding: Folding, boxes: list[Box]) -> list[Arrow]:
                 kind = _edge_kind(outline, loops, source, target, position)
                 via = bare_terms[source] if source in bare_terms and target in summing else box_of[source]
                 ways[box_of[source], via, box_of[target], kind] = None
-    arrows = {Arrow(start, end, kind): None for *stops, kind in ways for start, end in pairwise(dict.fromkeys(stops))}
+    arrows: dict[Arrow, None] = {}
+    for *stops, kind in ways:
+        for start, end in pairwise(dict.fromkeys(stops)):
+            arrows[Arrow(start, end, kind)] = None
     # Neither need be an op's input, and a lost edge may run against today's order.
     joined = {(arrow.source, arrow.target) for arrow in arrows}
     for (source, target), kind in (outline.marks.links | outline.marks.edges).items():
@@ -120,25 +126,46 @@ def _short_path(box: Box) -> str:
     return ".".join(part.items[0].path.split(".")[-2 if part.is_atom else -1 :])
 
 
-def _with_tags(boxes: list[Box], arrows: list[Arrow], stacked: list[tuple[str, str]]) -> list[Arrow]:
-    """It also writes the tags on the boxes."""
+def _far_links(order: list[str], links: Iterable[BoxPair]) -> set[BoxPair]:
+    """Those to draw as tags: their target lies behind another of the same source's. `order` is that of the flow."""
+    targets: dict[str, set[str]] = {box: set() for box in order}
+    for source, target in links:
+        targets[source].add(target)
+    behind: dict[str, set[str]] = {}
+    tagged: set[BoxPair] = set()
+    for box in reversed(order):
+        further = {later for target in targets[box] for later in behind.get(target, ())}
+        behind[box] = further | targets[box]
+        if len(far := further & targets[box]) >= _LEAST_TAGS:
+            tagged.update((box, target) for target in far)
+    return tagged
+
+
+def _with_tags(boxes: list[Box], arrows: list[Arrow], stacked: list[BoxPair]) -> list[Arrow]:
+    """A value that feeds boxes all down the picture is named on each, as its edges would cover the rest."""
     by_id = {box.part.id: box for box in boxes}
     links = [arrow[:2] for arrow in arrows if arrow.kind in _TAGGABLE]
-    far = far_links(list(by_id), links)
+    far = _far_links(list(by_id), links)
     # An input's edges to parts in lower rows would push the upper rows apart.
-    far |= far_links(list(by_id), links + stacked) & {arrow[:2] for arrow in arrows if arrow.kind != "flow"}
-    tagged = [arrow for arrow in arrows if arrow.kind in _TAGGABLE and arrow[:2] in far]
-    titles = {name: _short_path(box) or box.labels.title.name or box.labels.title.kind for name, box in by_id.items()}
-    for name, tag in tag_names(dict.fromkeys(arrow.source for arrow in tagged), titles).items():
-        by_id[name].tag = tag
-    for source, target, _ in tagged:
-        by_id[target].takes.append(by_id[source].tag)
-    return [
-        arrow._replace(kind="tagged") if arrow.kind in _TAGGABLE and arrow[:2] in far else arrow for arrow in arrows
-    ]
+    far |= _far_links(list(by_id), links + stacked) & {arrow[:2] for arrow in arrows if arrow.kind != "flow"}
+    titles = {box: _short_path(box) or box.labels.title.name or box.labels.title.kind for box in boxes}
+    boxes_with_title = Counter(titles.values())
+    tags, kept = 0, []
+    for arrow in arrows:
+        if arrow.kind not in _TAGGABLE or arrow[:2] not in far:
+            kept.append(arrow)
+            continue
+        source = by_id[arrow.source]
+        if not source.tag:
+            tags += 1
+            title = titles[source]
+            source.tag = title if boxes_with_title[title] == 1 else f"{title} #{tags}"
+        by_id[arrow.target].takes.append(source.tag)
+        kept.append(arrow._replace(kind="tagged"))
+    return kept
 
 
-def _stacked(folding: Folding) -> list[tuple[str, str]]:
+def _stacked(folding: Folding) -> list[BoxPair]:
     """The last box of each upper part, with the first of the lower. An idle part need only follow the first."""
 
     def box_at(end: int, part: Part) -> str:
@@ -158,10 +185,12 @@ def make_view(folding: Folding, title: str, subtitle: str = "", labels: Callable
     stack = [folding.tree.root]
     while stack:
         part = stack.pop()
-        if part in folding.opened:
-            stack += reversed(part.children)
-        if part is not folding.tree.root or not folding.opened:
-            (frames if part in folding.opened else boxes).append(Box(part, labels(part)))
+        if part not in folding.opened:
+            boxes.append(Box(part, labels(part)))
+            continue
+        stack += reversed(part.children)
+        if part is not folding.tree.root:
+            frames.append(Box(part, labels(part)))
     subtitle = subtitle or f"{plural(graph.ops, 'op')} and {plural(graph.leaves, 'leaf', 'leaves')}"
     stacked = _stacked(folding)
     arrows = _with_tags(boxes, _arrows(folding, boxes), stacked)

@@ -17,6 +17,8 @@ _MARKUP = re.compile(
     re.VERBOSE,
 )
 
+_CONTEXT = 8  # characters that are kept beside the part that differs
+
 
 def printable(text: str) -> str:
     """Spell out what a terminal would obey or XML would refuse."""
@@ -68,3 +70,26 @@ def listing(words: Iterable[str], most: int = 4) -> str:
 def markdown(text: str) -> str:
     """Text that stays text in Markdown, table cells included."""
     return _MARKUP.sub(lambda match: f"{match[0][:-1]}&#{ord(match[0][-1])};", printable(text))
+
+
+def _shared_length(texts: Sequence[str]) -> int:
+    """Of the start that all have."""
+    columns = enumerate(zip(*texts))
+    return next((position for position, letters in columns if len(set(letters)) > 1), min(map(len, texts)))
+
+
+def _without_shared_ends(texts: Sequence[str]) -> list[str]:
+    start = max(0, _shared_length(texts) - _CONTEXT)
+    rests = [text[start:] for text in texts]
+    end = max(0, _shared_length([rest[::-1] for rest in rests]) - _CONTEXT)
+    return [("…" if start else "") + rest[: len(rest) - end] + ("…" if end else "") for rest in rests]
+
+
+def clip_distinct(texts: Sequence[str], most: int) -> list[str]:
+    """Each in `most` characters, or in as many more as it takes to keep different texts different."""
+    different = len(set(texts))
+    clipped = [clip(text, most) for text in texts]
+    while len(set(clipped)) < different:
+        clipped = [clip(text, most) for text in _without_shared_ends(texts)]
+        most += most // 2
+    return clipped

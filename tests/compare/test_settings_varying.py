@@ -11,9 +11,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lightning_graphviz import Capture, GraphError, diff, load
 from lightning_graphviz.compare.kernels import with_common_kernels
-from lightning_graphviz.picture.focus import focus
-from lightning_graphviz.picture.gradless import with_stand_ins
 from lightning_graphviz.picture.marks import Marks
+from lightning_graphviz.picture.prepare import focus, with_stand_ins
 from lightning_graphviz.values.flat_settings import flat_settings
 from lightning_graphviz.values.nodes import Term
 

@@ -1,18 +1,18 @@
 """Artifacts on their way to the folder and the sinks, without a trainer."""
 
+import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
+from helpers import svg_text
 from msgspec.structs import replace
 
-from lightning_graphviz import GraphError, load
+from lightning_graphviz import GraphError, diff, load
 from lightning_graphviz.integrations.lightning_loggers import sinks_for
+from lightning_graphviz.monitor.options import MonitorOptions
 from lightning_graphviz.monitor.publisher import Entry, Publisher
-from lightning_graphviz.outputs.artifacts import Dot, Image, Markdown, Record
 from lightning_graphviz.outputs.loggers import Sink, TensorBoardSink
 from lightning_graphviz.outputs.tensorboard.eventfile import EventFile
-from lightning_graphviz.picture.options import PictureOptions
 from lightning_graphviz.storage.files import Place
 from lightning_graphviz.values.graph import Capture, Finding, Graph
 from lightning_graphviz.values.nodes import Node
@@ -24,15 +24,19 @@ JUDGED = replace(CAPTURE, findings=(Finding("no-gradient", "warning", ("head",),
 
 class Spy(Sink):
     def __init__(self):
-        self.sent = []
+        self.deliveries = []
 
-    def send(self, capture, artifacts, folder):
-        self.sent.append([type(artifact) for artifact in artifacts])
+    def send(self, delivery):
+        self.deliveries.append(delivery)
+
+    @property
+    def sent(self):
+        return [[f"{name}.{kind}" for name, kind, _ in delivery.artifacts] for delivery in self.deliveries]
 
 
 def publish(sinks, *revisions):
     """The failures, after each revision of one capture is written."""
-    publisher = Publisher(Place("graphs"), sinks, SimpleNamespace(picture=PictureOptions(), timeout=60), print)
+    publisher = Publisher(Place("graphs"), sinks, MonitorOptions(), print)
     entry = Entry()
     for capture in revisions:
         publisher.publish(entry, capture)
@@ -51,7 +55,7 @@ def events():
 def test_a_record_is_written_again_when_its_findings_change():
     spy = Spy()
     assert publish([spy, tensorboard()], CAPTURE, JUDGED) == []
-    assert spy.sent == [[Record, Dot, Markdown], [Record, Markdown]]
+    assert spy.sent == [["capture.json", "loss.dot", "report.md"], ["capture.json", "report.md"]]
     assert load("graphs").findings == JUDGED.findings
     assert events().count(b"autograd/record/") == 2
 
@@ -60,7 +64,7 @@ def test_a_record_is_written_again_when_its_findings_change():
 def test_no_overview_is_drawn_unless_a_sink_shows_it():
     spy = Spy()
     assert publish([spy], CAPTURE) == []
-    assert spy.sent[-1] == [Image, Image]
+    assert spy.sent[-1] == ["loss.svg", "loss.png"]
 
 
 @pytest.mark.pictures
@@ -85,7 +89,7 @@ def test_a_record_that_does_not_fit_leaves_tensorboard_the_rest():
 
 def test_an_artifact_that_cannot_be_made_spares_the_others(monkeypatch):
     monkeypatch.setattr("lightning_graphviz.monitor.publisher.complete_dot", lambda graph: 1 / 0)
-    assert len(publish([], CAPTURE)) == 1
+    assert [type(failure) for failure in publish([], CAPTURE)] == [ZeroDivisionError]
     assert sorted(path.name for path in Path("graphs/step=0").iterdir()) == ["capture.json", "report.md"]
 
 
@@ -106,3 +110,53 @@ def test_a_logger_that_cannot_start_costs_only_itself():
     assert "MLFlowLogger: ConnectionError: the server is down" in str(failure)
     assert b"autograd/report" in events()
     assert load("graphs").fingerprint == CAPTURE.fingerprint
+
+
+def test_a_logger_hears_of_the_runs_warnings_and_gets_a_path_for_each_capture():
+    spy, first = Spy(), Entry()
+    nan = replace(CAPTURE, step=5, findings=(Finding("non-finite-loss", "warning", ("loss",), "the loss is NaN"),))
+    publisher = Publisher(Place("graphs"), [spy], MonitorOptions(), print)
+    for entry, capture in [
+        (first, JUDGED),
+        (Entry(), nan),
+        (Entry(), replace(CAPTURE, step=5)),
+        (first, CAPTURE),  # its warning is withdrawn
+        (Entry(), replace(nan, step=6)),
+    ]:
+        publisher.publish(entry, capture)
+    publisher.flush()
+    assert [delivery.run_warnings for delivery in spy.deliveries] == [1, 2, 2, 1, 1]
+    assert [delivery.path for delivery in spy.deliveries] == [f"graphs/step={step}" for step in (0, 5, 5.1, 0, 6)]
+
+
+@pytest.mark.pictures
+@pytest.mark.parametrize(
+    "baseline", ["/home/private/base", "https://private.example/runs/base?private=1", "ftp://me:private@base"]
+)
+def test_nothing_stored_holds_an_absolute_path_or_a_url(baseline, tmp_path, monkeypatch):
+    folder = tmp_path / "private" / "ours" / "graphs"
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    publisher = Publisher(Place(str(folder)), [tensorboard()], MonitorOptions(), print)
+    changed = Capture((Graph((NODES[0], replace(NODES[1], name="CosBackward0"), NODES[2])),))
+    publisher.publish(Entry(diff(CAPTURE, changed), baseline, baseline), changed)
+    publisher.flush()
+    assert not publisher.failures
+    files = {path.name: path.read_bytes() for path in (folder / "step=0").iterdir()}
+    assert files["diff.md"].decode().startswith("# Compared with …/base\n")
+    assert "after: …/ours" in svg_text(files["diff.svg"])
+    assert b"The whole graph is in step=0/loss.dot" in events()
+    assert not any(b"private" in data for data in [*files.values(), events()])
+
+
+def test_a_slow_disk_is_told_and_is_no_failure(monkeypatch):
+    release, said = threading.Event(), []
+    monkeypatch.setattr("lightning_graphviz.monitor.publisher.SECONDS_BEFORE_A_WARNING", 0.01)
+    monkeypatch.setattr(Place, "write", lambda *_: release.wait())
+    publisher = Publisher(Place("graphs"), [], MonitorOptions(), said.append)
+    publisher.publish(Entry(), JUDGED)
+    publisher.wait_for_records()
+    assert said == ["writing to graphs is slow, so the next warning is not on disk yet"]
+    release.set()
+    publisher.flush()
+    assert not publisher.failures

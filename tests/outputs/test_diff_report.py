@@ -13,12 +13,12 @@ from werkzeug.test import Client
 from lightning_graphviz import GraphCallback, GraphError, diff
 from lightning_graphviz.compare.result import Origin
 from lightning_graphviz.compare.settings import SettingChange
-from lightning_graphviz.outputs.distinct import clip_distinct
 from lightning_graphviz.outputs.page.app import App
 from lightning_graphviz.outputs.page.source import FileSource
 from lightning_graphviz.picture.engine import Engine
 from lightning_graphviz.storage.files import Place
 from lightning_graphviz.storage.runs import run_name
+from lightning_graphviz.values.text import clip_distinct
 
 LONG = "sweep/" + "a_very_long_name_" * 6 + "{}" + "_and_the_same_end" * 4
 

@@ -6,8 +6,8 @@ from helpers import recorded
 from torch import nn
 
 from lightning_graphviz import cli, load
-from lightning_graphviz.outputs.memory_table import memory_json, memory_tables
 from lightning_graphviz.outputs.report import report_markdown
+from lightning_graphviz.outputs.tables import memory_json, memory_tables
 from lightning_graphviz.values.graph import Graph
 from lightning_graphviz.values.nodes import Call, Node
 

@@ -14,8 +14,8 @@ from werkzeug.test import Client
 
 from lightning_graphviz import GraphCallback, trace
 from lightning_graphviz.cli import main
-from lightning_graphviz.outputs.page.app import App
-from lightning_graphviz.outputs.page.downloads import download_headers, file_name
+from lightning_graphviz.monitor.publisher import Publisher
+from lightning_graphviz.outputs.page.app import App, download_headers, file_name
 from lightning_graphviz.outputs.page.source import FileSource
 from lightning_graphviz.outputs.tensorboard.eventfile import EventFile
 from lightning_graphviz.outputs.tensorboard.graphdef import to_graphdef
@@ -51,7 +51,7 @@ def sgd(rate):
 def logs(tmp_path_factory):
     logs = tmp_path_factory.mktemp("logs")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("lightning_graphviz.monitor.publisher.Publisher._write_pictures", lambda *_: None)
+        patch.setattr(Publisher, "draws_pictures", False)
         train(logs, "back", Lit(there_and_back, sgd(0.1)), GraphCallback(every_n_steps=1), max_steps=5)
         train(logs, "nan", Lit(late_nan, sgd(0.001)), max_steps=5)
         train(logs, "spare", Lit(optimizers=sgd(0.1), net=mlp(), spare=mlp()), max_steps=12)

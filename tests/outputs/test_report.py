@@ -5,7 +5,7 @@ import re
 import pytest
 from msgspec.structs import replace
 
-from lightning_graphviz.outputs.training_table import training_table
+from lightning_graphviz.outputs.tables import training_table
 from lightning_graphviz.picture import engine
 from lightning_graphviz.values.graph import Capture, Finding, Graph, Model, Parameter
 from lightning_graphviz.values.nodes import Node

@@ -12,8 +12,7 @@ from tensorboard.plugin_util import markdown_to_safe_html
 
 from lightning_graphviz.cli import main
 from lightning_graphviz.outputs.report import report_markdown, run_findings, summary_json
-from lightning_graphviz.outputs.term_tables import term_tables
-from lightning_graphviz.outputs.training_table import training_table
+from lightning_graphviz.outputs.tables import term_tables, training_table
 from lightning_graphviz.values.graph import Capture, Finding, Graph, Model, Parameter
 from lightning_graphviz.values.measurements import Measured
 from lightning_graphviz.values.nodes import Node, Term

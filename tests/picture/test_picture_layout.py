@@ -17,7 +17,7 @@ from lightning_graphviz.picture import Picture
 from lightning_graphviz.picture.engine import Engine
 from lightning_graphviz.picture.options import PictureOptions
 from lightning_graphviz.picture.svg import svg_size
-from lightning_graphviz.picture.wrapping import wrap
+from lightning_graphviz.picture.wording import wrap
 
 X = torch.randn(2, 4)
 

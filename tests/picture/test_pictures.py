@@ -245,3 +245,9 @@ def test_colour_by_memory():
         "saves 32 B",
         "saves 8 kB",
     ]
+
+
+def test_a_name_that_looks_like_an_entity_stays_text():
+    name = "&nbsp;&unknown;&#1;"
+    svg = drawn(recorded(Net(lambda m, x: getattr(m, name)(x), **{name: nn.Linear(4, 4)}), torch.ones(1, 4)))
+    assert name in svg_text(svg)

@@ -3,6 +3,8 @@
 import json
 import shutil
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from urllib.parse import urlencode
 from urllib.request import urlopen
 
@@ -10,10 +12,11 @@ import pytest
 import torch
 from helpers import Lit, Net, Stack, edited, fit, gan, mlp, regress
 from pytorch_lightning.loggers import TensorBoardLogger
-from servers import LOADERS, tensorboard
+from servers import LOADERS, tensorboard, viewer
 from torch import nn
 
 from lightning_graphviz import GraphCallback
+from lightning_graphviz.monitor.publisher import Publisher
 from lightning_graphviz.outputs.tensorboard import PLUGIN_NAME
 from lightning_graphviz.outputs.tensorboard.eventfile import EventFile
 from lightning_graphviz.outputs.tensorboard.writer import EventWriter
@@ -24,7 +27,9 @@ HOSTILE = ["<script>alert(1)</script>", '"];', "constructor", "a:1", "^b", "<img
 
 def train(logs, name, model, callback=None, **options):
     logger = TensorBoardLogger(logs, name="", version=name, log_graph=name == "base_0")
-    return fit(model, callback, logger=logger, enable_checkpointing=False, **options)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Publisher, "draws_pictures", name in ("base_0", "gan"))  # the tab draws its own
+        return fit(model, callback, logger=logger, enable_checkpointing=False, **options)
 
 
 def two_terms(m, x, y):
@@ -80,11 +85,29 @@ def listed(board):
     return {run["name"]: run["captures"] for run in json.loads(get(f"{board}data/plugin/{PLUGIN_NAME}/runs"))}
 
 
-@pytest.fixture(scope="module", params=LOADERS)
-def board(request, logs):
-    with tensorboard(logs, *LOADERS[request.param]) as url:
-        wait_for(
-            lambda: len(listed(url).get("growing", ())) == 13 and listed(url).get("hostile", [{}])[0].get("warnings")
-        )
-        wait_for(lambda: len(listed(url)) >= 8)
-        yield url
+def is_loaded(board):
+    runs = listed(board)
+    return len(runs) >= 8 and len(runs["growing"]) == 13 and runs["hostile"][0].get("warnings")
+
+
+@pytest.fixture(scope="module")
+def servers(logs):
+    """A TensorBoard under each loader, and `view`. They start side by side, as each takes seconds."""
+    starts = {name: tensorboard(logs, *flags) for name, flags in LOADERS.items()}
+    starts["view"] = viewer(logs.parent / f"{logs.name}-files")
+    with ExitStack() as stack:
+        with ThreadPoolExecutor() as pool:
+            urls = dict(zip(starts, pool.map(stack.enter_context, starts.values())))
+        wait_for(lambda: all(is_loaded(urls[name]) for name in LOADERS))
+        yield urls
+
+
+@pytest.fixture(params=LOADERS)
+def each_board(request, servers):
+    return servers[request.param]
+
+
+@pytest.fixture(scope="module")
+def board(servers):
+    """The browser sees only the routes, which answer alike under both loaders. This one also has a path prefix."""
+    return servers["Python loader"]

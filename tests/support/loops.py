@@ -59,7 +59,8 @@ def adam(model):
 
 
 def event_tags(folder):
-    return sorted(tag for tag in EventAccumulator(folder).Reload().Tags()["tensors"] if "autograd" in tag)
+    tags = EventAccumulator(folder).Reload().Tags()["tensors"]
+    return sorted(tag.partition("/fit=")[0] for tag in tags if "autograd" in tag)
 
 
 def lightning(job, folder):

@@ -38,14 +38,26 @@ BAD_DOTS = {
     "crashing": "kill -SEGV $$",
     "hanging": "/bin/sleep 60 & echo $! >> PIDS; wait",
 }
+COMPLAINTS = {
+    "missing": "Graphviz was not found",
+    "failing": "png not recognized",
+    "silent": "no picture came out",
+    "crashing": "status -11",
+    "hanging": "did not finish in 1 s",
+}
 
 
 def install_dot(script, monkeypatch):
     Path("bin").mkdir()
     if script:
-        Path("bin/dot").write_text(f"#!/bin/sh\n{script.replace('PIDS', str(Path.cwd() / 'pids'))}\n")
+        script = script.replace("PIDS", str(Path.cwd() / "pids"))
+        Path("bin/dot").write_text(f"#!/bin/sh\necho >> {Path.cwd()}/calls\n{script}\n")
         Path("bin/dot").chmod(0o755)
     monkeypatch.setenv("PATH", str(Path.cwd() / "bin"))
+
+
+def calls_of_dot():
+    return Path("calls").read_text().count("\n") if Path("calls").exists() else 0
 
 
 def is_running(pid):
@@ -70,7 +82,7 @@ def test_the_wheel_stands_in_for_a_bad_dot(kind, monkeypatch):
     install_dot(BAD_DOTS[kind], monkeypatch)
     assert fit(Lit(), GraphCallback(timeout=3)).warned == []
     assert files_in(STEP_0) == FILES
-    assert kind != "hanging" or len(Path("pids").read_text().split()) == 1  # it is not tried twice
+    assert calls_of_dot() == (kind != "missing")  # it is tried, but not twice
     wait_for(no_orphans)
 
 
@@ -80,7 +92,7 @@ def test_without_an_engine_the_record_and_dot_still_land(kind, monkeypatch):
     monkeypatch.setattr(engine, "find_spec", lambda name: None)
     (warning,) = fit(gan(), GraphCallback(timeout=1)).warned
     assert "apt-get install graphviz" in warning
-    assert {"failing": "png not recognized", "hanging": "did not finish in 1 s"}.get(kind, "") in warning
+    assert COMPLAINTS[kind] in warning
     assert files_in(STEP_0) == ["capture.json", "critic.dot", "generator.dot", "history.json", "report.md"]
     with pytest.raises(GraphError, match="no picture"):
         fit(Lit(), GraphCallback(timeout=1, strict=True))
@@ -92,6 +104,7 @@ def test_training_does_not_wait_for_the_layout(monkeypatch, dot):
     monkeypatch.setattr(engine, "find_spec", lambda name: None)
     model = Lit(lambda m, x, y: (m.batch_idx == 9 and Path("trained").touch()) or regress(m, x, y))
     assert fit(model, max_steps=10).warned == []
+    assert calls_of_dot()
     assert files_in(STEP_0) == FILES
 
 
@@ -219,13 +232,15 @@ def test_a_warning_that_was_shown_is_on_disk_with_the_history_up_to_it(name):
 
 
 def test_a_forked_child_that_exits_neither_waits_nor_writes(monkeypatch):
-    release, write = threading.Event(), Place.write
-    monkeypatch.setattr(Place, "write", lambda *arguments: (release.wait(), write(*arguments)))
+    writing, release, write = threading.Event(), threading.Event(), Place.write
+    monkeypatch.setattr(Place, "write", lambda *arguments: (writing.set(), release.wait(), write(*arguments)))
     child = None
     try:
         with watch(net := mlp(), optimizer := torch.optim.Adam(net.parameters())):
             net(X).sum().backward()
             optimizer.step()
+            net(X).sum().backward()
+            assert writing.wait(60)
             if (child := os.fork()) == 0:
                 signal.alarm(20)
                 sys.exit()
@@ -251,43 +266,49 @@ def test_without_lightning_the_console_says_where_the_files_are_and_what_differs
     assert "Sum → Mean" in told
 
 
-def test_capturing_on_each_of_2000_steps_keeps_memory_flat():
+def test_capturing_on_each_step_keeps_memory_flat():
     sizes = {}
 
     class Gauge(pl.Callback):
         def on_train_batch_end(self, trainer, *_):
-            if trainer.global_step == 1700:
+            if trainer.global_step == 500:
                 tracemalloc.start()
-            if trainer.global_step in (300, 1800, 2000):
+            if trainer.global_step in (300, 550, 650):
                 gc.collect()
                 sizes[trainer.global_step] = len(gc.get_objects()), tracemalloc.get_traced_memory()[0]
 
     try:
-        options = {"logger": False, "enable_checkpointing": False, "loader": data(1, 2000), "max_steps": 2000}
+        options = {"logger": False, "enable_checkpointing": False, "loader": data(1, 650), "max_steps": 650}
         assert fit(Lit(), GraphCallback(every_n_steps=1), callbacks=[Gauge()], **options).warned == []
     finally:
         tracemalloc.stop()
-    assert sizes[2000][0] - sizes[300][0] < 500
-    assert sizes[2000][1] - sizes[1800][1] < 100_000
+    assert sizes[650][0] - sizes[300][0] < 100
+    assert sizes[650][1] - sizes[550][1] < 50_000
     assert files_in("graphs") == ["step=0"]
 
 
 def test_a_graph_that_changes_on_each_step_keeps_the_backlog_bounded(monkeypatch, dot):
     install_dot(f'while [ ! -e {Path.cwd()}/trained ]; do /bin/sleep 0.05; done; exec {dot} "$@"', monkeypatch)
-    callback, backlog = GraphCallback(every_n_steps=1, dirpath="out", timeout=60), []
+    callback, backlog, workers = GraphCallback(every_n_steps=1, dirpath="out", timeout=60), [], []
+
+    class Watched(publisher.Worker):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            workers.append(self)
+
+    monkeypatch.setattr(publisher, "Worker", Watched)
 
     def step(m, x, y):
-        queues = callback._monitor._reporter._publisher
-        backlog.append((queues._files.backlog, queues._pictures.backlog))
+        backlog.append([worker.backlog for worker in workers])
         if m.batch_idx == 30:
             Path("trained").touch()
         return (regress(m, x, y) + 1) ** (1 + m.batch_idx / 100)
 
     (warning,) = fit(Lit(step), callback, max_steps=32, loader=data(1), logger=False).warned
     assert "faster than they can be drawn" in warning
-    assert all(
-        records <= publisher.MOST_RECORDS and pictures <= publisher.MOST_PICTURES + 1 for records, pictures in backlog
-    )
+    records, pictures = zip(*filter(None, backlog))
+    assert max(records) <= publisher.MOST_RECORDS
+    assert 0 < max(pictures) <= publisher.MOST_PICTURES + 1
     assert len(list(Path("out").glob("*/capture.json"))) == 32
     assert Path("out/step=0/loss.png").exists()
     assert Path("out/step=31/loss.png").exists()

@@ -685,7 +685,7 @@ def test_the_files_and_events_of_a_run_that_follows_an_old_one():
     assert "net.0" in (folder / "diff.md").read_text(encoding="utf-8")
 
     events = [event for path in Path("logs/version_1").glob("events.*") for event in events_in(path)]
-    values = {value.tag: value for event in events for value in event.summary.value}
+    values = {value.tag.partition("/fit=")[0]: value for event in events for value in event.summary.value}
     tags = ("loss", "loss/overview", "loss/picture", "loss/dot", "report", "diff", "diff/overview", "diff/picture")
     assert {f"autograd/{tag}" for tag in tags} <= set(values)
     value = values[f"autograd/record/step=0/{capture.fingerprint}"]

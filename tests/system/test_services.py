@@ -5,6 +5,7 @@ import random
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from pytorch_lightning.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger
 from torch import nn
 
 from lightning_graphviz import GraphCallback, diff, load
+from lightning_graphviz.outputs import loggers
 from lightning_graphviz.storage.files import Place
 from lightning_graphviz.storage.runs import claim
 
@@ -49,6 +51,7 @@ def test_weights_and_biases(wandb):
     run, state = logger.experiment, random.getstate()
     try:
         assert len(fit(faulty(), GraphCallback(dirpath="out"), logger=logger).warned) == 1
+        assert run.summary["graph_warnings"] == 1
         assert random.getstate() == state
         assert run.config["graph_fingerprint"] == load("out").fingerprint
         home = Path(run.dir)
@@ -68,7 +71,8 @@ def mlflow(monkeypatch):
 
 
 @pytest.mark.pictures
-def test_mlflow(mlflow, tmp_path):
+def test_mlflow(mlflow, tmp_path, monkeypatch):
+    monkeypatch.setattr(loggers, "SECONDS_FOR_A_SERVICE", 120)
     logger = MLFlowLogger(save_dir=str(tmp_path / "mlruns"))
     run, state = logger.run_id, random.getstate()
     assert len(fit(faulty(), GraphCallback(dirpath="out"), logger=logger).warned) == 1
@@ -80,42 +84,61 @@ def test_mlflow(mlflow, tmp_path):
     assert load(folder) == load("out")
 
 
-@pytest.mark.pictures
-@pytest.mark.parametrize(("hangs", "words"), [(False, "could not be sent to MLflow"), (True, "in the background")])
-def test_an_artifact_store_that_is_down_costs_no_file_and_no_random_number(hangs, words, mlflow, monkeypatch):
-    release = threading.Event()
+@contextmanager
+def logger_whose_store_is_down(monkeypatch, *, hangs):
+    asked, release = threading.Event(), threading.Event()
 
     class Down(BaseHTTPRequestHandler):
         def do_PUT(self):
             self.rfile.read(int(self.headers["Content-Length"]))
+            asked.set()
             if hangs:
                 release.wait(120)
             self.send_error(503)
 
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Down) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        logger = MLFlowLogger(
-            save_dir=os.path.abspath("mlruns"), artifact_location=f"http://127.0.0.1:{server.server_port}/store"
-        )
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        store = f"http://127.0.0.1:{server.server_port}/store"
+        logger = MLFlowLogger(save_dir=os.path.abspath("mlruns"), artifact_location=store)
         assert logger.run_id
         state = random.getstate()
-        (warning,) = fit(Lit(), GraphCallback(dirpath="out"), logger=logger).warned
-        release.set()
-        server.shutdown()
-    assert words in warning
+        try:
+            yield logger
+            assert asked.wait(120)
+        finally:
+            release.set()
+            server.shutdown()
     assert (files_in("out/step=0"), random.getstate()) == (FILES, state)
+
+
+@pytest.mark.pictures
+def test_an_artifact_store_that_is_down_costs_no_file_and_no_random_number(mlflow, monkeypatch):
+    monkeypatch.setattr(loggers, "SECONDS_FOR_A_SERVICE", 120)
+    with logger_whose_store_is_down(monkeypatch, hangs=False) as logger:
+        (warning,) = fit(Lit(), GraphCallback(dirpath="out"), logger=logger).warned
+    assert "could not be sent to MLflow" in warning
+
+
+@pytest.mark.pictures
+def test_a_slow_artifact_store_neither_holds_up_nor_ends_a_strict_run(mlflow, monkeypatch, console):
+    assert loggers.MLflowSink("", "").patience < 10
+    monkeypatch.setattr(loggers, "SECONDS_FOR_A_SERVICE", 0.1)
+    with logger_whose_store_is_down(monkeypatch, hangs=True) as logger:
+        trainer = fit(Lit(), GraphCallback(dirpath="out", strict=True), logger=logger, max_steps=12)
+    assert (trainer.global_step, trainer.warned) == (12, [])
+    assert sum("upload goes on in the background" in line for line in console) == 1
 
 
 def test_a_limit_on_file_size_leaves_the_users_metrics_whole(wandb, mlflow, tmp_path):
     def train():
-        loggers = [WandbLogger(offline=True), MLFlowLogger(save_dir=str(tmp_path / "mlruns")), CSVLogger("csv")]
-        run = loggers[0].experiment
+        every = [WandbLogger(offline=True), MLFlowLogger(save_dir=str(tmp_path / "mlruns")), CSVLogger("csv")]
+        run = every[0].experiment
         limit_file_size(20_000)
         model = Lit(logging_step, net=nn.Sequential(*(nn.Linear(4, 4) for _ in range(80)), mlp()))
         try:
-            warned = fit(model, logger=loggers, max_steps=10, enable_checkpointing=False).warned
-            history = loggers[1].experiment.get_metric_history(loggers[1].run_id, "index")
+            warned = fit(model, logger=every, max_steps=10, enable_checkpointing=False).warned
+            history = every[1].experiment.get_metric_history(every[1].run_id, "index")
             return len(warned), run.summary["index"], len(history)
         finally:
             wandb.finish()

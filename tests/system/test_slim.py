@@ -15,8 +15,7 @@ from PIL import Image, ImageFont, ImageOps
 
 from lightning_graphviz import GraphError, make_dot
 from lightning_graphviz.picture import engine
-from lightning_graphviz.picture.engine import Engine, font_files
-from lightning_graphviz.picture.font import letter_widths
+from lightning_graphviz.picture.engine import Engine, font_files, letter_widths
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the wheel's libraries are used alone only on Linux")
 
@@ -79,6 +78,8 @@ def test_an_arrow_has_its_head_at_the_right_end(arrow):
 
 def test_what_resvg_cannot_draw_is_an_error(monkeypatch):
     with pytest.raises(GraphError, match="no PNG could be drawn: resvg ended"):
+        Engine().rasterize(lettered("a"), zoom=0)
+    with pytest.raises(GraphError, match="an SVG that cannot be read"):
         Engine().rasterize(b"<svg")
     monkeypatch.setattr(engine, "find_spec", lambda name: None)
     with pytest.raises(GraphError, match="not installed"):

@@ -1,4 +1,4 @@
-"""Whole jobs in the Autograd tab: a real browser, against a real TensorBoard under both loaders, and against `view`."""
+"""Real runs in a real TensorBoard, under both loaders, and in `view`; and whole jobs in a real browser."""
 
 import io
 import json
@@ -9,7 +9,7 @@ from urllib.request import Request, urlopen
 
 import pytest
 import torch
-from boards import HOSTILE, board, get, listed, logs, train, wait_for  # noqa: F401
+from boards import HOSTILE, board, each_board, get, listed, logs, servers, train, wait_for  # noqa: F401
 from helpers import Lit, mlp, svg_boxes
 from marionette_driver import By, Wait
 from marionette_driver.keys import Keys
@@ -21,6 +21,8 @@ from lightning_graphviz import trace
 from lightning_graphviz.outputs.tensorboard import PLUGIN_NAME
 
 # ruff: noqa: F811
+
+expect.set_options(timeout=20_000)
 
 
 @pytest.fixture(scope="module")
@@ -44,10 +46,9 @@ def tab(board_page):
     return board_page, frame
 
 
-@pytest.fixture(scope="module")
-def saved(logs):
-    with viewer(logs.parent / f"{logs.name}-files") as url:
-        yield url
+@pytest.fixture
+def saved(servers):
+    return servers["view"]
 
 
 def settled(frame):
@@ -104,13 +105,13 @@ def test_the_place_outlasts_back_and_a_reload(tab):
         expect(frame.get_by_label("Colour")).to_have_value("memory")
 
 
-def test_tensorboards_reload_brings_new_runs_and_keeps_selection_and_zoom(tab, board, logs):
+def test_tensorboards_reload_brings_new_runs_and_keeps_selection_and_zoom(tab, board, servers, logs):
     page, frame = tab
     box(frame, "embed · Linear").click()
     frame.get_by_label("Zoom in").click()
     zoom, name = frame.locator(".sheet").get_attribute("style"), f"late_{len(listed(board))}"
     train(logs, name, Lit(net=mlp(4, len(listed(board)) + 20, 1)))
-    wait_for(lambda: name in listed(board))
+    wait_for(lambda: name in listed(board) and name in listed(servers["fast loader"]))
     page.locator(".reload-button").click()  # the tab hears of it as it does of a timed one
     expect(frame.get_by_title(name)).to_be_visible()
     is_selected(frame, "embed · Linear")
@@ -299,16 +300,13 @@ def test_the_picture_has_room_and_can_be_read_in_any_window(browser, saved):
         expect(page.locator("nav")).to_be_hidden()
 
 
-@pytest.mark.parametrize(("version", "left"), [("", ""), ("/version_0", "…")])
-def test_long_names_of_a_sweep_are_told_apart(browser, saved, version, left):
-    names = [
-        f"resmlp_cifar10_ablation/bs=8_wd=0.01_lr={lr}_seed={seed}{version}" for lr in (0.1, 0.001) for seed in (2, 3)
-    ]
+def test_long_names_of_a_sweep_are_told_apart(browser, saved):
+    settings = [f"lr={lr}_seed={seed}" for lr in (0.1, 0.001) for seed in (2, 3)]
+    shorten = "async (names) => [...(await import('./short_names.js')).shortNames(names).values()]"
     with opened(browser, saved) as page:
-        short = page.evaluate(
-            "async (names) => [...(await import('./short_names.js')).shortNames(names).values()]", names
-        )
-    assert [one["text"] for one in short] == [f"…lr={lr}_seed={seed}{left}" for lr in (0.1, 0.001) for seed in (2, 3)]
+        for version, left in [("", ""), ("/version_0", "…")]:
+            names = [f"resmlp_cifar10_ablation/bs=8_wd=0.01_{one}{version}" for one in settings]
+            assert [one["text"] for one in page.evaluate(shorten, names)] == [f"…{one}{left}" for one in settings]
 
 
 def test_view_refuses_more_than_can_be_laid_out_and_goes_on(browser):
@@ -324,3 +322,63 @@ def test_view_refuses_more_than_can_be_laid_out_and_goes_on(browser):
         assert "at most 400 can be laid out" in json.load(refusal.value)["error"]
         assert len(svg_boxes(get(f"{url}download", format="svg", **where))) <= 60
         expect(page.locator(".node").first).to_be_visible()
+
+
+def test_images_and_texts(each_board):
+    tags = json.loads(get(f"{each_board}data/plugin/images/tags"))["gan"]
+    assert sorted(tags) == [
+        f"autograd/{loss}/{kind}" for loss in ("critic", "generator") for kind in ("overview", "picture")
+    ]
+    (image,) = json.loads(get(f"{each_board}data/plugin/images/images", run="base_0", tag="autograd/loss/overview"))
+    with urlopen(f"{each_board}data/plugin/images/individualImage?{image['query']}") as response:
+        assert Image.open(response).width <= 480
+
+    def text(run, tag):
+        return json.loads(get(f"{each_board}data/plugin/text/text", run=run, tag=f"autograd/{tag}"))[-1]["text"]
+
+    assert re.search(r"loss\.dot.*<pre><code>digraph \{", text("base_0", "loss/dot"), re.DOTALL)
+    assert "<td>generator</td>" in text("gan", "report")
+    assert "autograd" not in json.loads(get(f"{each_board}data/plugin/text/tags"))["gan"]  # the report is there once
+    assert "&#60;b&#62;idle" in text("hostile", "report") or "&lt;b&gt;idle" in text("hostile", "report")
+
+
+def test_the_graphs_tab_has_our_graph_beside_the_users(each_board):
+    info = json.loads(get(f"{each_board}data/plugin/graphs/info"))
+    assert info["base_0"]["run_graph"]
+    assert "autograd/loss" in info["base_0"]["tags"]
+    assert b"aten::" in get(f"{each_board}data/plugin/graphs/graph", run="base_0")
+    assert b"net/layers/3/mlp/0/Addmm(0)" in get(
+        f"{each_board}data/plugin/graphs/graph", run="base_0", tag="autograd/loss"
+    )
+
+
+def test_no_capture_is_lost_to_sampling_and_findings_are_the_final_ones(each_board):
+    runs = listed(each_board)
+    assert [capture["step"] for capture in runs["growing"]] == list(range(13))
+    assert runs["broken"][0]["warnings"] == 2
+
+
+def test_requests_cannot_name_a_file(each_board):
+    for route in ("..%2F..%2Fapp.py", "app.py", "view?run=../base_0&capture=x", "view?run=base_0&capture=/etc/passwd"):
+        with pytest.raises(HTTPError) as refusal:
+            urlopen(f"{each_board}data/plugin/{PLUGIN_NAME}/{route}")
+        assert refusal.value.code in (400, 404)
+
+
+def test_the_graphs_tab_draws_it_whatever_the_names(browser, logs):
+    with tensorboard(logs / "hostile") as url:
+        wait_for(lambda: json.loads(get(f"{url}data/plugin/graphs/info")))
+        with opened(browser, f"{url}#graphs") as page:
+            expect(page.locator('g.node[data-name$="constructor."]').first).to_be_visible()
+
+
+def test_both_loaders_give_the_page_the_same_answers(servers):
+    def answers(board):
+        routes, runs = f"{board}data/plugin/{PLUGIN_NAME}/", listed(board)
+        yield runs["damaged"]
+        for run in ("broken", "gan", "growing"):
+            yield runs[run]
+            yield get(f"{routes}history", run=run)
+            yield get(f"{routes}view", run=run, capture=runs[run][-1]["id"])
+
+    assert list(answers(servers["fast loader"])) == list(answers(servers["Python loader"]))

@@ -1,12 +1,15 @@
 """The page's WSGI app: its static files, and the routes that answer from a Source."""
 
 import json
+import re
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 from werkzeug import Request, Response
 
@@ -15,12 +18,12 @@ from ...picture.engine import Engine, font_files
 from ...values.errors import GraphError, explain
 from ...values.graph import Capture
 from ...values.history import joined_history
-from .catalog import Catalog, labels, run_json
-from .downloads import download_headers, file_name
+from .catalog import Catalog, SweepTable, labels, run_json
 from .scene import Scene, TooMuch
 from .source import Source, Stored
-from .sweep import SweepTable
 from .timeline import Timelines
+
+_MOST_WORD_BYTES = 80  # two runs' names and the rest then fit the 255 that file systems take
 
 _STATIC = {path.name: path for path in Path(__file__).with_name("static").iterdir()} | font_files()
 _TYPES = {
@@ -35,6 +38,24 @@ _TYPES = {
 _LAYOUT_SECONDS = 10  # someone is waiting
 _LAYOUTS_AT_ONCE = 3  # each is a process, on a machine that may be training
 _CAPTURES_KEPT = 8  # each may take many megabytes
+
+
+def _word(text: str) -> str:
+    """A long one keeps its end, as that is where a sweep's names differ."""
+    word = re.sub(r"[^\w.=+-]+", "_", text)
+    return word.encode()[-_MOST_WORD_BYTES:].decode(errors="ignore").strip("._-")
+
+
+def file_name(parts: Sequence[str], suffix: str) -> str:
+    """Safe on any system, whatever the parts hold."""
+    return f"{'_'.join(filter(None, map(_word, parts)))}.{suffix}"
+
+
+def download_headers(name: str) -> dict[str, str]:
+    """A header is ASCII, so other letters go percent-encoded."""
+    plain, encoded = re.sub(r"[^ -~]", "_", name), quote(name, safe="")
+    extended = "" if plain == name else f"; filename*=UTF-8''{encoded}"
+    return {"Content-Disposition": f'attachment; filename="{plain}"{extended}', "X-File-Name": encoded}
 
 
 class _Missing(GraphError):
@@ -127,9 +148,10 @@ class App:
             histories = {chosen.fit: chosen.history()}
         except (GraphError, OSError) as error:
             raise GraphError(f"{_run_in_words(request)} has no readable history: {explain(error)}") from None
-        for fit, stored in {one.stored.fit: one.stored for one in joined if one.stored.fit != chosen.fit}.items():
-            with suppress(GraphError, OSError):  # it is named when a capture of that fit is chosen
-                histories[fit] = stored.history()
+        for stored, _ in joined:
+            if stored.fit not in histories:
+                with suppress(GraphError, OSError):  # it is named when a capture of that fit is chosen
+                    histories[stored.fit] = stored.history()
         return self._timelines.json(joined, joined_history(histories[fit] for fit in sorted(histories)))
 
     def _name_parts(self, request: Request) -> list[str]:

@@ -1,7 +1,7 @@
-"""The runs that a Source holds: their captures in order and with labels. It reads headers only."""
+"""The runs that a Source holds: their captures in order and with labels, and the settings that vary between them."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -9,19 +9,24 @@ from typing import Any, NamedTuple
 from msgspec.structs import asdict
 
 from ...compare.grouping import grouped
+from ...compare.sweep import Group, SweepRun, varying_settings
 from ...storage.folders import natural
-from ...values.errors import explain
-from ..header import Header
-from .source import Stored
+from ...values.errors import GraphError, explain
+from ...values.flat_settings import flat_settings, setting_texts
+from ...values.graph import Capture
+from ...values.text import printable
+from .source import CaptureHeader, Stored
 
 _HEADERS_KEPT = 100_000  # they are tiny, and each list of runs needs them all
+
+_SETTINGS_KEPT = 10_000  # so that a new run costs one reading, and not that of all
 
 
 class Listed(NamedTuple):
     """A capture whose header could be read."""
 
     stored: Stored
-    header: Header
+    header: CaptureHeader
 
 
 class Damaged(NamedTuple):
@@ -59,9 +64,8 @@ class Catalog:
 def labels(run: ListedRun) -> dict[str, str]:
     """For each capture's id a name that is unique in the run, such as `120` or `0 (fit 2)`."""
     names = [(one.stored, str(one.header.step)) for one in run.captures]
-    names += [
-        (one.stored, "no autograd graph" if "no autograd graph" in one.error else "damaged") for one in run.damaged
-    ]
+    for stored, error in run.damaged:
+        names.append((stored, "no autograd graph" if "no autograd graph" in error else "damaged"))
     seen = Counter[tuple[int, str]]()
     found = {}
     for stored, name in names:
@@ -91,3 +95,36 @@ def run_json(run: ListedRun) -> dict[str, Any]:
         "changes_at": next(_changes_of_graph(run.captures), None),
         "fits": len({one.stored.fit for one in run.captures}),
     }
+
+
+class SweepTable:
+    def __init__(self, read: Callable[[Stored], Capture]) -> None:
+        self._read = read
+        self._settings = lru_cache(_SETTINGS_KEPT)(lambda stored: flat_settings(read(stored)))
+        self._table = lru_cache(1)(self._make_table)
+
+    def json(self, runs: Sequence[ListedRun]) -> dict[str, Any]:
+        return self._table(tuple(run.captures[0] for run in runs if run.captures))
+
+    def _groups(self, firsts: Sequence[Listed]) -> list[Group]:
+        groups: dict[str, Group] = {}
+        for stored, header in firsts:
+            try:
+                run = SweepRun(stored.run, header.fingerprint, header.warnings, self._settings(stored), None, "")
+                if header.fingerprint not in groups:
+                    groups[header.fingerprint] = Group(self._read(stored))
+            except GraphError:  # a damaged run has no say, and tells so when it is chosen
+                continue
+            groups[header.fingerprint].runs.append(run)
+        return list(groups.values())
+
+    def _make_table(self, firsts: tuple[Listed, ...]) -> dict[str, Any]:
+        groups = self._groups(firsts)
+        varying = varying_settings(groups)
+        settings = {run.name: run.settings or {} for group in groups for run in group.runs}
+        texts: dict[str, dict[str, str]] = {first.stored.run: {} for first in firsts}
+        for subject in varying:
+            values = {name: own[subject] for name, own in settings.items() if subject in own}
+            for name, text in zip(values, setting_texts(list(values.values()))):
+                texts[name][subject] = printable(text)
+        return {"varying": varying, "runs": texts}

@@ -6,23 +6,18 @@ from typing import Any
 
 from ...compare import Diff
 from ...compare.union import MergedGraph
-from ...picture import Fitted, Picture
-from ...picture.drawing import Drawing
+from ...picture import Drawing, Fitted, Picture
 from ...picture.engine import Engine
 from ...picture.fold import EDGES_PER_BOX, Folding, count_boxes
 from ...picture.labels import Labels
 from ...picture.options import MOST_BOXES, PictureOptions
-from ...picture.parts import Part
-from ...picture.turns import Turns, narrowed, turns_around
+from ...picture.parts import Part, Turns, narrowed, turns_around
 from ...picture.view import View, make_view
 from ...values.errors import GraphError
 from ...values.graph import Capture
-from .. import diff_picture
-from .diff_panel import diff_panel
-from .loss_panel import judged, loss_panel
-from .part_panel import parts_json
-from .search import Search
-from .targets import Targets, Trail, index_of
+from ..diff_report import diff_picture
+from .panels import diff_panel, judged, loss_panel, parts_json
+from .targets import PictureSearch, Targets, Trail, index_of
 
 _MOST_EDGES = EDGES_PER_BOX * MOST_BOXES
 _MOST_OPEN_PARTS = 4 * MOST_BOXES  # a part with one child adds no box, so there may be more of them than boxes
@@ -55,7 +50,7 @@ class Scene:
     @classmethod
     def of_diff(cls, diff: Diff, engine: Engine) -> "Scene":
         union = MergedGraph(diff)
-        return cls(diff_picture.picture(diff, engine, union), engine, "kind", diff_panel(diff, union))
+        return cls(diff_picture(diff, engine, union), engine, "kind", diff_panel(diff, union))
 
     def show(self, ids: list[str] | None, target: str, turns: str = "") -> dict[str, Any]:
         with self._lock:
@@ -97,8 +92,8 @@ class Scene:
         return Targets(self._start.tree, self._picture.moved)
 
     @cached_property
-    def _search(self) -> Search:
-        return Search(self._picture.outline)
+    def _search(self) -> PictureSearch:
+        return PictureSearch(self._picture.outline)
 
     def _opened(self, ids: list[str] | None) -> set[Part]:
         tree = self._start.tree

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol
 
+import msgspec
+
 from ...findings import judge_saved
 from ...storage import history
 from ...storage.files import Place
@@ -15,7 +17,23 @@ from ...storage.reader import is_dot_file, read_file
 from ...storage.runs import SavedRun, find_runs
 from ...values.graph import Capture
 from ...values.history import History
-from ..header import Header, header_of
+
+
+class CaptureHeader(msgspec.Struct, frozen=True):
+    """The few facts that a list of runs needs, so that it need not read the record."""
+
+    fingerprint: str
+    step: int
+    losses: tuple[str, ...]
+    warnings: int
+    whole: bool = True  # False if it may lack a part of its batch, so that its graph says nothing of a change
+    run: str = ""  # its run's identity
+
+
+def header_of(capture: Capture) -> CaptureHeader:
+    losses = tuple(graph.name for graph in capture.graphs)
+    is_partial = capture.observed is not None and (capture.observed.alarm or capture.observed.cut_short)
+    return CaptureHeader(capture.fingerprint, capture.step, losses, len(capture.warnings), not is_partial, capture.run)
 
 
 @dataclass(frozen=True)
@@ -25,7 +43,7 @@ class Stored:
     run: str
     id: str
     stamp: Hashable
-    header: Callable[[], Header] = field(compare=False)
+    header: Callable[[], CaptureHeader] = field(compare=False)
     capture: Callable[[], Capture] = field(compare=False)
     history: Callable[[], History] = field(default=History, compare=False)  # that of its fit
     fit: int = 1  # which of the run's fits it is from

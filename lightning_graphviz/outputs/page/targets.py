@@ -7,14 +7,18 @@ or `op:` and an index into the picture's. `path:A|B` and `node:A|B` mean the par
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import product
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ...picture.outline import Item
-from ...picture.parts import Part, Tree
+from ...picture.outline import Item, Outline
+from ...picture.parts import Part, PartTree
 from ...values import paths
+from ...values.graph import Graph
+from ...values.ops import op_name
 
 _AND = "|"
 _MOST_INDEX_DIGITS = 9  # an index comes from a request, and `int` is slow on a huge one
+
+_MOST_MATCHES = 40  # past this, a longer query is quicker than scrolling
 
 
 class Trail(NamedTuple):
@@ -22,7 +26,7 @@ class Trail(NamedTuple):
     turns: dict[Part, int]  # for each of those repeats that has the target in only one turn
 
 
-class _Place(NamedTuple):
+class _Located(NamedTuple):
     """Where a target is. The way leads to the first thing of it."""
 
     things: Sequence[int | Item]  # nodes; or items, for what may have no node
@@ -56,7 +60,7 @@ def _holds(part: Part, thing: int | Item) -> bool:
     return any(_has(copy, {thing}) for copy in part.copies)
 
 
-def _only_turns(parts: list[Part], place: _Place) -> dict[Part, int]:
+def _only_turns(parts: list[Part], place: _Located) -> dict[Part, int]:
     things, chosen = set(place.things), {}
     for repeat in (part for part in parts if part.period):
         turns = {at % repeat.times for at, items in enumerate(repeat.turns) if _has(items, things)}
@@ -65,14 +69,14 @@ def _only_turns(parts: list[Part], place: _Place) -> dict[Part, int]:
     return chosen
 
 
-def _ends_the_way(part: Part, place: _Place) -> bool:
+def _ends_the_way(part: Part, place: _Located) -> bool:
     if part.term and part.items[0] in place.things:
         return True
     return bool(place.module) and part.is_module and any(paths.within(t[0].path, place.module) for t in part.turns)
 
 
 class Targets:
-    def __init__(self, tree: Tree, moved: Sequence[int]) -> None:
+    def __init__(self, tree: PartTree, moved: Sequence[int]) -> None:
         self._root, self._outline, self._moved = tree.root, tree.outline, moved
         self._graph = tree.outline.graph
 
@@ -92,7 +96,7 @@ class Targets:
         # The turns of a repeat in a diff all changed alike, so a change speaks of them all.
         return Trail(parts, {} if kind == "node" and self._outline.marks.quiet else _only_turns(parts, place))
 
-    def _place(self, kind: str, name: str) -> _Place:
+    def _place(self, kind: str, name: str) -> _Located:
         if kind == "path":
             names = [name] if name in self._known else name.split(_AND, 1)
             first, *others = map(self._of_path, names)
@@ -103,24 +107,24 @@ class Targets:
             return first._replace(things=[*first.things, *alike])
         if kind == "term" and any(term.name == name for term in self._graph.terms):
             items = [item for item in self._outline.root.children if item.term and item.term.name == name]
-            return _Place(items) if items else self._of_loss()  # a loss of one plain term has no box for it
+            return _Located(items) if items else self._of_loss()  # a loss of one plain term has no box for it
         if kind in ("node", "op"):
             indices = self._moved if kind == "node" else range(len(self._graph.nodes))
             asked = map(index_of, name.split(_AND, 1))
-            return _Place([indices[at] for at in asked if at is not None and at < len(indices)])
-        return self._of_loss() if kind == "loss" else _Place([])
+            return _Located([indices[at] for at in asked if at is not None and at < len(indices)])
+        return self._of_loss() if kind == "loss" else _Located([])
 
-    def _of_loss(self) -> _Place:
+    def _of_loss(self) -> _Located:
         nodes = self._graph.nodes
-        return _Place([next((at for at, node in enumerate(nodes) if node.kind == "output"), len(nodes) - 1)])
+        return _Located([next((at for at, node in enumerate(nodes) if node.kind == "output"), len(nodes) - 1)])
 
-    def _of_path(self, path: str) -> _Place:
+    def _of_path(self, path: str) -> _Located:
         """What has no box of its own, as a frozen parameter, is in that of the nearest module above it."""
         if path not in self._known:
-            return _Place([])
+            return _Located([])
         for step, find in product(paths.lineage(path), (self._ops_in, self._takers, self._without_ops)):
             if things := find(step):
-                return _Place(things, step)
+                return _Located(things, step)
         return self._of_loss()
 
     def _ops_in(self, module: str) -> Sequence[int | Item]:
@@ -163,3 +167,57 @@ class Targets:
         called = (call.path for call in self._graph.calls)
         hidden = (path for node in self._graph.nodes for path in node.hides)
         return paths.with_ancestors([*self._outline.kinds, *self._outline.owned, *self._leaves, *called, *hidden])
+
+
+class _Findable(NamedTuple):
+    name: str
+    kind: str
+    target: str
+
+
+def _modules(outline: Outline) -> Iterator[_Findable]:
+    """Those that were called, and those that have parameters."""
+    called = {call.path: call.kind for call in outline.graph.calls[1:] if call.path}
+    owners = {path: kind for path, kind in outline.kinds.items() if path in outline.owned}
+    for path, kind in (called | owners).items():
+        yield _Findable(path, kind or "module", f"path:{path}")
+
+
+def _parameters(graph: Graph) -> Iterator[_Findable]:
+    """A tied one under each of its names."""
+    owned = (name for parameter in graph.model.parameters for name in (parameter.name, *parameter.aliases))
+    leaves = (name for node in graph.nodes if node.kind == "parameter" for name in (node.name, *node.aliases))
+    for name in filter(None, dict.fromkeys([*owned, *leaves])):
+        yield _Findable(name, "parameter", f"path:{name}")
+
+
+def _ops(graph: Graph) -> Iterator[_Findable]:
+    """The first of each op in each module."""
+    firsts: dict[tuple[str, str], int] = {}
+    for index, node in enumerate(graph.nodes):
+        if node.kind == "op":
+            firsts.setdefault((node.name, graph.call_of(node).path), index)
+    for (name, path), index in firsts.items():
+        yield _Findable(op_name(name), f"{name} in {path}" if path else name, f"op:{index}")
+
+
+def _remoteness(name: str, query: str) -> tuple[bool, bool, bool]:
+    """The very name comes first; then names that end in it, in whole steps and at all."""
+    return name != query, not name.endswith(f".{query}"), not name.endswith(query)
+
+
+class PictureSearch:
+    """Finds targets among the terms, modules, parameters and ops of one picture."""
+
+    def __init__(self, outline: Outline) -> None:
+        graph = outline.graph
+        terms = (_Findable(term.name, "term", f"term:{term.name}") for term in graph.terms)
+        everything = [*_modules(outline), *_parameters(graph), *terms, *_ops(graph)]
+        self._texts = [(f"{one.name} {one.kind}".lower(), one) for one in everything]
+
+    def matches(self, query: str) -> dict[str, Any]:
+        query = query.lower().strip()
+        words = query.split()
+        found = [one for text, one in self._texts if all(word in text for word in words)]
+        found.sort(key=lambda one: _remoteness(one.name.lower(), query))
+        return {"matches": [one._asdict() for one in found[:_MOST_MATCHES]], "total": len(found)}

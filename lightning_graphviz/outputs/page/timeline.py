@@ -16,7 +16,7 @@ from .source import Stored
 _WARNINGS_KEPT = 1_000  # of so many captures; a live run's history is asked for again at each refresh
 
 
-class _Mark(NamedTuple):
+class _TimelineMark(NamedTuple):
     step: int
     kind: str
     text: str
@@ -26,12 +26,12 @@ class _Mark(NamedTuple):
     target: str = ""
 
 
-def _capture_marks(captures: Sequence[Listed]) -> Iterator[_Mark]:
+def _capture_marks(captures: Sequence[Listed]) -> Iterator[_TimelineMark]:
     for stored, header in captures:
-        yield _Mark(header.step, "capture", f"Captured at step {header.step}", stored.id)
+        yield _TimelineMark(header.step, "capture", f"Captured at step {header.step}", stored.id)
 
 
-def _graph_marks(captures: Sequence[Listed], returns: Sequence[Return]) -> Iterator[_Mark]:
+def _graph_marks(captures: Sequence[Listed], returns: Sequence[Return]) -> Iterator[_TimelineMark]:
     whole = [one for one in captures if one.header.whole]
     first_at = {one.header.step: one for one in reversed(whole)}
     shown = [(one.header.step, one) for one in whole]
@@ -42,7 +42,7 @@ def _graph_marks(captures: Sequence[Listed], returns: Sequence[Return]) -> Itera
         if current not in (None, header.fingerprint):
             earlier = first_seen.get(header.fingerprint)
             text = "The graph changes" if earlier is None else f"The graph returns to that of step {earlier}"
-            yield _Mark(step, "graph", text, stored.id)
+            yield _TimelineMark(step, "graph", text, stored.id)
         current = header.fingerprint
         first_seen.setdefault(current, step)
 
@@ -60,7 +60,7 @@ class Timelines:
             "marks": [mark._asdict() for mark in sorted(marks, key=lambda mark: mark.step)],
         }
 
-    def _finding_marks(self, captures: Sequence[Listed]) -> Iterator[_Mark]:
+    def _finding_marks(self, captures: Sequence[Listed]) -> Iterator[_TimelineMark]:
         """Each warning once, in the first capture that has it."""
         told: set[tuple[str, tuple[str, ...]]] = set()
         for one in captures:
@@ -68,7 +68,7 @@ class Timelines:
             told.update((finding.code, finding.subjects) for finding in news)
             for finding in news:
                 step = one.header.step if finding.step is None else finding.step
-                yield _Mark(step, "finding", finding.message, one.stored.id, finding.code)
+                yield _TimelineMark(step, "finding", finding.message, one.stored.id, finding.code)
 
     def _warnings_of(self, listed: Listed) -> Sequence[Finding]:
         try:

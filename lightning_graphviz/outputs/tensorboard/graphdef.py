@@ -1,17 +1,17 @@
 """A graph as a GraphDef, for TensorBoard's own Graphs tab."""
 
 import re
+from collections import Counter
 from typing import Any
 
 from tensorboard.compat.proto.graph_pb2 import GraphDef
 
 from ...values import paths
-from ...values.base import Shape
 from ...values.graph import Graph
 from ...values.inferred_modules import with_modules
 from ...values.nodes import LEAF_KINDS, Node
 from ...values.ops import op_name
-from ...values.text import clip
+from ...values.text import clip, shape_text
 
 MOST_NODES = 20_000  # the page freezes on many more
 
@@ -28,18 +28,18 @@ def _word(text: str) -> str:
 
 
 def _scopes(graph: Graph) -> list[str]:
-    scopes, counts = [""], dict[str, int]()
+    scopes, counts = [""], Counter[str]()
     for call in graph.calls[1:]:
         steps = paths.relative(call.path, graph.calls[call.parent].path).split(".")
         scope = scopes[call.parent] + "/".join(map(_word, steps))
-        counts[scope] = again = counts.get(scope, -1) + 1
-        scopes.append(f"{scope}[{again}]/" if again else f"{scope}/")
+        scopes.append(f"{scope}[{counts[scope]}]/" if counts[scope] else f"{scope}/")
+        counts[scope] += 1
     return scopes
 
 
 def _names(graph: Graph) -> list[str]:
     """A distinct name for each node, within its module's scope."""
-    scopes, counts = _scopes(graph), dict[str, int]()
+    scopes, counts = _scopes(graph), Counter[str]()
     names = []
     for node in graph.nodes:
         if node.kind == "op":
@@ -47,20 +47,16 @@ def _names(graph: Graph) -> list[str]:
         else:
             word = node.name.rpartition(".")[2] or (node.kind if node.kind in LEAF_KINDS else graph.name)
         stem = scopes[node.call] + _word(word)
-        counts[stem] = position = counts.get(stem, -1) + 1
-        names.append(f"{stem}({position})")  # `Add_0` would be collapsed into a series
+        names.append(f"{stem}({counts[stem]})")  # `Add_0` would be collapsed into a series
+        counts[stem] += 1
     return names
-
-
-def _shape_text(shape: Shape | None) -> str:
-    return "unknown" if shape is None else str(shape).replace("None", "?")
 
 
 def _add_attributes(nodedef: Any, node: Node) -> None:
     # The tab would print known shapes along the edges, over the ops' names; given none at all, it draws thick edges.
     nodedef.attr["_output_shapes"].list.shape.add(unknown_rank=True)
     if node.shapes:
-        nodedef.attr["output shape"].s = ", ".join(map(_shape_text, node.shapes)).encode()
+        nodedef.attr["output shape"].s = ", ".join(map(shape_text, node.shapes)).encode()
     for key, value in (*node.attrs, *(("dtype", dtype) for dtype in node.dtypes[:1])):
         nodedef.attr[key].s = str(value).encode()
 
@@ -74,8 +70,10 @@ def to_graphdef(graph: Graph) -> Any:
     graph = with_modules(graph)
     names = _names(graph)
     for name, node in zip(names, graph.nodes):
-        slots = node.slots or (0,) * len(node.inputs)
-        inputs = [names[s] + (f":{slot}" if slot else "") for s, slot in zip(node.inputs, slots) if s is not None]
-        nodedef = graphdef.node.add(name=name, op=node.name if node.kind == "op" else node.kind, input=inputs)
+        nodedef = graphdef.node.add(name=name, op=node.name if node.kind == "op" else node.kind)
+        for position, source in enumerate(node.inputs):
+            if source is not None:
+                slot = node.slot_of(position)
+                nodedef.input.append(f"{names[source]}:{slot}" if slot else names[source])
         _add_attributes(nodedef, node)
     return graphdef

@@ -1,20 +1,25 @@
 """Reads captures and histories from event files, through TensorBoard's data provider."""
 
+import re
+import zlib
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+import msgspec
 from tensorboard import plugin_util
 from tensorboard.data.provider import RunTagFilter
 
+from ...storage import history, record
 from ...values.errors import GraphError
 from ...values.graph import Capture
 from ...values.history import History
-from ..header import Header
-from ..page.source import Stored
-from . import HISTORY_PLUGIN_NAME, PLUGIN_NAME, blobs, tags
+from ..page.source import CaptureHeader, Stored
+from . import HISTORY_PLUGIN_NAME, HISTORY_TAG, PLUGIN_NAME
 
-_HEADER_BLOB, _RECORD_BLOB = 0, 1  # as `blobs.pack` orders them
+_HEADER_BLOB, _RECORD_BLOB = 0, 1
+_FIT = re.compile(r"/fit=([0-9]{1,20})$")  # the time at which it began
+_GZIP_FRAMING = 31  # zlib's `wbits` for a gzip stream
 _REVISIONS_READ = 10  # the last has the final findings, and the first tells when the capture was taken
 
 
@@ -38,9 +43,9 @@ class EventSource:
 
     def _captures_of(self, environ: dict[str, Any], run: str, by_tag: dict[str, Any]) -> Iterator[Stored]:
         written = sorted((tag for tag in by_tag if by_tag[tag]), key=lambda tag: by_tag[tag][0].step)
-        fits = sorted(set(map(tags.fit_of, written)))
+        fits = sorted(set(map(_fit_of, written)))
         for tag in written:
-            last, fit = by_tag[tag][-1], tags.fit_of(tag)
+            last, fit = by_tag[tag][-1], _fit_of(tag)
             yield Stored(
                 run,
                 tag,
@@ -56,14 +61,32 @@ class EventSource:
             raise GraphError("the record is damaged (a part of it is missing)")
         return bytes(self._provider.read_blob(plugin_util.context(environ), blob_key=datum.values[index].blob_key))
 
-    def _header(self, environ: dict[str, Any], datum: Any) -> Header:
-        return blobs.unpack_header(self._blob(environ, datum, _HEADER_BLOB))
+    def _header(self, environ: dict[str, Any], datum: Any) -> CaptureHeader:
+        try:
+            return msgspec.json.decode(self._blob(environ, datum, _HEADER_BLOB), type=CaptureHeader)
+        except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+            raise GraphError(f"the record is damaged ({error})") from None
 
     def _capture(self, environ: dict[str, Any], datum: Any) -> Capture:
-        return blobs.unpack_capture(self._blob(environ, datum, _RECORD_BLOB))
+        return record.decode(_unpacked(self._blob(environ, datum, _RECORD_BLOB), "record"))
 
     def _history(self, environ: dict[str, Any], run: str, fit: int) -> History:
-        tag = tags.history_tag(fit)
+        tag = f"{HISTORY_TAG}/fit={fit}" if fit else HISTORY_TAG
         found = self._series(environ, HISTORY_PLUGIN_NAME, RunTagFilter(runs=[run], tags=[tag]))
         revisions = found.get(run, {}).get(tag)
-        return blobs.unpack_history(self._blob(environ, revisions[-1], 0)) if revisions else History()
+        if not revisions:
+            return History()
+        return history.decode(_unpacked(self._blob(environ, revisions[-1], 0), "history"))
+
+
+def _fit_of(tag: str) -> int:
+    """0 for a tag that names none."""
+    found = _FIT.search(tag)
+    return int(found[1]) if found else 0
+
+
+def _unpacked(blob: bytes, what: str) -> bytes:
+    try:
+        return zlib.decompressobj(wbits=_GZIP_FRAMING).decompress(blob, record.MOST_BYTES)
+    except zlib.error as error:
+        raise GraphError(f"the {what} is damaged ({error})") from None

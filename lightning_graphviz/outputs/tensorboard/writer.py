@@ -1,11 +1,12 @@
-"""A capture's texts, pictures, graph and record as TensorBoard's summaries."""
+"""A capture's texts, pictures, graph and record as TensorBoard's summaries (docs/reference/formats.md)."""
 
+import gzip
 import re
 import struct
 import time
-from functools import cached_property
 from typing import Any
 
+import msgspec
 from tensorboard.compat.proto.config_pb2 import RunMetadata
 from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_BLOB_SEQUENCE, DATA_CLASS_TENSOR, Summary
@@ -13,12 +14,14 @@ from tensorboard.compat.proto.types_pb2 import DT_STRING
 
 from ...values.graph import Capture, Graph
 from ...values.text import markdown
-from . import HISTORY_PLUGIN_NAME, PLUGIN_NAME, blobs, tags
+from ..page.source import header_of
+from . import HISTORY_PLUGIN_NAME, HISTORY_TAG, PLUGIN_NAME
 from .eventfile import EventFile
 from .graphdef import to_graphdef
 
 MOST_DOT_CHARS = 100_000  # the Text tab takes about a second for each megabyte
 _REVISED = "**Revised.** This replaces any earlier report of its step.\n\n"
+_GZIP_LEVEL = 3  # quick, and a record repeats itself so much that it still packs well
 _RGBA = 4  # TensorBoard's number for the colour space
 
 
@@ -34,13 +37,8 @@ class EventWriter:
     def __init__(self, file: EventFile) -> None:
         self._file = file
         self._revisions = 0
-        self._folders: dict[tuple[int, str], list[str]] = {}
+        self._fit = f"/fit={time.time_ns() // 1000}"  # ends our tags, as several fits may log to one folder
         self._reports: dict[int, str] = {}
-
-    @cached_property
-    def _fit(self) -> int:
-        """Sought at the first write, which is not on the training's thread."""
-        return tags.new_fit(self._file.folder)
 
     def _add(self, summary: Any, step: int) -> None:
         self._file.write(Event(wall_time=time.time(), step=step, summary=summary))
@@ -65,9 +63,7 @@ class EventWriter:
             return
         self._reports[step] = _REVISED + report if step in self._reports else report
         for at in sorted(at for at in self._reports if at >= step):
-            # The Text tab sorts by tag, and programs rely on the longer one: the shorter comes first.
-            for tag in ("autograd/report", "autograd"):
-                self._strings(tag, at, [self._reports[at].encode()], "text")
+            self.add_text("report", at, self._reports[at])
 
     def add_image(self, tag: str, step: int, png: bytes) -> None:
         width, height = struct.unpack(">II", png[16:24])  # the first fields of a PNG's header
@@ -81,20 +77,19 @@ class EventWriter:
         tag = f"autograd/{graph.name}" + (f"/step={step}" if step else "")
         self._strings(tag, step, [metadata.SerializeToString()], "graph_run_metadata_graph", b"1")
 
-    def add_capture(self, capture: Capture, encoded: bytes, folder: str) -> None:
-        """Each revision takes the next step: of two events at one step, a loader may serve the first."""
-        self._revisions += 1
-        tag = tags.capture_tag(capture, self._fit, self._earlier_alike(capture, folder))
-        self._strings(tag, self._revisions, blobs.pack(capture, encoded), PLUGIN_NAME)
-
-    def _earlier_alike(self, capture: Capture, folder: str) -> int:
-        """How many other captures have its step and graph. A revision is none: it comes with the same folder."""
-        folders = self._folders.setdefault((capture.step, capture.fingerprint), [])
-        if folder and folder not in folders:
-            folders.append(folder)
-        return folders.index(folder) if folder else 0
+    def add_capture(self, capture: Capture, encoded: bytes, again: int) -> None:
+        """Under a tag of its own, as TensorBoard keeps only a sample of a tag's steps."""
+        tag = f"autograd/record/step={capture.step}/{capture.fingerprint}" + (f"/again={again}" if again else "")
+        self._add_revision(tag, [msgspec.json.encode(header_of(capture)), _packed(encoded)], PLUGIN_NAME)
 
     def add_history(self, encoded: bytes) -> None:
-        """Under a plugin name of its own, as the first release's tab takes all under ours for captures."""
+        self._add_revision(HISTORY_TAG, [_packed(encoded)], HISTORY_PLUGIN_NAME)
+
+    def _add_revision(self, tag: str, blobs: list[bytes], plugin: str) -> None:
+        """Each takes the next step: of two events at one step, a loader may serve the first."""
         self._revisions += 1
-        self._strings(tags.history_tag(self._fit), self._revisions, blobs.pack_history(encoded), HISTORY_PLUGIN_NAME)
+        self._strings(tag + self._fit, self._revisions, blobs, plugin)
+
+
+def _packed(encoded: bytes) -> bytes:
+    return gzip.compress(encoded, _GZIP_LEVEL, mtime=0)

@@ -1,6 +1,6 @@
 """A program that uploads to the MLflow run that it is given. Each line of its input is a job, and an empty one ends it.
 
-It prints one line once it has started, and then the first failure, after which it only clears the files away.
+It prints the first failure, after which it only clears the files away.
 """
 
 import json
@@ -9,27 +9,24 @@ import sys
 from contextlib import suppress
 
 
-def _tell(line: str) -> None:
-    with suppress(OSError):  # the training may be over
-        print(line, file=sys.__stdout__, flush=True)
-
-
 def main(run_id: str) -> None:
-    sys.stdout = sys.stderr
+    to_sink, sys.stdout = sys.stdout, sys.stderr
     from mlflow import MlflowClient
 
     client, has_failed = MlflowClient(), False
-    _tell("started")
+    tags_sent: dict[str, str] = {}
     while line := sys.stdin.readline().strip():
         job = json.loads(line)
         try:
             if not has_failed:
-                for name, value in job["tags"].items():
+                for name, value in job["tags"].items() - tags_sent.items():
                     client.set_tag(run_id, name, value, synchronous=True)
+                tags_sent = job["tags"]
                 client.log_artifacts(run_id, job["folder"], job["path"])
         except Exception as error:
             has_failed = True
-            _tell(f"{type(error).__name__}: {error}"[:300])
+            with suppress(OSError):  # the training may be over
+                print(f"{type(error).__name__}: {error}"[:300], file=to_sink, flush=True)
         finally:
             shutil.rmtree(job["folder"], ignore_errors=True)
 

@@ -1,1 +1,0 @@
-"""Sends captures to MLflow."""
