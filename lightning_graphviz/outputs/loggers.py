@@ -159,7 +159,7 @@ class MLflowSink(Sink):
             "MLFLOW_TRACKING_URI": self._tracking_uri,
             "PYTHONPATH": os.pathsep.join(sys.path),
         }
-        # Run by name, a script would see its own folder first, where `tensorboard` is ours.
+        # As a module, since a script would import from its own folder first, where `tensorboard` is ours.
         command = [sys.executable, "-m", f"{__package__}.mlflow_uploader", self._run_id]
         return Popen(
             command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=environment, text=True, start_new_session=True

@@ -58,6 +58,9 @@ def table_html(table: Table) -> str:
     return f"<p><b>{html_text(table.title)}</b></p><table><thead>{head}</thead><tbody>{body}</tbody></table>"
 
 
+# What trains what
+
+
 class TrainingRow(NamedTuple):
     """Modules that the same losses reach and the same optimizers update."""
 
@@ -124,6 +127,9 @@ def training_table(capture: Capture) -> list[TrainingRow]:
     if len(groups) > _MOST_ROWS:
         rows.append(TrainingRow(f"{len(groups) - _MOST_ROWS} more rows", "", "", ""))
     return rows
+
+
+# A loss's terms, and which of them trains which module
 
 
 def trained_by(terms: Iterable[Term], parameters: Iterable[str]) -> list[str]:
@@ -240,6 +246,9 @@ def term_tables(graph: Graph) -> list[Table]:
     if is_sum and (matrix := _matrix(graph, reach)).rows:
         tables.append(matrix)
     return tables
+
+
+# Memory saved for backward
 
 
 class MemoryHolder(NamedTuple):

@@ -19,14 +19,15 @@ from ..values.repeats import Stretch, find_repeats
 from .marks import PartMarks
 from .outline import GROUPS, Item, ItemKind, Outline
 
+# For finding repeats
 _TRIES = 8  # of other phases and longer periods, for a stretch whose wiring does not repeat with its ops
-
 _ALWAYS_FOLDED = 5  # turns; fewer can be read side by side, as `q_proj, k_proj, v_proj` can
 _MANY_MODULES = 6  # a few turns are folded too if they hold this many modules
 _CLEARLY_MORE = 1.25  # a longer period shows a larger body, so it must fold this much more to win
 _NEARLY_ALL = 0.8  # of a stretch; no longer period can then fold clearly more
 _MOST_RUNS = 3  # of turns with equal constants, as one odd block makes. More are a schedule, such as a discount
 
+# For gathering siblings into spans
 FAN = 24  # more children than this are gathered into spans
 ROW_WIDTH = 1300  # pixels of parts side by side; further ones go into another row
 _CROWD = 12  # among fewer siblings than this, loose ops are no clutter

@@ -349,7 +349,9 @@ def test_the_history_has_each_modules_true_gradient_in_the_folder_and_the_events
     history = shown(capsys, "lightning_logs")["history"]
     assert history["modules"] == ["encoder.0", "net.0", "net.2"]
     assert [span["sizes"][0] for span in history["spans"]] == pytest.approx(true, rel=0.01)
-    (*_, event) = EventAccumulator("lightning_logs/version_0").Reload().Tensors("autograd/history")
+    events = EventAccumulator("lightning_logs/version_0").Reload()
+    (tag,) = (tag for tag in events.Tags()["tensors"] if tag.startswith("autograd/history/fit="))
+    (*_, event) = events.Tensors(tag)
     assert json.loads(gzip.decompress(event.tensor_proto.string_val[0]))["history"] == history
     main(["show", "lightning_logs"])
     assert "largest gradient, in steps  0–1" in capsys.readouterr().out
