@@ -11,7 +11,7 @@ from .capture.private import never_compiled, outside_compiler
 from .integrations.fabric import FabricRuns
 from .integrations.lightning import LightningRun
 from .monitor.monitor import Monitor
-from .monitor.options import MonitorOptions
+from .monitor.options import checked_options
 from .values.errors import GraphError
 from .values.graph import Capture
 
@@ -84,25 +84,7 @@ class GraphCallback(_Callback):
         max_nodes: int = 500_000,
         timeout: float = 20,
     ) -> None:
-        self._options = MonitorOptions(
-            dirpath=dirpath,
-            every_n_steps=every_n_steps,
-            every_n_epochs=every_n_epochs,
-            baseline=baseline,
-            strict=strict,
-            settings=settings,
-            ignore=ignore,
-            module=module,
-            depth=depth,
-            max_boxes=max_boxes,
-            complete=complete,
-            color=color,
-            all_ranks=all_ranks,
-            follow=follow,
-            source_lines=source_lines,
-            max_nodes=max_nodes,
-            timeout=timeout,
-        )
+        self._options = checked_options({name: value for name, value in locals().items() if name != "self"})
         self._runs: dict[int, LightningRun] = {}  # by Trainer, as one callback may serve several at once
         self._fabric_runs: FabricRuns | None = None
         self._monitor: Monitor | None = None  # of the run that began last, while it lasts

@@ -13,8 +13,7 @@ from typing import NoReturn
 
 import msgspec
 
-from .findings import judge_saved
-from .findings.ignore import Ignore, checked_entries
+from .findings import Ignore, checked_entries, judge_saved
 from .outputs.history_table import history_table
 from .outputs.report import DatedFinding, capture_tables, graph_line, run_findings, summary_json
 from .outputs.terminal import print_line, print_progress, print_table

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from ..values.base import Size
 from ..values.flat_settings import by_module
 from ..values.graph import Capture, Graph, Model, has_nan
-from ..values.measurements import BatchEntry, Observed
+from ..values.measurements import BatchEntry, Columns, Forward, Loop, Observed, Trouble
 from ..values.opaque import Opaque, limits_of, opaque
 from ..values.settings import Settings
 from ..values.text import plural
@@ -145,18 +145,21 @@ class BatchRecorder:
         reached, nonzero = _reached(graphs)
         trainable = [parameter.name for parameter in model.parameters if parameter.trainable]
         always_trainable = set.intersection(*self._trainable_in_passes)
-        observed = Observed(
-            cut_short=not all(recorder.has_ended for recorder in self._losses),
-            hidden=bool(training.hidden_because),
-            scale=self._scale,
-            batch=self._entries,
-            loader_batch_size=training.batch_size(),
-            ddp="will fail" if training.ddp_needs_all else "",
+        columns = Columns(
             unreached=tuple(name for name in trainable if name not in reached),
             only_zeros=() if training.hidden_because else tuple(n for n in trainable if n in reached - nonzero),
             switched_off=tuple(name for name in trainable if name not in always_trainable),
         )
-        capture = Capture(graphs, model, limits=self._limits(training), observed=self._with_tape(observed, model))
+        loop = Loop(
+            hidden=bool(training.hidden_because),
+            ddp="will fail" if training.ddp_needs_all else "",
+            scale=self._scale,
+            batch_size=training.batch_size(),
+        )
+        trouble = Trouble(cut_short=not all(recorder.has_ended for recorder in self._losses))
+        forward = self._forward(model, with_calls=bool(columns.unreached))
+        observed = Observed(forward=forward, loop=loop, trouble=trouble, parameters=columns)
+        capture = Capture(graphs, model, limits=self._limits(training), observed=observed)
         leaves = [recorder.unowned_leaves for recorder in self._losses]
         membership = Membership(self._inventory, leaves, reached, self._settings_reader)
         return Recorded(membership.apply(capture, training), tuple(self._losses.values()), self._leaks, membership)
@@ -179,18 +182,19 @@ class BatchRecorder:
             graphs = [graph if _touches_model(graph) else _passed_on(graph) for graph in graphs]
         return tuple(replace(graph, name=name, model=model) for graph, name in zip(graphs, loss_names(graphs)))
 
-    def _with_tape(self, observed: Observed, model: Model) -> Observed:
+    def _forward(self, model: Model, *, with_calls: bool) -> Forward:
+        forward = Forward(self._entries)
         if self._tape is None:
-            return observed
+            return forward
         ops, inventory = self._tape.between(0, self._tape_end), self._inventory
         in_eval = {path for path, module in by_module(model).items() if not module.training}
         if dropouts := {path for path, rate in inventory.dropout_rates().items() if rate and path in in_eval}:
-            observed = replace(observed, dropouts_in_eval=called_without_ops(dropouts, ops, inventory))
-        if not observed.unreached:
-            return observed
+            forward = replace(forward, dropouts_in_eval=called_without_ops(dropouts, ops, inventory))
+        if not with_calls:
+            return forward
         calls = [call for call in self._tape.calls if call.first < self._tape_end]
         cuts = find_cuts(ops, set().union(*(recorder.taped for recorder in self._losses)), inventory)
-        return replace(observed, module_calls=tuple(module_calls(calls, inventory)), cuts=cuts)
+        return replace(forward, calls=tuple(module_calls(calls, inventory)), cuts=cuts)
 
     def _limits(self, training: Training) -> tuple[str, ...]:
         limits = [recorder.caveat for recorder in self._losses]

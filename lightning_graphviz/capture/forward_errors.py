@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from torch import Tensor, nn
 
 from ..values.graph import Capture, Graph
-from ..values.measurements import ForwardError, Observed
+from ..values.measurements import Columns, Forward, ForwardError, Observed
 from ..values.nodes import Gradless, Link, Node, StandIn
 from . import private
 from .attribution import Attribution, path_of
@@ -35,7 +35,9 @@ def capture_graphless(loss: Tensor, inventory: Inventory, tape: Tape) -> Capture
     walk.add_output("", loss, (None, 0))
     graph = walk.graph()
     unreached = tuple(parameter.name for parameter in graph.model.parameters if parameter.trainable)
-    observed = Observed(unreached=unreached, module_calls=tuple(module_calls(tape.calls, inventory)))
+    observed = Observed(
+        forward=Forward(calls=tuple(module_calls(tape.calls, inventory))), parameters=Columns(unreached)
+    )
     return Capture((graph,), graph.model, observed=observed)
 
 
@@ -49,7 +51,7 @@ def capture_forward_error(error: BaseException, inventory: Inventory, tape: Tape
     if failed is None:
         return None
     graph = _graph_of(tape, failed.op, inventory)
-    observed = Observed(forward_error=ForwardError(len(graph.nodes) - 1, failed.shapes, failed.error))
+    observed = Observed(forward=Forward(error=ForwardError(len(graph.nodes) - 1, failed.shapes, failed.error)))
     return Capture((graph,), graph.model, limits=(_RAISED if is_taped else _NOT_TAPED,), observed=observed)
 
 

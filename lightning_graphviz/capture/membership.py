@@ -65,7 +65,8 @@ class Membership:
         optimized = {p.name: p.shape for p in trainable if p.optimizers and p.name in self._reached}
         trained = optimized.keys() if model.optimizers else self._reached
         copies = find_copies({p.name: p.shape for p in trainable}, trained, values)
-        return replace(observed, copies=tuple(sorted(copies)), twins=find_twins(optimized, values))
+        columns = replace(observed.parameters, copies=tuple(sorted(copies)), twins=find_twins(optimized, values))
+        return replace(observed, parameters=columns)
 
 
 def _with_model(graph: Graph, model: Model, leaves: Mapping[int, Tensor], held: Set[int]) -> Graph:

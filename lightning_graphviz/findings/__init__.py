@@ -1,18 +1,82 @@
 """One small rule for each fault, in a file named after its code: a record in, findings out (docs/findings.md)."""
 
+import re
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
 
+from ..values import paths
+from ..values.errors import GraphError
 from ..values.graph import Capture, Finding
 from ..values.measurements import Observed
+from ..values.regions import Place, inner_of, splice
 from ..values.text import listing
-from .ignore import Ignore
-from .inside import SEE_INSIDE, Inside
 from .rule import Confirmation, Needs, Rule, Suspicion
 from .rules import CODES, RULES
 
-__all__ = ["CODES", "Verdict", "judge", "judge_saved"]
+__all__ = ["CODES", "Ignore", "Verdict", "checked_entries", "judge", "judge_saved"]
+
+
+class Inside:
+    """A capture with its regions spliced in, and the way back for what is found there."""
+
+    def __init__(self, capture: Capture) -> None:
+        self._spliced = {graph.name: splice(graph) for graph in capture.graphs if graph.regions}
+        graphs = (self._spliced[graph.name].graph if graph.regions else graph for graph in capture.graphs)
+        self.capture = replace(capture, graphs=tuple(graphs)) if self._spliced else capture
+        self._maybe_shifted = {
+            (graph.name, Place(region.node, inner))
+            for graph in capture.graphs
+            for region in graph.regions
+            for inner in region.maybe_shifted
+        }
+
+    def stored(self, finding: Finding, rule: Rule) -> Finding:
+        """With the places of the stored graphs."""
+        names = [name for name, _ in finding.places]
+        places = [self._spliced[name].places[at] if name in self._spliced else Place(at) for name, at in finding.places]
+        if rule.needs_no_shift and (names[0], places[0]) in self._maybe_shifted:
+            message = f"Unless the compiled code adds something to it, which can't be seen: {finding.message}"
+            finding = replace(finding, severity="note", message=message)
+        stored = tuple((name, place.node) for name, place in zip(names, places))
+        return replace(finding, places=stored, inner_places=inner_of(places))
+
+
+def checked_entries(option: str | Iterable[str]) -> tuple[str, ...]:
+    if not isinstance(option, Iterable):
+        raise GraphError(f"ignore must be a list of codes and module patterns, not {option!r}")
+    entries = (option,) if isinstance(option, str) else tuple(option)
+    for entry in entries:
+        if not isinstance(entry, str) or not entry:
+            raise GraphError(f"ignore takes codes and module patterns, not {entry!r}")
+        meant_as_code = entry.replace("_", "-") in CODES or ("-" in entry and not set(entry) & set(".*?["))
+        if meant_as_code and entry not in CODES:
+            raise GraphError(f"ignore has the unknown code {entry!r}; the codes are {', '.join(CODES)}")
+    return entries
+
+
+class Ignore:
+    """Codes, and glob patterns for modules. A module's pattern covers all that is inside it."""
+
+    def __init__(self, entries: Iterable[str]) -> None:
+        self._entries = set(entries)
+        self._globs: dict[str, list[str]] = {}  # by the module that is spelt out before the first wildcard
+        for entry in self._entries:
+            if wildcard := re.search(r"[*?[]", entry):
+                self._globs.setdefault(paths.parent(entry[: wildcard.start()]), []).append(entry)
+
+    def covers(self, path: str) -> bool:
+        if not self._entries:
+            return False
+        steps = list(paths.lineage(path))
+        spellings = steps + [step + "." for step in steps]
+        globs = [glob for step in ("", *steps) for glob in self._globs.get(step, ())]
+        return not self._entries.isdisjoint(spellings) or any(fnmatchcase(s, glob) for s in spellings for glob in globs)
+
+    def drops(self, finding: Finding) -> bool:
+        return finding.code in self._entries or (bool(finding.subjects) and all(map(self.covers, finding.subjects)))
 
 
 class Verdict(NamedTuple):
@@ -56,19 +120,20 @@ def judge(capture: Capture) -> Verdict:
     capture = _without_ignored(capture, ignore)
     inside = Inside(capture)
     findings, doubts = [], []
-    for rule in (rule for rule in RULES if rule not in unjudged and (rule.explains_nan or not observed.alarm)):
-        seen = inside.capture if rule.code in SEE_INSIDE else capture
+    for rule in RULES:
+        if rule in unjudged or (observed.trouble.alarm and not rule.explains_nan):
+            continue
+        seen = inside.capture if rule.sees_inside else capture
         for suspicion in rule.find(seen, observed):
             finding = _finding(rule, suspicion, seen)
             if seen is not capture:
-                finding = inside.stored(finding)
+                finding = inside.stored(finding, rule)
             if ignore.drops(finding):
                 continue
             if not suspicion.note and not _is_confirmed(suspicion, rule, observed):
                 doubts.append(finding)
-                finding = replace(
-                    finding, severity="note", message=f"Not confirmed by enough batches: {finding.message}"
-                )
+                message = f"Not confirmed by enough batches: {finding.message}"
+                finding = replace(finding, severity="note", message=message)
             findings.append(finding)
     return Verdict(_merged(findings), tuple(doubts), unjudged)
 
@@ -97,7 +162,7 @@ def judge_saved(capture: Capture) -> Capture:
 
     A capture from training is returned as it is: it was judged then.
     """
-    if capture.observed or capture.findings or capture.limits or capture.model.optimizers is not None:
+    if capture.observed:
         return capture
     verdict = judge(capture)
     limits = (

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from ..values.graph import Graph
 from ..values.nodes import Attrs, Node
 from ..values.opaque import opaque
-from ..values.ops import CLASS_LOSSES as CLASS_LOSSES
 from ..values.ops import DISTANCE_LOSSES, op_name
 
 MOST_POSITIONS = 20_000  # that one trail visits; a fault that repeats in a stack shows long before

@@ -80,13 +80,22 @@ def module_of(graph: Graph, index: int) -> list[str]:
 
 def lead_up(observed: Observed) -> str:
     """A sentence on what came before a NaN, if anything did."""
-    if (growth := observed.growth) is None:
-        return ""
-    factor = f"{growth.factor:,.0f}" if growth.factor < 1e9 else f"{growth.factor:.0e}"
-    return f" The gradient of {growth.module} grew {factor} times in the last {plural(growth.steps, 'step')}."
+    for growth in observed.episodes_of("grew"):
+        factor, steps = growth.after / growth.before, plural((growth.until or 0) - growth.step, "step")
+        return f" The gradient of {growth.names[0]} grew {times(factor)} in the last {steps}."
+    return ""
+
+
+def times(factor: float) -> str:
+    """To two digits."""
+    return f"{float(f'{factor:.2g}'):,.0f} times" if factor < 1e9 else f"{factor:.0e} times"
 
 
 def silent_since(subjects: Iterable[str], observed: Observed) -> int | None:
     """The step from which all that is silent in these modules has been, if they were trained before."""
     inside = set(subjects)
-    return max((s.since for s in observed.silences if not inside.isdisjoint(paths.lineage(s.parameter))), default=None)
+    steps = []
+    for silence in observed.episodes_of("silent"):
+        if not inside.isdisjoint(paths.with_ancestors(silence.names)):
+            steps.append(silence.step)
+    return max(steps, default=None)

@@ -10,7 +10,7 @@ from ..capture.mode import own_work, this_thread
 from ..capture.trace import require_module, require_tensors
 from ..monitor import console
 from ..monitor.monitor import Monitor
-from ..monitor.options import MonitorOptions
+from ..monitor.options import checked_options
 from ..values.errors import GraphError, require_count
 from ..values.graph import Finding
 from ..values.text import printable
@@ -36,7 +36,7 @@ def check(
     require_count("batches", batches)
     if not callable(step):
         raise GraphError(f"step must be a function that returns the loss, not a {type(step).__name__}")
-    options = MonitorOptions(ignore=ignore, source_lines=source_lines, max_nodes=None, follow=False)
+    options = checked_options({"ignore": ignore, "source_lines": source_lines, "max_nodes": None, "follow": False})
     monitor = Monitor(options, lambda: training, quiet=True, patient=True)
     before = [(parameter, parameter.grad) for parameter in model.parameters()]
     try:

@@ -5,8 +5,6 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -15,21 +13,19 @@ from torch import nn
 from ..capture import private
 from ..capture.edges import discover
 from ..capture.events import Backward, Optimizer
-from ..capture.interruptions import is_interruption
 from ..capture.private import outside_compiler
 from ..capture.user_code import stack_of
-from ..monitor import console
+from ..monitor.guard import Guard
 from ..monitor.options import MonitorOptions
 from ..monitor.reporter import Destination
 from ..storage.files import Place
-from ..values.errors import GraphError, explain
+from ..values.errors import GraphError
 from ..values.graph import Capture
-from .arguments import Models
+from .finalizer import Finalizer
+from .known_optimizers import KnownOptimizers, unwrapped
 from .lightning_loggers import log_folder, sinks_for
-from .optimizers import Optimizers, unwrapped
-from .plain_loop import PlainLoop
+from .plain_loop import Models, PlainLoop
 from .strategies import ddp_needs_all_within
-from .unasked_end import UnaskedEnd
 
 if TYPE_CHECKING:
     from lightning_fabric import Fabric
@@ -70,20 +66,20 @@ def _destination(fabric: Fabric | None, dirpath: str | None, rank: int) -> Desti
     )
 
 
-class _Run(PlainLoop):
+class _FabricRun(PlainLoop):
     """Fabric has no end. The run ends when its models are dropped, or with Python."""
 
     def __init__(self, strategy: Any, options: MonitorOptions, taken: weakref.WeakSet[object]) -> None:
         """`taken` has the models and optimizers of every run so far, and gets this one's."""
         rank = getattr(strategy, "global_rank", 0)
-        super().__init__(options, self._whole_model, Optimizers(), rank, lambda: self._ddp_wraps_all, strategy)
+        super().__init__(options, self._whole_model, KnownOptimizers(), rank, lambda: self._ddp_wraps_all, strategy)
         self._rank, self._taken = rank, taken
         self._modules: list[nn.Module] = []  # the user's own, as we must not keep Fabric's wrappers alive
         self._wrappers: list[weakref.ref[nn.Module]] = []
         self._whole: nn.Module | None = None
         self._ddp_wraps_all = True
         self._passes_to_miss = 0
-        self._unasked_end = UnaskedEnd(self.end)
+        self._finalizer = Finalizer(self.end)
 
     def begin_with(self, fabric: Fabric) -> None:
         self.begin(lambda: _destination(fabric, self._options.dirpath, self._rank))
@@ -108,7 +104,7 @@ class _Run(PlainLoop):
     @outside_compiler
     def _wrapper_dropped(self, _reference: object) -> None:
         if all(wrapper() is None for wrapper in self._wrappers):
-            self._unasked_end()
+            self._finalizer()
 
     def _whole_model(self) -> nn.Module:
         if not self._modules:
@@ -143,7 +139,7 @@ class _Run(PlainLoop):
                 self.add(wrapper)
 
     def end(self, error: BaseException | None = None) -> None:
-        self._unasked_end.cancel()
+        self._finalizer.cancel()
         try:
             super().end(error or self.last_error or self.monitor.last_op_error)
         finally:
@@ -155,10 +151,10 @@ class FabricRuns:
 
     def __init__(self, options: MonitorOptions) -> None:
         self._options = options
-        self._runs: dict[int, _Run] = {}  # by strategy, in the order in which they began
+        self._runs: dict[int, _FabricRun] = {}  # by strategy, in the order in which they began
         self._taken: weakref.WeakSet[object] = weakref.WeakSet()
         self._earlier_capture: Capture | None = None  # of a run that another has replaced
-        self._has_failed = False
+        self._guard = Guard(strict=options.strict, speaks=True).guard  # for what comes before there is a monitor
 
     @property
     def capture(self) -> Capture | None:
@@ -170,20 +166,21 @@ class FabricRuns:
 
     def model_set_up(self, fabric: Fabric, wrapper: nn.Module) -> None:
         """A model that comes after training has begun, as the next fold's does, begins a new run."""
-        with self._guarded():
-            run = self._runs.get(id(fabric.strategy))
-            if run is None or run.monitor.has_ended or run.has_trained:
-                run = self._replace_run(fabric.strategy)
-                run.begin_with(fabric)
-            run.monitor.guard(run.add, wrapper)
+        self._guard(self._add_model, fabric, wrapper)
+
+    def _add_model(self, fabric: Fabric, wrapper: nn.Module) -> None:
+        run = self._runs.get(id(fabric.strategy))
+        if run is None or run.monitor.has_ended or run.has_trained:
+            run = self._replace_run(fabric.strategy)
+            run.begin_with(fabric)
+        run.monitor.guard(run.add, wrapper)
 
     def optimizer_stepped(self, strategy: object, wrapped: Optimizer) -> None:
         run, optimizer = self._runs.get(id(strategy)), unwrapped(wrapped)
         if run and not run.monitor.has_ended:
             run.optimizer_stepped(optimizer, claim=True)
         elif optimizer not in self._taken:
-            with self._guarded():
-                self._replace_run(strategy).begin_after_step()
+            self._guard(lambda: self._replace_run(strategy).begin_after_step())
         self._taken.add(optimizer)
 
     def end(self) -> None:
@@ -192,23 +189,11 @@ class FabricRuns:
         for run in [own] if own else list(self._runs.values()):
             run.end()
 
-    def _replace_run(self, strategy: object) -> _Run:
+    def _replace_run(self, strategy: object) -> _FabricRun:
         if id(strategy) in self._runs:
             self._runs[id(strategy)].end()
         for key, run in list(self._runs.items()):
             if run.monitor.has_ended:
                 self._earlier_capture = self._runs.pop(key).monitor.capture or self._earlier_capture
-        run = self._runs[id(strategy)] = _Run(strategy, self._options, self._taken)
+        run = self._runs[id(strategy)] = _FabricRun(strategy, self._options, self._taken)
         return run
-
-    @contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """For the work that comes before there is a monitor to guard it."""
-        try:
-            yield
-        except Exception as error:
-            if self._options.strict or is_interruption(error):
-                raise
-            if not self._has_failed:
-                self._has_failed = True
-                console.warn(f"{explain(error).rstrip('.')}. Training is not affected.")

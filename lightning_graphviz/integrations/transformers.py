@@ -14,18 +14,17 @@ from ..capture.optimizers import OptimizerSteps
 from ..capture.private import outside_compiler
 from ..capture.user_code import stack_of
 from ..monitor.monitor import Monitor
-from ..monitor.options import MonitorOptions
+from ..monitor.options import MonitorOptions, checked_options
 from ..monitor.reporter import Destination
 from ..outputs.loggers import TensorBoardSink
 from ..outputs.tensorboard.eventfile import EventFile, shared_file
 from ..storage.files import Place
 from ..values.errors import GraphError
 from ..values.graph import Capture
-from .arguments import checked_options
 from .backward_calls import BackwardCalls
-from .optimizers import unwrapped
+from .finalizer import Finalizer
+from .known_optimizers import unwrapped
 from .strategies import ddp_needs_all_within, why_hidden
-from .unasked_end import UnaskedEnd
 
 if TYPE_CHECKING:
     from transformers import TrainerState, TrainingArguments
@@ -65,19 +64,20 @@ def _training_of(args: TrainingArguments, parts: dict[str, Any]) -> Training:
     )
 
 
-class _Run:
+class _TransformersRun:
     """One `train`. The Trainer tells where batches begin and end, but not of their backward passes."""
 
     _training: Training  # from `begin` on
 
     def __init__(self, options: MonitorOptions, state: TrainerState, rank: int) -> None:
-        self.monitor = monitor = Monitor(options, lambda: self._training, rank, on_raise=self.end)
+        self.monitor = monitor = Monitor(options, lambda: self._training, rank)
+        monitor.on_raise = self.end
         self._options, self._rank = options, rank
         self._calls = BackwardCalls(monitor, self._backward_begins, monitor.backward_ends)
         self._steps = OptimizerSteps(lambda optimizer: monitor.guard(monitor.optimizer_stepped, optimizer))
         # The Trainer tells of no exception. After one, the run ends with the Trainer, with Python, or on request.
-        self._unasked_end = UnaskedEnd(self.end_interrupted)
-        self._state = weakref.ref(state, lambda _: self._unasked_end())
+        self._finalizer = Finalizer(self.end_interrupted)
+        self._state = weakref.ref(state, lambda _: self._finalizer())
         self._thread = threading.get_ident()
         self._loop: tuple[int, CodeType] | None = None  # the id and code of the training loop's frame
         self._may_need_all = False
@@ -116,7 +116,7 @@ class _Run:
         self._calls.listen()
 
     def end(self, error: BaseException | None = None) -> None:
-        self._unasked_end.cancel()
+        self._finalizer.cancel()
         self._calls.stop()
         self._steps.stop()
         self.monitor.run_ends(error)
@@ -137,7 +137,9 @@ class TransformersCallback(TrainerCallback):
         if TrainerCallback is object:
             raise GraphError("TransformersCallback needs the package transformers: pip install 'transformers[torch]'")
         self._options = checked_options(options)
-        self._runs: dict[int, _Run] = {}  # by the Trainer's state, as one callback may serve several at once
+        self._runs: dict[
+            int, _TransformersRun
+        ] = {}  # by the Trainer's state, as one callback may serve several at once
         self._capture: Capture | None = None  # of the run that ended last
 
     def __getstate__(self) -> dict[str, Any]:
@@ -157,7 +159,7 @@ class TransformersCallback(TrainerCallback):
         for key, earlier in list(self._runs.items()):
             if earlier.monitor.has_ended or earlier.was_interrupted:
                 self._runs.pop(key, earlier).end_interrupted()
-        run = self._runs[id(state)] = _Run(self._options, state, args.process_index)
+        run = self._runs[id(state)] = _TransformersRun(self._options, state, args.process_index)
         run.monitor.guard(run.begin, args, state, parts)
 
     @outside_compiler

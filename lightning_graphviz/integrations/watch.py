@@ -10,16 +10,15 @@ from torch.optim import Optimizer
 from ..capture.mode import this_thread
 from ..capture.trace import require_module
 from ..monitor.monitor import Monitor
-from ..monitor.options import Path, checked_path
+from ..monitor.options import Path, checked_options, checked_path
 from ..monitor.reporter import Destination
 from ..outputs.loggers import TensorBoardSink
 from ..outputs.tensorboard.eventfile import EventFile
 from ..storage.files import Place
 from ..values.errors import GraphError
 from ..values.graph import Capture
-from .arguments import Models, checked_options
-from .optimizers import Optimizers
-from .plain_loop import PlainLoop
+from .known_optimizers import KnownOptimizers
+from .plain_loop import Models, PlainLoop
 from .strategies import ddp_needs_all_within, global_rank
 
 
@@ -89,7 +88,7 @@ def watch(
     """
     checked, module, rank = checked_options(options), _checked_model(model), global_rank()
     home = checked_path("logdir", logdir) or "runs"
-    known = Optimizers(checked_optimizers(optimizers), _checked_schedulers(schedulers))
+    known = KnownOptimizers(checked_optimizers(optimizers), _checked_schedulers(schedulers))
     loop = PlainLoop(checked, lambda: module, known, rank, lambda: ddp_needs_all_within(module))
     del optimizers, schedulers  # one that the user drops must take its state with it
 
@@ -99,7 +98,7 @@ def watch(
     def destination() -> Destination:
         return Destination.choose(checked.dirpath, lambda: Place(home), sinks, rank)
 
-    loop.monitor.expect_training()
+    loop.monitor.expects_training = True
     watched = Watched(loop.monitor)
     try:
         loop.begin(destination)

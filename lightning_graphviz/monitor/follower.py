@@ -1,24 +1,65 @@
 """Follows a run by its ledger, and tells when something calls for a capture."""
 
 from collections import Counter
-from collections.abc import Callable, Set
-
-from msgspec.structs import replace
+from collections.abc import Set
 
 from ..capture.attendance import Attendance
 from ..capture.events import Backward
-from ..capture.grad_fn_reader import dtype_name
 from ..capture.ledger import Ledger, Norms, Pass
+from ..findings.rules.non_finite_gradient import MANY_SKIPS, MOST_SKIPS
 from ..values import paths
 from ..values.graph import Capture
-from ..values.history import History
-from ..values.measurements import Growth, Leftover, Observed, Standstill
+from ..values.measurements import Observed
 from ..values.near_loss import Signature, signature_of, which_loss
-from .gradient_use import Reuse, Stillness, habits, standstills
+from .gradient_use import GradientUse
 from .history import HistoryKeeper
 from .known_graphs import KnownGraphs
-from .nans import Aftermath, Overflows
-from .triggers import Reason
+from .schedule import Reason
+
+_SOUND_PASSES = 4  # in a row. Spoilt weights give none, so these show that the NaN has left no trace
+
+
+class AfterNan:
+    """In it, whatever goes wrong may be the doing of that NaN."""
+
+    def __init__(self) -> None:
+        self._passes_to_go = 0
+
+    @property
+    def lasts(self) -> bool:
+        return self._passes_to_go > 0
+
+    def begin(self) -> None:
+        self._passes_to_go = _SOUND_PASSES
+
+    def note_pass(self, *, is_finite: bool) -> None:
+        if self.lasts:
+            self._passes_to_go = self._passes_to_go - 1 if is_finite else _SOUND_PASSES
+
+
+class Overflows:
+    def __init__(self) -> None:
+        self._steps: list[int] = []  # the latest that overflowed, in a row
+        self._accepted: int | None = None  # a later step that has not, so far
+
+    @property
+    def skipped(self) -> int:
+        return len(self._steps)
+
+    @property
+    def look_suspicious(self) -> bool:
+        return MANY_SKIPS <= self.skipped <= MOST_SKIPS and self._accepted is None
+
+    def note(self, step: int, *, overflowed: bool) -> None:
+        """A step may be told of several times, for each of its passes and by a capture. One overflow skips it."""
+        if self._steps and step <= self._steps[-1]:
+            return
+        if self._accepted is not None and step > self._accepted:
+            self._steps = []
+        self._accepted = None if overflowed else step
+        if overflowed:
+            self._steps = [*self._steps[-MOST_SKIPS:], step]
+
 
 _MOST_ALARMS = 3  # for one op, or for the loss. An op that keeps raising them has a pole that the model masks
 _MOST_OP_ALARMS = 24  # in all, as each costs a capture
@@ -27,7 +68,6 @@ MOST_NEW_LOSSES = 6  # a loss whose last ops vary at random must not be captured
 _FIRST_WAIT, _LATER_WAIT = 16, 32  # for what the first capture does not reach; for what was trained out of our sight
 _SETTLED = 8  # batches in a row, after as many without, that tell a new block from an expert
 _REVIEW_EVERY = 16  # batches, and each of the first so many
-_ENOUGH_STEPS, _FEWEST_STEPS = 8, 2  # for a weight to move in; the second is for the end of a short run
 
 
 def late_starters(reached: Attendance, shown: Set[str], experts: Set[str]) -> set[str]:
@@ -45,10 +85,10 @@ def late_starters(reached: Attendance, shown: Set[str], experts: Set[str]) -> se
 
 
 class Follower:
-    def __init__(self, overflows: Overflows, aftermath: Aftermath) -> None:
-        self._overflows, self._aftermath = overflows, aftermath
+    def __init__(self, overflows: Overflows, after_nan: AfterNan) -> None:
+        self._overflows, self._after_nan, self._use = overflows, after_nan, GradientUse()
         self._known = KnownGraphs()
-        self._history: HistoryKeeper | None = None
+        self.history = HistoryKeeper()
         self.muted_ops: set[tuple[Signature, int]] = set()  # by loss and position: their poles have proved harmless
         self._op_alarms: Counter[tuple[Signature, int]] = Counter()
         self._loss_alarms = self._new_losses = 0
@@ -61,18 +101,14 @@ class Follower:
         self._late: set[str] = set()
         self._awaited: set[str] = set()  # their loss is captured on sight
         self._stopped: set[str] = set()
-        self._habits: dict[tuple[int, int], Reuse] = {}
-        self._still: dict[str, Stillness] = {}
-        self._leftovers: tuple[Leftover, ...] = ()
-        self._standstills: tuple[Standstill, ...] = ()
 
     @property
     def awaits_a_loss(self) -> bool:
-        return bool(self._awaited) and not self._aftermath.lasts
+        return bool(self._awaited) and not self._after_nan.lasts
 
     def reason_to_capture(self, row: Pass, backward: Backward, ledger: Ledger) -> Reason | None:
         """Why this very pass should be captured, if so."""
-        if self._aftermath.lasts or self._missed_nan:
+        if self._after_nan.lasts or self._missed_nan:
             return None
         if self._is_alarming(row):
             return Reason.ALARM
@@ -105,13 +141,12 @@ class Follower:
     def norms_read(self, row: Pass, norms: Norms, ledger: Ledger) -> None:
         if row.scale is not None:
             self._overflows.note(row.step, overflowed=not row.is_finite)
-        self._aftermath.note_pass(is_finite=row.is_finite and row.loss_is_finite)
+        self._after_nan.note_pass(is_finite=row.is_finite and row.loss_is_finite)
         is_fault = not row.loss_is_finite or (not row.is_finite and row.scale is None)
-        if is_fault and not (row.is_captured or self._aftermath.lasts or self._missed_nan):
+        if is_fault and not (row.is_captured or self._after_nan.lasts or self._missed_nan):
             self._missed_nan = row, dict(zip(*norms))
         if norms.names and (row.is_finite or row.scale is None):
-            self._history = self._history or HistoryKeeper(ledger.parameters)
-            self._history.add(row.step, *norms)
+            self.history.add(row.step, *norms, ledger.parameters)
 
     def take_missed_nan(self) -> Capture | None:
         """The capture of an earlier pass, if its gradient has just turned out not to be finite."""
@@ -125,7 +160,7 @@ class Follower:
     def captured(self, capture: Capture) -> None:
         self._known.add(capture)
         self._losses.update(which_loss(signature_of(graph)) for graph in capture.graphs)
-        unreached = set(capture.observed.unreached if capture.observed else ())
+        unreached = set(capture.observed.parameters.unreached if capture.observed else ())
         self._shown.update(p.name for p in capture.model.parameters if p.trainable and p.name not in unreached)
         if self._first_unreached is None:
             patterns = set(map(paths.pattern, self._shown))
@@ -148,47 +183,10 @@ class Follower:
         self._awaited = late | (self._first_unreached - self._shown if reached.now <= _FIRST_WAIT else set())
         if passes and (reached.now <= _REVIEW_EVERY or reached.now % _REVIEW_EVERY == 0):
             self.review(ledger, final=False)
-        return has_changed and not self._aftermath.lasts
+        return has_changed and not self._after_nan.lasts
 
     def review(self, ledger: Ledger, *, final: bool) -> None:
-        """The ledger keeps only its latest rows, so what they show is kept here."""
-        rows, names = list(ledger.rows), {key: name for key, (name, _) in ledger.optimizers.items()}
-        if any(isinstance(row, Pass) and row.kept for row in rows):
-            self._habits = habits(rows) | self._habits
-        self._leftovers = (
-            tuple(
-                Leftover(names[own], tuple(sorted(parameters)), step, "" if after == own else names[after])
-                for own, after, parameters, step in self._habits.values()
-                if own in names and after in names
-            )
-            or self._leftovers
-        )
-        unmoved = ledger.reached.accounts.keys() & ledger.parameters.keys() - ledger.moved
-        dtypes = {name: dtype_name(ledger.parameters[name].dtype) for name in unmoved}
-        narrow = {name for name, dtype in dtypes.items() if dtype in ("float16", "bfloat16")}
-        if unmoved:
-            self._still |= standstills(rows, ledger.moved, narrow, _FEWEST_STEPS if final else _ENOUGH_STEPS)
-        groups: dict[tuple[Stillness, str], list[str]] = {}
-        for name, still in self._still.items():
-            if name in unmoved and still.optimizer in names:
-                dtype = dtypes[name] if still.cause == "rounded" else ""
-                groups.setdefault((still, dtype), []).append(name)
-        self._standstills = tuple(
-            Standstill(names[still.optimizer], tuple(sorted(group)), _first_step(group, ledger), still.cause, dtype)
-            for (still, dtype), group in groups.items()
-        )
+        self._use.review(ledger, final=final)
 
-    def with_faults_of_run(self, observed: Observed) -> Observed:
-        if (observed.leftovers, observed.standstills) == (self._leftovers, self._standstills):
-            return observed
-        return replace(observed, leftovers=self._leftovers, standstills=self._standstills)
-
-    def growth(self) -> Growth | None:
-        return self._history.growth() if self._history else None
-
-    def history(self) -> Callable[[], History] | None:
-        return self._history.snapshot() if self._history else None
-
-
-def _first_step(names: list[str], ledger: Ledger) -> int:
-    return min(ledger.reached.accounts[name].first_step for name in names)
+    def with_episodes_of_run(self, observed: Observed) -> Observed:
+        return observed.with_episodes(["reused", "still"], self._use.episodes)

@@ -3,8 +3,11 @@
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
-from ..capture.ledger import NONE, Look, Names, Pass, Row, Step
-from ..values.measurements import StandstillCause
+from ..capture.grad_fn_reader import dtype_name
+from ..capture.ledger import NONE, Ledger, Look, Names, Pass, Row, Step
+from ..values.measurements import Episode
+
+_ENOUGH_STEPS, _FEWEST_STEPS = 8, 2  # for a weight to move in; the second is for the end of a short run
 
 
 class Reuse(NamedTuple):
@@ -79,10 +82,10 @@ def fate_of(row: Pass, given: Set[str], zeros: Set[str], rows: Sequence[Row]) ->
 
 class Stillness(NamedTuple):
     optimizer: int
-    cause: StandstillCause
+    cause: str
 
 
-def standstills(rows: Sequence[Row], moved: Set[str], narrow: Set[str], steps: int) -> dict[str, Stillness]:
+def standstills(rows: Sequence[Row], moved: Set[str], dtypes: Mapping[str, str], steps: int) -> dict[str, Stillness]:
     """The parameters that stayed as they were through so many steps that had a gradient for them."""
     spans: dict[str, tuple[int, int]] = {}  # from the first look at each to the last
     for at, row in enumerate(rows):
@@ -90,12 +93,13 @@ def standstills(rows: Sequence[Row], moved: Set[str], narrow: Set[str], steps: i
             spans.update((name, (spans.get(name, (at,))[0], at)) for name in row.still.difference(moved))
     found = {}
     for name, (first, last) in spans.items():
-        if last > first and (still := _stillness(name, rows[max(0, first - 1) : last], moved, name in narrow, steps)):
+        between = rows[max(0, first - 1) : last] if last > first else []
+        if still := _stillness(name, between, moved, dtypes.get(name, ""), steps):
             found[name] = still
     return found
 
 
-def _stillness(name: str, rows: Sequence[Row], moved: Set[str], is_narrow: bool, steps: int) -> Stillness | None:
+def _stillness(name: str, rows: Sequence[Row], moved: Set[str], dtype: str, steps: int) -> Stillness | None:
     chances = chances_at_rate_zero = 0
     found_after_step: set[bool] = set()  # was a gradient that it had been given still there?
     is_fed, last = False, None
@@ -116,12 +120,56 @@ def _stillness(name: str, rows: Sequence[Row], moved: Set[str], is_narrow: bool,
     if chances < steps:
         is_off = last.rates.get(name) == 0 and chances_at_rate_zero >= steps
         return Stillness(last.optimizer, "zero rate") if is_off else None
-    was_cleared = found_after_step == {False}
-    if was_cleared or is_narrow:
-        return Stillness(last.optimizer, "cleared" if was_cleared else "rounded")
+    if found_after_step == {False}:
+        return Stillness(last.optimizer, "cleared")
+    if dtype in ("float16", "bfloat16"):
+        return Stillness(last.optimizer, dtype)
     # In full precision one alone has a gradient of mere rounding noise, as a bias before a batch norm does.
     return Stillness(last.optimizer, "unknown") if last.held.isdisjoint(moved) else None
 
 
 def _rate(rates: Mapping[str, float], name: str) -> float:
     return rates.get(name, 0.0)
+
+
+class GradientUse:
+    """The ledger keeps only its latest rows, so what they show is kept here."""
+
+    def __init__(self) -> None:
+        self.episodes: list[Episode] = []
+        self._habits: dict[tuple[int, int], Reuse] = {}
+        self._reused: list[Episode] = []
+        self._still: dict[str, Stillness] = {}
+
+    def review(self, ledger: Ledger, *, final: bool) -> None:
+        rows, optimizers = list(ledger.rows), {key: name for key, (name, _) in ledger.optimizers.items()}
+        self._reused = self._review_reuses(rows, optimizers) or self._reused  # its optimizer may have been dropped
+        self.episodes = self._reused + self._review_stillness(rows, optimizers, ledger, final)
+
+    def _review_reuses(self, rows: Sequence[Row], optimizers: Mapping[int, str]) -> list[Episode]:
+        if any(isinstance(row, Pass) and row.kept for row in rows):
+            self._habits = habits(rows) | self._habits
+        episodes = []
+        for own, after, names, step in self._habits.values():
+            if own in optimizers and after in optimizers:
+                cause = "" if after == own else optimizers[after]
+                episodes.append(Episode("reused", tuple(sorted(names)), step, optimizer=optimizers[own], cause=cause))
+        return episodes
+
+    def _review_stillness(
+        self, rows: Sequence[Row], optimizers: Mapping[int, str], ledger: Ledger, final: bool
+    ) -> list[Episode]:
+        unmoved = ledger.reached.accounts.keys() & ledger.parameters.keys() - ledger.moved
+        if not unmoved:
+            return []
+        dtypes = {name: dtype_name(ledger.parameters[name].dtype) for name in unmoved}
+        self._still |= standstills(rows, ledger.moved, dtypes, _FEWEST_STEPS if final else _ENOUGH_STEPS)
+        groups: dict[Stillness, list[str]] = {}
+        for name, still in self._still.items():
+            if name in unmoved and still.optimizer in optimizers:
+                groups.setdefault(still, []).append(name)
+        episodes = []
+        for (optimizer, cause), names in groups.items():
+            step = min(ledger.reached.accounts[name].first_step for name in names)
+            episodes.append(Episode("still", tuple(sorted(names)), step, optimizer=optimizers[optimizer], cause=cause))
+        return episodes

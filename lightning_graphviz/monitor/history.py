@@ -10,7 +10,7 @@ from functools import partial
 from ..values import paths
 from ..values.base import Size, as_size
 from ..values.history import History, Span
-from ..values.measurements import Growth
+from ..values.measurements import Episode
 
 # Together they keep the file under 400 kB.
 MOST_MODULES = 200  # in a larger model, modules are taken together at the depth that fits
@@ -58,13 +58,10 @@ def _history_of(modules: list[str], spans: list[_Span]) -> History:
 
 
 class HistoryKeeper:
-    def __init__(self, parameters: Iterable[str]) -> None:
-        names = list(parameters)
-        self._depth = _deepest_that_fits(names)
+    def __init__(self) -> None:
+        self._depth = 0
         self._modules: dict[str, int] = {}
         self._row_of: dict[str, int] = {}
-        for name in names:
-            self._add_parameter(name)
         self._names: Sequence[str] = ()  # of the last pass, with their rows
         self._rows: list[int] = []
         self._spans: list[_Span] = []
@@ -75,7 +72,11 @@ class HistoryKeeper:
         module = _module_at(name, self._depth)
         self._row_of[name] = self._modules.setdefault(module, len(self._modules))
 
-    def add(self, step: int, names: Sequence[str], norms: Sequence[float]) -> None:
+    def add(self, step: int, names: Sequence[str], norms: Sequence[float], parameters: Iterable[str]) -> None:
+        if not self._depth:
+            self._depth = _deepest_that_fits(list(parameters))
+            for name in parameters:
+                self._add_parameter(name)
         if names != self._names:
             for name in names:
                 self._add_parameter(name)
@@ -96,20 +97,22 @@ class HistoryKeeper:
                 earlier.take_in(later.last, later.squares)
             self._spans, self._width = self._spans[::2], 2 * self._width
 
-    def snapshot(self) -> Callable[[], History]:
+    def snapshot(self) -> Callable[[], History] | None:
         """The history as it is now, for another thread to make."""
+        if not self._spans:
+            return None
         return partial(_history_of, list(self._modules), [copy(span) for span in self._spans])
 
-    def growth(self) -> Growth | None:
+    def growth(self) -> Episode | None:
         """Of the top-level module whose gradient has grown most in the last steps, if any has grown much."""
         root = paths.common(map(paths.parent, self._modules))
         tops: dict[str, list[int]] = {}
         for module, row in self._modules.items():
             tops.setdefault(paths.join(root, paths.relative(module, root).partition(".")[0]), []).append(row)
         growths = filter(None, (self._growth_of(module, rows) for module, rows in tops.items()))
-        return max(growths, key=lambda growth: growth.factor, default=None)
+        return max(growths, key=lambda growth: growth.after / growth.before, default=None)
 
-    def _growth_of(self, module: str, rows: list[int]) -> Growth | None:
+    def _growth_of(self, module: str, rows: list[int]) -> Episode | None:
         totals = ((span.first, sum(max(0, span.square(row)) for row in rows)) for span in self._recent)
         sizes = {step: math.sqrt(total) for step, total in totals if 0 < total < math.inf}
         if len(sizes) < _FEWEST_STEPS:
@@ -118,4 +121,4 @@ class HistoryKeeper:
         # Against the largest of the first quarter, so that one small gradient at the start is no growth.
         if values[-1] < _TELLING_GROWTH * max(values[: max(2, len(values) // 4)]):
             return None
-        return Growth(module, float(f"{values[-1] / values[0]:.2g}"), last - first)
+        return Episode("grew", (module,), first, last, before=values[0], after=values[-1])

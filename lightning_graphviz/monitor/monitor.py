@@ -1,29 +1,46 @@
-"""The monitor: takes a training loop's events from an adapter, and keeps our failures from the user's run."""
+"""The monitor: takes a loop's events from an adapter, records the batches that call for it, and has them judged."""
 
-import os
+import time
 from collections.abc import Callable
-from typing import Any
 
-from ..capture.events import Backward, Batch, Optimizer, Training
-from ..capture.interruptions import is_interruption
-from ..capture.mode import own_work, this_thread
-from ..capture.norms import is_recording_cuda_graph
+from msgspec.structs import replace
+from torch import nn
+
+from ..capture.batch_recorder import BatchRecorder, Recorded
+from ..capture.events import Backward, Batch, Optimizer, Training, is_distributed
+from ..capture.forward_errors import capture_forward_error, capture_graphless
+from ..capture.inventory import Inventory
+from ..capture.ledger import Ledger, Norms, Pass
+from ..capture.mode import this_thread
+from ..capture.settings.reader import SettingsReader
 from ..capture.tape import Tape
+from ..findings.rules.no_gradient import lost_to_checkpoint
+from ..findings.rules.non_finite_gradient import MOST_SKIPS
 from ..values.errors import GraphError
-from ..values.graph import Capture
-from .failures import Failures, Objection
+from ..values.graph import Capture, has_nan
+from ..values.measurements import Observed, Trouble
+from .follower import AfterNan, Follower, Overflows
+from .guard import Guard, StrictError
+from .judging import Judging
 from .options import MonitorOptions
+from .pending import PendingCapture, has_overflowed
 from .reporter import Destination, Reporter
-from .taping import Taping
-from .tracker import Tracker
+from .schedule import Reason, Taping, Triggers, what_is_missing
 
+_HISTORY_SECONDS = 60  # a run that is killed loses at most this much of its history
+_FIRST_HISTORY_EVENT = 64  # batches. An event file only grows, so the next comes after twice as many
+_NO_GRAPH = "The loss has no graph, so its backward pass fails."
 _NO_BACKWARD = "nothing was captured, as no backward pass through the model was seen. {advice}"
 _ADVICE = "Call loss.backward() on this thread; torch.autograd.grad is not a backward pass."
 _CUT_SHORT = "An exception ended this batch, so it may lack losses."
 
 
-class Monitor:
-    """An adapter sends its events through `guard`. After a failure of ours, or the run's end, they do nothing."""
+def _is_spoilt(capture: Capture) -> bool:
+    return has_nan(capture.graphs, scaled=capture.is_scaled)
+
+
+class Monitor(Guard):
+    """An adapter sends its events through `guard`. They do nothing once it has stopped, nor a batch's outside one."""
 
     def __init__(
         self,
@@ -34,41 +51,31 @@ class Monitor:
         quiet: bool = False,
         patient: bool = False,
         advice: str = _ADVICE,
-        on_raise: Callable[[Exception], None] = lambda _: None,
     ) -> None:
-        """`advice` is for a run in which no backward pass is seen. If `patient`, the tape sits out long stretches.
-
-        `on_raise` hears of each error that `strict` raises, for a loop that would not tell its adapter.
-        """
+        """`advice` is for a run in which no backward pass is seen. If `patient`, the tape sits out long stretches."""
         speaks = not quiet and (rank == 0 or options.all_ranks)
-        self._advice, self._on_raise = advice, on_raise
-        self._failures = Failures(strict=options.strict, speaks=speaks)
-        self._reporter = Reporter(options, rank, speaks=speaks)
-        self._taping = Taping(patient=patient)
-        self._tracker: Tracker | None = Tracker(options, training, self._reporter, rank, self._taping)
-        this_thread.mode.begin_afresh()
-        self._process, self._expects_training = os.getpid(), False
+        super().__init__(strict=options.strict, speaks=speaks)
+        self._options, self._training, self._rank, self._advice = options, training, rank, advice
+        self._taping, self._settings = Taping(patient=patient), SettingsReader()
+        self._triggers, self._overflows, self._after_nan = Triggers(options), Overflows(), AfterNan()
+        self._follower = Follower(self._overflows, self._after_nan) if options.follow else None
+        self._reporter = Reporter(options, rank, self._follower.history if self._follower else None, speaks=speaks)
+        self._judging = Judging(self._reporter, self._follower)
+        self._ledger: Ledger | None = None  # without `follow`, only while a capture is taken or judged
+        self._batch: Batch | None = None
+        self._recorder: BatchRecorder | None = None
+        self._reason = Reason.DUE  # of the recorder
+        self._is_last_pass = self._on_cpu = False
+        self._batches = self._step = 0
+        self._history_time = time.monotonic()
         self.has_begun = self.has_ended = False
+        self.expects_training = False  # then a run that captures nothing is told why
+        this_thread.mode.begin_afresh()
 
     @property
     def capture(self) -> Capture | None:
         """The last that was published."""
         return self._reporter.latest
-
-    @property
-    def is_attentive(self) -> bool:
-        """Is a capture being taken or judged? Then no backward pass may be missed."""
-        return self._tracker is not None and self._tracker.is_attentive
-
-    @property
-    def is_done(self) -> bool:
-        """Is there nothing more to look at?"""
-        return self._tracker is None or self._tracker.is_done
-
-    @property
-    def is_idle(self) -> bool:
-        """Is it done, with nothing to tell the user either? Then it needs no events but the run's end."""
-        return self.is_done and not self._reporter.has_failures
 
     @property
     def tape(self) -> Tape | None:
@@ -81,81 +88,29 @@ class Monitor:
         failed = self.tape.failed if self.tape else None
         return RuntimeError(failed.message) if failed else None
 
-    def guard(self, work: Callable[..., object], *arguments: Any) -> None:
-        if os.getpid() != self._process:  # a forked child has neither our threads nor a claim on our files
-            return
-        try:
-            if is_recording_cuda_graph():
-                self.batch_abandoned()
-            else:
-                own_work(work, *arguments)
-        except Exception as error:
-            if is_interruption(error):
-                self.batch_abandoned()
-                raise
-            was_running = self._tracker is not None
-            if not isinstance(error, Objection):
-                self.stop()
-            if self._failures.stop_the_run:
-                self._on_raise(error)
-                raise
-            self._failures.report(error, stops_us=was_running)
+    @property
+    def is_attentive(self) -> bool:
+        """Is a capture being taken or judged? Then no backward pass may be missed."""
+        return self._taping.was_started or self._recorder is not None or self._judging.any_open
+
+    @property
+    def is_done(self) -> bool:
+        """Is there nothing more to look at?"""
+        return self.is_stopped or (self._follower is None and self._triggers.are_spent and not self.is_attentive)
+
+    @property
+    def is_idle(self) -> bool:
+        """Is it done, with nothing to tell the user either? Then it needs no events but the run's end."""
+        return self.is_done and not self._reporter.has_failures
+
+    # The run
 
     def run_begins(self, destination: Destination, first_step: int = 0) -> None:
         self.has_begun = True
         self._reporter.open(destination, first_step)
 
-    def expect_training(self) -> None:
-        """Warn at the end if nothing was captured, even if nothing was seen of any training."""
-        self._expects_training = True
-
-    def batch_expected(self, batch: Batch) -> None:
-        """For a loop that can tell of a batch only at its first backward pass: its forward pass may begin now."""
-        if self._tracker:
-            self._tracker.batch_expected(batch)
-
-    def batch_begins(self, batch: Batch) -> None:
-        self._expects_training = True
-        if self._tracker:
-            self._tracker.batch_begins(batch)
-
-    def backward_begins(self, backward: Backward) -> None:
-        if not backward.has_graph and self.explain_missing_graph(backward):
-            return
-        if self._tracker:
-            self._tracker.backward_begins(backward)
-        self._raise_objections()
-
-    def explain_missing_graph(self, backward: Backward) -> bool:
-        """Was a cause found? `strict` raises nothing here, as torch's own error is about to come."""
-        return self._tracker is not None and self._tracker.explain_missing_graph(backward)
-
-    def backward_ends(self) -> None:
-        if self._tracker:
-            self._tracker.backward_ends()
-        self._raise_objections()
-
-    def backward_failed(self) -> None:
-        if self._tracker:
-            self._tracker.backward_failed()
-
-    def optimizer_stepped(self, optimizer: Optimizer) -> None:
-        self._expects_training = True
-        if self._tracker:
-            self._tracker.optimizer_stepped(optimizer)
-
-    def batch_ends(self) -> None:
-        if self._tracker:
-            self._tracker.batch_ends()
-        self._report()
-
-    def batch_abandoned(self) -> None:
-        """The loop skipped the rest of the batch, if one is running."""
-        if self._tracker:
-            self._tracker.batch_abandoned()
-
     def run_ends(self, error: BaseException | None = None, *, with_batch: bool = False) -> None:
-        """Conclude, and wait for the files. It guards itself, and never raises over an error.
+        """Conclude, and wait for the files. It guards itself, and never raises over the user's error.
 
         `with_batch` says that the running batch has come to its end too.
         """
@@ -163,7 +118,7 @@ class Monitor:
             return
         self.has_ended = True
         if error:
-            self._failures.never_raise()
+            self.raises = False
         try:
             self.guard(lambda: self.conclude(error, with_batch=with_batch))
         finally:
@@ -173,31 +128,252 @@ class Monitor:
 
     def conclude(self, error: BaseException | None = None, *, with_batch: bool = False) -> None:
         """Judge what is still in doubt, as no more batches will come."""
-        if self._tracker is None:
+        if self.is_stopped:
             return
         if error:
-            self._tracker.end_with_error(error, _CUT_SHORT)
+            self._end_batch_with_error(error)
         elif with_batch:
-            self._tracker.batch_ends()
-        self._tracker.conclude(error)
-        if self._expects_training and self.capture is None and error is None:
+            self._end_batch()
+        if self._ledger:
+            self._ledger.look_at_weights()
+            self._ledger.read()
+            self._ledger.batch_ends()
+            if self._follower:
+                self._follower.review(self._ledger, final=True)
+        self._explain_missed_nan()
+        self._judging.judge(self._ledger, final=True, error=error)
+        self._reporter.publish_history(to_sinks=True)
+        if self.expects_training and self.capture is None and error is None:
             raise GraphError(_NO_BACKWARD.format(advice=self._advice))
 
     def flush(self) -> None:
         self.guard(self._reporter.flush)
 
     def stop(self) -> None:
-        """Take the tape and the probes off, and let go of the model."""
-        tracker, self._tracker = self._tracker, None
-        if tracker:
-            tracker.close()
+        """Take the tape and the probes off, and let go of the model at once."""
+        super().stop()
+        self.batch_abandoned()
+        self._ledger = self._follower = None
+        self._judging, self._training = Judging(self._reporter, None), lambda: Training(nn.Module())
 
     def _report(self) -> None:
         for failure in self._reporter.take_failures():
-            self._failures.report(failure)
+            self.failed(failure)
         self._raise_objections()
 
     def _raise_objections(self) -> None:
         objections = self._reporter.take_objections()
-        if objections and self._failures.stop_the_run:
-            raise Objection("strict=True stopped the run:\n" + "\n".join(objections))
+        if objections and self.raises:
+            raise StrictError("strict=True stopped the run:\n" + "\n".join(objections))
+
+    # A batch
+
+    def _wants_tape(self, batch: Batch) -> bool:
+        is_awaited = self._follower is not None and self._follower.awaits_a_loss
+        return not self.is_stopped and (is_awaited or self._triggers.is_due(batch))
+
+    def batch_expected(self, batch: Batch) -> None:
+        """For a loop that can tell of a batch only at its first backward pass: its forward pass may begin now."""
+        self._step = batch.step
+        is_measured = self._recorder is not None and self._taping.was_started
+        self._taping.batch_expected(wanted=is_measured or self._wants_tape(batch))
+
+    def batch_begins(self, batch: Batch) -> None:
+        self.expects_training = True
+        if self.is_stopped:
+            return
+        self._drop_batch()
+        self._batch, self._step = batch, batch.step
+        self._taping.batch_begins(batch, wanted=self._wants_tape(batch))
+        # One that became due only after its forward pass leaves its turn to the next.
+        if self._triggers.is_due(batch) and (self._taping.was_started or not self._taping.is_ahead):
+            self._start_recorder(batch, Reason.DUE)
+        if self._follower is None and self._recorder is None and not self._judging.any_open:
+            self._ledger = None
+        elif self._ledger is None:
+            self._ledger = Ledger(self._training, self._norms_read)
+        if self._ledger:
+            self._ledger.batch_begins()
+
+    def backward_begins(self, backward: Backward) -> None:
+        if (not backward.has_graph and self.explain_missing_graph(backward)) or self._batch is None:
+            return
+        follower, ledger, row = self._follower, self._ledger, None
+        if ledger:
+            closely, muted = self.is_attentive, follower.muted_ops if follower else None
+            row = ledger.backward_begins(backward, self._batch.step, closely=closely, muted=muted)
+        if follower and ledger and row:
+            reason = follower.reason_to_capture(row, backward, ledger)
+            self._explain_missed_nan()
+            if reason and not self._recorder:
+                self._start_recorder(self._batch, reason)
+        self._on_cpu = backward.is_on_cpu
+        self._judging.backward_begins(backward)
+        if self._recorder:
+            self._recorder.backward_begins(backward, self._taping.tape, row)
+            if row:
+                row.is_captured = self._recorder.is_in_pass
+        self._is_last_pass = self._taping.was_started and backward.announced and self._training().one_loss
+        self._raise_objections()
+
+    def backward_ends(self) -> None:
+        if self._recorder:
+            self._recorder.backward_ends()
+        if self._ledger and self._batch:
+            self._ledger.backward_ends()
+        self._taping.pass_ended(is_last=self._is_last_pass)
+        if self._options.strict and not self._after_nan.lasts:
+            self._find_nan_before_step()
+        self._raise_objections()
+
+    def backward_failed(self) -> None:
+        if self._recorder:
+            self._recorder.close()  # a retry after running out of memory needs the graph to be freed
+
+    def optimizer_stepped(self, optimizer: Optimizer) -> None:
+        self.expects_training = True
+        if self._ledger:
+            self._ledger.optimizer_stepped(optimizer, self._batch.step if self._batch else self._step)
+
+    def _norms_read(self, row: Pass, norms: Norms) -> None:
+        if self._follower and self._ledger:
+            self._follower.norms_read(row, norms, self._ledger)
+
+    def batch_ends(self) -> None:
+        self._end_batch()
+        self._report()
+
+    def _end_batch(self, error: BaseException | None = None, *, limit: str = "") -> None:
+        """`limit` says why the batch ends before its time, if it does."""
+        batch, recorder, ledger, follower = self._batch, self._recorder, self._ledger, self._follower
+        if batch is None:
+            return
+        self._batch = self._recorder = None
+        if ledger and (recorder or self._judging.any_open):
+            ledger.look_at_weights(only_unheld=True)  # something else may update them, as from master weights
+            ledger.read()
+        recorded = self._finish(recorder, batch, limit) if recorder else None
+        if not self._taping.is_ahead:
+            self._taping.stop()
+        has_changed = False
+        if ledger:
+            passes = len(ledger.batch_passes)
+            ledger.batch_ends()
+            has_changed = follower is not None and follower.batch_ends(ledger, passes)
+        self._judging.batch_ends(ledger, error)
+        if recorder and recorded:
+            lacks_tape = self._reason is Reason.DUE and not recorder.is_taped
+            self._add(recorded, final=bool(limit), error=error, provisional=lacks_tape and self._retake(batch))
+        self._explain_missed_nan()
+        if has_changed:
+            self._triggers.trained_set_changed(batch.step)
+        if self._awaits_scaler():
+            self._triggers.capture_from(batch.step + 1)
+        self._keep_history()
+
+    def _finish(self, recorder: BatchRecorder, batch: Batch, limit: str) -> Recorded | None:
+        if (recorded := recorder.finish(with_failed=bool(limit))) is None:
+            return None
+        capture = self._described(recorded.capture, batch.step, self._reason, limit)
+        if self._reason is Reason.DUE:
+            self._triggers.captured(batch)
+            capture = capture if recorder.is_taped else replace(capture, limits=(*capture.limits, what_is_missing()))
+        if self._follower and self._ledger:
+            capture = capture if self._reason is Reason.DUE else self._follower.complete(capture, self._ledger)
+            self._follower.captured(capture)
+            self._ledger.model_may_have_changed()
+        return recorded._replace(capture=capture)
+
+    def _retake(self, batch: Batch) -> bool:
+        """Will the next batch be measured in the place of this one?"""
+        if not self._taping.try_longer():
+            return False
+        self._triggers.capture_from(batch.step)
+        return True
+
+    def batch_abandoned(self) -> None:
+        self._drop_batch()
+        self._taping.stop()
+
+    # Batches that come to no backward pass
+
+    def explain_missing_graph(self, backward: Backward) -> bool:
+        """Report the loss at once if checkpointing has left it without a graph. False if that is not the cause.
+
+        `strict` raises nothing here, as torch's own error is about to come.
+        """
+        if (tape := self._taping.tape) is None:
+            return False
+        capture = capture_graphless(backward.tensors[0], Inventory(self._training().model), tape)
+        if not (capture.observed and lost_to_checkpoint(capture.observed.parameters.unreached, capture.observed)):
+            return False
+        self._add(Recorded(self._described(capture, self._step, Reason.DUE, _NO_GRAPH)), final=True)
+        return True
+
+    def _end_batch_with_error(self, error: BaseException) -> None:
+        """End the running batch, and explain the error if a forward pass raised it."""
+        capture = None
+        if self._batch or self._taping.is_ahead:
+            capture = capture_forward_error(error, Inventory(self._training().model), self._taping.tape)
+        self._end_batch(error, limit=_CUT_SHORT)
+        if capture:
+            self._add(Recorded(self._described(capture, self._step, Reason.ALARM)), final=True)
+
+    # Captures
+
+    def _start_recorder(self, batch: Batch, reason: Reason) -> None:
+        self._recorder = BatchRecorder(self._training, batch, self._options.max_nodes, self._settings)
+        self._reason = reason
+
+    def _drop_batch(self) -> None:
+        if self._recorder:
+            self._recorder.close()
+        self._batch = self._recorder = None
+
+    def _described(self, capture: Capture, step: int, reason: Reason, limit: str = "") -> Capture:
+        """With what only the run knows."""
+        observed = capture.observed or Observed()
+        if observed.loop.scale is not None:
+            self._overflows.note(step, overflowed=has_overflowed(capture))
+        skipped = self._overflows.skipped if has_overflowed(capture) else 0
+        loop = replace(observed.loop, distributed=is_distributed(), skipped_steps=skipped)
+        cut_short = observed.trouble.cut_short or bool(limit)
+        trouble = Trouble(alarm=reason is Reason.ALARM, cut_short=cut_short, after_nan=self._after_nan.lasts)
+        observed = replace(observed, ignore=self._options.ignore, loop=loop, trouble=trouble)
+        if self._follower and _is_spoilt(capture) and (growth := self._follower.history.growth()):
+            observed = observed.with_episodes(["grew"], [growth])
+        limits = (*capture.limits, limit) if limit else capture.limits
+        return replace(capture, step=step, rank=self._rank, observed=observed, limits=limits)
+
+    def _add(
+        self, recorded: Recorded, *, final: bool, error: BaseException | None = None, provisional: bool = False
+    ) -> None:
+        pending = PendingCapture(recorded, self._training, self._options.max_nodes)
+        self._judging.add(pending, self._ledger, provisional=provisional, final=final, error=error)
+        if _is_spoilt(recorded.capture):
+            self._after_nan.begin()
+
+    def _explain_missed_nan(self) -> None:
+        capture = self._follower and self._follower.take_missed_nan()
+        if capture and not self._after_nan.lasts:
+            self._add(Recorded(self._described(capture, capture.step, Reason.ALARM)), final=True)
+
+    def _find_nan_before_step(self) -> None:
+        if self._recorder and self._recorder.has_nan:
+            self._end_batch(limit="The run was stopped at this backward pass, so the batch may lack losses.")
+        elif self._follower and self._ledger and self._on_cpu:  # there is no device to wait for
+            self._ledger.read()
+            self._explain_missed_nan()
+
+    def _awaits_scaler(self) -> bool:
+        """Is each step to be captured until the scaler accepts one, or has skipped too many?"""
+        if self._after_nan.lasts or self._overflows.skipped > MOST_SKIPS:
+            return False
+        return self._judging.await_accepted_step or self._overflows.look_suspicious
+
+    def _keep_history(self) -> None:
+        self._batches += 1
+        to_sinks = self._batches >= _FIRST_HISTORY_EVENT and self._batches.bit_count() == 1
+        if to_sinks or time.monotonic() > self._history_time + _HISTORY_SECONDS:
+            self._history_time = time.monotonic()
+            self._reporter.publish_history(to_sinks=to_sinks)

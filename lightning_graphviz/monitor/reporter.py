@@ -18,14 +18,63 @@ from ..storage.load import locate, read
 from ..storage.resumes import Resume
 from ..storage.runs import run_name
 from ..storage.versions import previous_capture
+from ..values import paths
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding
 from ..values.history import History, Return
+from ..values.text import printable
 from . import console
-from .inquiry import Inquiry
+from .history import HistoryKeeper
 from .options import MonitorOptions
+from .pending import PendingCapture
 from .publisher import Entry, Publisher
-from .warning_log import WarningLog
+
+
+class WarningLog:
+    """Tells the user each warning once, and takes it back if later steps disprove it."""
+
+    def __init__(self, *, speaks: bool) -> None:
+        self._speaks = speaks
+        self._subjects: dict[str, set[str]] = {}  # by code; the empty path stands for a finding without any
+
+    def __contains__(self, finding: Finding) -> bool:
+        return all(self._covers(finding.code, subject) for subject in finding.subjects or [""])
+
+    def _covers(self, code: str, subject: str) -> bool:
+        return not self._subjects.get(code, set()).isdisjoint([subject, *paths.lineage(subject)])
+
+    def tell(self, capture: Capture) -> list[str]:
+        """Warn of what is new, and give the texts."""
+        new = [finding for finding in capture.warnings if finding not in self]
+        for finding in new:
+            self._subjects.setdefault(finding.code, set()).update(finding.subjects or [""])
+            if self._speaks or _only_this_rank_knows(finding, capture):
+                console.warn(_text(finding) if self._speaks else f"On rank {capture.rank}: {_text(finding)}")
+        return list(map(_text, new))
+
+    def withdraw(self, old: Capture, new: Capture) -> None:
+        for finding in old.warnings:
+            left = {subject for kept in new.warnings if kept.code == finding.code for subject in kept.subjects or [""]}
+            above = {step for subject in left for step in paths.lineage(subject)}
+            gone = [s for s in finding.subjects or [""] if s not in above and left.isdisjoint([s, *paths.lineage(s)])]
+            self._subjects.get(finding.code, set()).difference_update(gone)
+            if gone and self._speaks:
+                about = f" about {paths.summary(gone)}" if finding.subjects else ""
+                console.say(printable(f"the warning [{finding.code}]{about} is withdrawn: later steps disprove it"))
+
+
+def _text(finding: Finding) -> str:
+    return printable(str(finding))
+
+
+def _only_this_rank_knows(finding: Finding, capture: Capture) -> bool:
+    """The rank that DDP fails on, or whose own batch or op has raised or made a NaN."""
+    observed = capture.observed
+    made_here = finding.code in ("non-finite-loss", "forward-error") or (
+        finding.code == "non-finite-gradient" and bool(finding.places)
+    )
+    return observed is not None and (observed.loop.ddp == "failed" or (observed.trouble.alarm and made_here))
+
 
 MOST_STRUCTURES = 32  # of a run: enough to unfreeze a deep model layer by layer
 MOST_CAPTURES = 40  # the rest is kept for captures that bring a new warning
@@ -59,14 +108,14 @@ def _learnt_later(capture: Capture) -> list[object]:
 
 
 class Reporter:
-    def __init__(self, options: MonitorOptions, rank: int, *, speaks: bool) -> None:
+    def __init__(self, options: MonitorOptions, rank: int, history: HistoryKeeper | None, *, speaks: bool) -> None:
         self._options, self._rank, self._speaks = options, rank, speaks
         self._baseline = options.baseline
         self._identity = uuid.uuid4().hex  # from the system's entropy, and so from no generator of the user's
         self._resume: Resume | None = None  # until the first capture shows the model
         self._publisher: Publisher | None = None
-        self._published: WeakKeyDictionary[Inquiry, _Published] = WeakKeyDictionary()
-        self._offered: WeakSet[Inquiry] = WeakSet()
+        self._published: WeakKeyDictionary[PendingCapture, _Published] = WeakKeyDictionary()
+        self._offered: WeakSet[PendingCapture] = WeakSet()
         self._latest: _Published | None = None
         self._count = 0
         self._structures: dict[str, int] = {}  # the step at which each fingerprint was written
@@ -75,7 +124,7 @@ class Reporter:
         self._warnings = WarningLog(speaks=speaks)
         self._failures: list[Exception] = []
         self._objections: list[str] = []
-        self.history: Callable[[], Callable[[], History] | None] = lambda: None  # gives a snapshot
+        self._history = history
 
     @property
     def latest(self) -> Capture | None:
@@ -97,29 +146,29 @@ class Reporter:
                     let_through(error)
                     self._failures.append(error)
 
-    def has_published(self, inquiry: Inquiry) -> bool:
-        return inquiry in self._published
+    def has_published(self, pending: PendingCapture) -> bool:
+        return pending in self._published
 
     def has_told(self, finding: Finding) -> bool:
         return finding in self._warnings
 
-    def offer(self, inquiry: Inquiry) -> None:
+    def offer(self, pending: PendingCapture) -> None:
         """After each judging. A structure is written once, unless it brings a new warning."""
-        capture, is_first_offer = inquiry.capture, inquiry not in self._offered
-        self._offered.add(inquiry)
+        capture, is_first_offer = pending.capture, pending not in self._offered
+        self._offered.add(pending)
         self._join_resumed_run(capture)
-        if published := self._published.get(inquiry):
-            self._update(published, inquiry)
+        if published := self._published.get(pending):
+            self._update(published, pending)
         elif (is_first_offer and self._is_new_structure(capture)) or (
             self._count < MOST_CAPTURES and not all(map(self.has_told, capture.warnings))
         ):
-            self._latest = self._published[inquiry] = _Published(self._compare(capture), capture)
+            self._latest = self._published[pending] = _Published(self._compare(capture), capture)
             self._count += 1
             self._publish(self._latest, capture)
         elif not all(map(self.has_told, capture.warnings)):
             self._failures.append(GraphError(f"this run has had {MOST_CAPTURES} captures, so later warnings are lost"))
-        if self._publisher and inquiry.closed and inquiry in self._published:
-            self._publisher.settle(self._published[inquiry].entry)
+        if self._publisher and pending.closed and pending in self._published:
+            self._publisher.settle(self._published[pending].entry)
 
     def _join_resumed_run(self, capture: Capture) -> None:
         resume, self._resume = self._resume, None
@@ -128,14 +177,14 @@ class Reporter:
             if (version := resume.version_of(run)) is not None:
                 self._publisher.go_on_with(version)
 
-    def hand_over(self, old: Inquiry, new: Inquiry, *, redraw: bool) -> None:
+    def hand_over(self, old: PendingCapture, new: PendingCapture, *, redraw: bool) -> None:
         published = self._published[new] = self._published.pop(old)
         published.is_outdated = redraw
 
     def _is_new_structure(self, capture: Capture) -> bool:
         """It also notes a return to an old one."""
         observed, fingerprint = capture.observed, capture.fingerprint
-        if (observed and observed.alarm) or fingerprint == self._current:
+        if (observed and observed.trouble.alarm) or fingerprint == self._current:
             return False
         self._current = fingerprint
         if fingerprint in self._structures:
@@ -150,11 +199,11 @@ class Reporter:
             )
         return True
 
-    def _update(self, published: _Published, inquiry: Inquiry) -> None:
+    def _update(self, published: _Published, pending: PendingCapture) -> None:
         """While it is open only its warnings are worth another writing, as its notes come and go."""
-        old, new = published.capture, inquiry.capture
+        old, new = published.capture, pending.capture
         published.is_outdated |= _learnt_later(old) != _learnt_later(new)
-        if published.is_outdated or old.warnings != new.warnings or (inquiry.closed and old.findings != new.findings):
+        if published.is_outdated or old.warnings != new.warnings or (pending.closed and old.findings != new.findings):
             self._warnings.withdraw(old, new)
             self._publish(published, new)
 
@@ -170,16 +219,15 @@ class Reporter:
 
     def publish_history(self, *, to_sinks: bool) -> None:
         """The writer's thread makes the history of the snapshot."""
-        snapshot = self.history()
+        snapshot = self._history.snapshot() if self._history else None
         history, returns = snapshot or History, tuple(self._returns)
         if self._publisher and self._latest and (snapshot or returns):
             self._publisher.publish_history(lambda: replace(history(), returns=returns), to_sinks=to_sinks)
 
     def _compare(self, capture: Capture) -> Entry:
-        before, observed = self.latest, capture.observed
+        before = self.latest
         against = f"step {before.step}" if before else self._baseline
-        is_partial = observed is not None and (observed.alarm or observed.cut_short)
-        if not against or is_partial or (before and before.fingerprint == capture.fingerprint):
+        if not against or capture.is_partial or (before and before.fingerprint == capture.fingerprint):
             return Entry()
         try:
             other, against = (before, against) if before else self._read_baseline(against, capture.step)

@@ -8,10 +8,11 @@ from msgspec.structs import replace
 from ..values.errors import GraphError
 from ..values.graph import Capture, Graph, Model, Parameter
 from ..values.nodes import Node
+from . import upgrade
 from .files import Place
 
 FORMAT = "lightning-graphviz"
-VERSION = 1
+VERSION = 2
 FILE_NAME = "capture.json"
 
 # What readers accept. Real models stay far below each.
@@ -20,6 +21,7 @@ MOST_NODES = 2_000_000
 MOST_NESTING = 2_000  # of module calls, of the parts of a name, and of a DOT file's subgraphs
 MOST_DIMENSIONS = 2_000  # of a parameter, as multiplying its sizes takes quadratic time
 
+_OF_A_WRONG_SHAPE = (AttributeError, KeyError, TypeError)  # what upgrading a damaged record raises
 _FIT = re.compile(rb'"fit"\s*:\s*(\{[^{}]*\})')
 _FIT_BYTES = 256  # it lies within the first so many
 
@@ -68,8 +70,11 @@ def decode(data: bytes | str) -> Capture:
                 f"its format version is {header.version} and this release reads up to {VERSION}; "
                 "upgrade lightning-graphviz"
             )
-        capture = msgspec.json.decode(data, type=_Record).capture
-    except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+        if header.version == 1:
+            capture = msgspec.convert(upgrade.from_version_1(msgspec.json.decode(data)["capture"]), Capture)
+        else:
+            capture = msgspec.json.decode(data, type=_Record).capture
+    except (msgspec.MsgspecError, UnicodeError, RecursionError, *_OF_A_WRONG_SHAPE) as error:
         raise GraphError(f"the record is damaged or cut off ({error})") from None
     return checked(replace(capture, graphs=tuple(replace(graph, model=capture.model) for graph in capture.graphs)))
 

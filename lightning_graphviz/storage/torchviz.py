@@ -15,8 +15,7 @@ from ..values.fingerprint import hashes
 from ..values.graph import Graph
 from ..values.nodes import LEAF_KINDS, Attrs, Kind, Node, Scalar
 from ..values.text import printable
-from .dotfile import Attributes, DotFile, label_text
-from .dottokens import Html
+from .dotfile import Attributes, DotFile, Html, label_text
 
 _SHAPE = re.compile(r"\(([0-9L?, ]*)\)")  # Python 2 wrote `(2L, 3L)`
 _OP = re.compile(r"[\w:.<>]+")

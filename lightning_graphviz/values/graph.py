@@ -169,7 +169,7 @@ class Capture(Value, Showable, frozen=True, dict=True):
     limits: tuple[str, ...] = ()  # what this capture could not see
     step: Count = 0
     rank: Count = 0
-    observed: Observed | None = None  # None if it is not from training, or from the first release
+    observed: Observed | None = None  # None if it is not from training
     run: str = ""  # the identity of its run; empty if it is of none, or was stored without
 
     def __repr__(self) -> str:
@@ -191,7 +191,7 @@ class Capture(Value, Showable, frozen=True, dict=True):
     @cached_property
     def first_lines(self) -> dict[str, str]:
         """For each module and parameter, the line at which it first made an op or was called, where that is known."""
-        calls = self.observed.module_calls if self.observed else None
+        calls = self.observed.forward.calls if self.observed else None
         lines = {call.path: call.source for call in reversed(calls or ())}
         for graph in reversed(self.graphs):
             for node in reversed(graph.nodes):
@@ -200,6 +200,16 @@ class Capture(Value, Showable, frozen=True, dict=True):
                     lines.update((leaf.name, node.source) for leaf in taken if leaf.kind == "parameter")
                     lines[graph.call_of(node).path] = node.source
         return {step: line for path, line in lines.items() if line for step in paths.lineage(path)}
+
+    @property
+    def is_partial(self) -> bool:
+        """May a NaN or an exception have cut its batch short?"""
+        return self.observed is not None and (self.observed.trouble.alarm or self.observed.trouble.cut_short)
+
+    @property
+    def is_scaled(self) -> bool:
+        """Was there a gradient scaler?"""
+        return self.observed is not None and self.observed.loop.scale is not None
 
     @property
     def warnings(self) -> tuple[Finding, ...]:
@@ -234,7 +244,7 @@ class Capture(Value, Showable, frozen=True, dict=True):
         optimizers = len(self.model.optimizers or ())
         if any(index >= optimizers for parameter in self.model.parameters for index in parameter.optimizers):
             raise GraphError("a parameter refers to an optimizer that is not there")
-        if self.observed and any(foreign.optimizer >= optimizers for foreign in self.observed.foreign):
+        if self.observed and any(foreign.optimizer >= optimizers for foreign in self.observed.loop.foreign):
             raise GraphError("an observation refers to an optimizer that is not there")
 
 

@@ -1,6 +1,9 @@
 """What was measured in training, beside the graphs. With these in the record, a saved capture can be judged again."""
 
+from collections.abc import Iterable
 from typing import Literal
+
+from msgspec.structs import replace
 
 from .base import Count, Shape, Size, Value
 
@@ -8,7 +11,6 @@ THE_LOSS = "the loss"  # as a holder of old graphs
 # Where gradients do not overflow, as in bfloat16, a scaler doubles its scale until single precision does.
 HUGE_SCALE = 2.0**64
 SMALLEST_HALF = 2.0**-24  # the smallest float16 above zero, and the gap between the next thousand
-StandstillCause = Literal["cleared", "rounded", "zero rate", "unknown"]
 
 
 class Gradient(Value, frozen=True, gc=False):
@@ -35,9 +37,7 @@ class Measured(Value, frozen=True):
     optimized_leaves: tuple[Count, ...] = ()  # nodes that an optimizer holds and the model does not
     joint: bool = False  # one pass served several losses, so the figures are those of their sum
     zero_factors: tuple[Count, ...] = ()  # ops near the loss that multiply by a constant zero
-    faint_edges: tuple[
-        tuple[Count, Count], ...
-    ] = ()  # op and input, where a float16 gradient is down to its last digit
+    faint_edges: tuple[tuple[Count, Count], ...] = ()  # op and input, where float16 is down to its last digit
     zero_operands: tuple[tuple[Count, Count], ...] = ()  # product and input, where that input was all zeros
     bad_loss: BadLoss | None = None
     non_finite_slopes: tuple[Count, ...] = ()  # ops near the loss that were asked, in a pass that was not probed
@@ -100,40 +100,6 @@ class Holder(Value, frozen=True):
     old_ops: tuple[Count, ...]  # batch by batch
 
 
-class Silence(Value, frozen=True, gc=False):
-    """A parameter that was trained, and has got no gradient, or only zeros, since a step."""
-
-    parameter: str
-    since: Count
-
-
-class Growth(Value, frozen=True):
-    """Of a module's gradient, in the steps before a NaN."""
-
-    module: str
-    factor: float
-    steps: Count
-
-
-class Leftover(Value, frozen=True):
-    """An optimizer has stepped, more than once, on a gradient that was left from before a step."""
-
-    optimizer: str
-    parameters: tuple[str, ...]
-    step: Count  # the first time
-    after: str = ""  # the other optimizer whose step the gradient outlived; empty if it was this one's own
-
-
-class Standstill(Value, frozen=True):
-    """Parameters that got a gradient in each of some steps of their optimizer, and never moved."""
-
-    optimizer: str
-    parameters: tuple[str, ...]
-    step: Count  # the first
-    cause: StandstillCause
-    dtype: str = ""
-
-
 class ForwardError(Value, frozen=True):
     """Where a forward pass raised. The error's text is not kept, as it may hold anything."""
 
@@ -142,19 +108,40 @@ class ForwardError(Value, frozen=True):
     error: str  # the exception's class
 
 
-class Observed(Value, frozen=True):
-    """What was seen in the captured batch and in those after it. Parameters go by name."""
+class Forward(Value, frozen=True):
+    """What was seen of the captured batch's forward pass."""
 
-    batches: Count = 1
-    final: bool = False  # no more batches will be looked at
-    cut_short: bool = False  # an exception ended the captured batch
-    hidden: bool = False  # the strategy keeps gradients and optimizers out of sight
-    scale: float | None = None  # of the gradient scaler, if there is one
-    ddp: Literal["", "will fail", "failed"] = ""  # on a parameter that gets no gradient
-    reran_old_graph: bool = False  # a backward pass failed on an earlier batch's graph
-    ignore: tuple[str, ...] = ()  # the user's option
     batch: tuple[BatchEntry, ...] = ()  # where the loop shows it
-    loader_batch_size: Count | None = None  # if the loader draws its samples one by one
+    calls: tuple[ModuleCall, ...] | None = None  # kept if anything is unreached, and all calls were seen
+    cuts: tuple[Cut, ...] = ()
+    dropouts_in_eval: tuple[str, ...] = ()  # modules with a rate above 0 that ran with gradients on
+    error: ForwardError | None = None
+
+
+class Loop(Value, frozen=True):
+    """How the batch was trained."""
+
+    hidden: bool = False  # the strategy keeps gradients and optimizers out of sight
+    distributed: bool = False  # gradients may be shared with other ranks
+    ddp: Literal["", "will fail", "failed"] = ""  # on a parameter that gets no gradient
+    scale: float | None = None  # of the gradient scaler, if there is one
+    skipped_steps: Count = 0  # by the scaler, in a row, up to this one
+    batch_size: Count | None = None  # if the loader draws its samples one by one
+    stepped: tuple[Count, ...] = ()  # optimizers
+    foreign: tuple[ForeignParameters, ...] = ()
+
+
+class Trouble(Value, frozen=True):
+    """Why the batch may be no ordinary one."""
+
+    alarm: bool = False  # it was captured only because of a NaN or an error
+    cut_short: bool = False  # an exception ended it
+    after_nan: bool = False  # an earlier capture has explained one
+    reran_old_graph: bool = False  # a backward pass failed on an earlier batch's graph
+
+
+class Columns(Value, frozen=True):
+    """The names of the parameters of which each thing holds."""
 
     unreached: tuple[str, ...] = ()  # trainable, and reached by no loss in any batch
     only_zeros: tuple[str, ...] = ()  # reached, and never by anything but zeros
@@ -162,20 +149,47 @@ class Observed(Value, frozen=True):
     copies: tuple[str, ...] = ()  # untrained, with the values of a trained one
     moved: tuple[str, ...] = ()  # changed, though in no optimizer
     twins: tuple[tuple[str, str], ...] = ()  # two trained modules, of which the second has the values of the first
-    dropouts_in_eval: tuple[str, ...] = ()  # modules with a rate above 0 that ran with gradients on
 
-    module_calls: tuple[ModuleCall, ...] | None = None  # kept if anything is unreached, and all calls were seen
-    cuts: tuple[Cut, ...] = ()
-    stepped: tuple[Count, ...] = ()  # optimizers
-    foreign: tuple[ForeignParameters, ...] = ()
+
+EpisodeKind = Literal[
+    "silent",  # parameters that were trained get no gradient, or only zeros
+    "reused",  # `optimizer` steps on their gradient after it has outlived a step: its own, or that of `cause`
+    "still",  # they get gradients from `optimizer`, and do not move. `cause` may be the dtype that rounds updates away
+    "grew",  # a module's gradient went from `before` to `after`
+]
+
+
+class Episode(Value, frozen=True):
+    """Something that held of some parameters or modules over several steps."""
+
+    kind: EpisodeKind
+    names: tuple[str, ...]
+    step: Count  # the first
+    until: Count | None = None  # the last, if it has ended
+    optimizer: str = ""
+    cause: str = ""
+    before: float = 0.0
+    after: float = 0.0
+
+
+class Observed(Value, frozen=True):
+    """What was seen in the captured batch and in those after it."""
+
+    batches: Count = 1
+    final: bool = False  # no more batches will be looked at
+    ignore: tuple[str, ...] = ()  # the user's option
+    forward: Forward = Forward()
+    loop: Loop = Loop()
+    trouble: Trouble = Trouble()
+    parameters: Columns = Columns()
     holders: tuple[Holder, ...] = ()
+    episodes: tuple[Episode, ...] = ()  # those of the whole run are kept in its first capture
 
-    forward_error: ForwardError | None = None
-    alarm: bool = False  # it was taken only because of a NaN or an error
-    after_nan: bool = False  # an earlier capture has explained one
-    distributed: bool = False  # gradients may be shared with other ranks
-    growth: Growth | None = None
-    skipped_steps: Count = 0  # by the scaler, in a row, up to this one
-    silences: tuple[Silence, ...] = ()
-    leftovers: tuple[Leftover, ...] = ()  # these two are of the whole run, and kept in its first capture
-    standstills: tuple[Standstill, ...] = ()
+    def episodes_of(self, kind: EpisodeKind) -> list[Episode]:
+        return [episode for episode in self.episodes if episode.kind == kind]
+
+    def with_episodes(self, kinds: Iterable[EpisodeKind], episodes: Iterable[Episode]) -> "Observed":
+        """In place of those that it has of these kinds."""
+        replaced = set(kinds)
+        every = [*(episode for episode in self.episodes if episode.kind not in replaced), *episodes]
+        return replace(self, episodes=tuple(sorted(every, key=lambda episode: episode.kind)))

@@ -14,7 +14,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_graphviz import GraphCallback, GraphError, GraphWarning, TransformersCallback, load, watch
-from lightning_graphviz.integrations.unasked_end import UnaskedEnd
+from lightning_graphviz.integrations.finalizer import Finalizer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_graphviz.GraphWarning")
 
@@ -191,7 +191,7 @@ def test_a_carried_state_that_ends_training_is_explained(loop):
         LOOPS[loop](Job(loss, options={}), "ours")
     gc.collect()
     assert codes(load("ours").warnings) == ["graph-leak"]
-    assert load("ours").observed.reran_old_graph
+    assert load("ours").observed.trouble.reran_old_graph
 
 
 @pytest.mark.parametrize(("passes", "ddp"), [(1, "will fail"), (2, "")])
@@ -206,13 +206,13 @@ def test_ddp_will_fail_only_with_one_pass_for_each_step(passes, ddp):
             optimizer.step()
     finally:
         torch.distributed.destroy_process_group()
-    assert run.capture.observed.ddp == ddp
+    assert run.capture.observed.loop.ddp == ddp
 
 
 def test_a_finalizer_on_another_thread_leaves_the_end_to_the_exit(monkeypatch):
     at_exit, ends = [], []
     monkeypatch.setattr("atexit.register", at_exit.append)
-    thread = threading.Thread(target=UnaskedEnd(lambda _: ends.append(1)))
+    thread = threading.Thread(target=Finalizer(lambda _: ends.append(1)))
     thread.start()
     thread.join()
     assert ends == []

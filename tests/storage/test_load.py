@@ -13,7 +13,7 @@ from picture_checks import within_budget
 from lightning_graphviz import GraphError, diff, load, make_dot
 from lightning_graphviz.cli import main
 from lightning_graphviz.storage import record
-from lightning_graphviz.storage.dottokens import Tokens
+from lightning_graphviz.storage.dotfile import Tokens
 from lightning_graphviz.storage.files import Place
 
 VERSION_1 = DATA / "version-1.json"

@@ -175,7 +175,7 @@ def test_gradient_norms_are_without_the_scale(loop):
     """The scaler skips the first steps, so the two are of different batches."""
     loop("16-mixed", True)
     capture = load("out")
-    assert capture.observed.scale >= 256
+    assert capture.observed.loop.scale >= 256
     assert 0.05 < max(parameter.gradient for parameter in capture.model.parameters) < 20
 
 

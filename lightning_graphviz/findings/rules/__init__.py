@@ -1,48 +1,29 @@
-"""All the rules, in the order of their findings."""
+"""All the rules, in the order of their findings. Each is the `RULE` of the file that is named after its code."""
 
-from . import (
-    batch_mixing,
-    broadcast_loss,
-    dead_term,
-    double_activation,
-    eval_mode,
-    forward_error,
-    gradient_underflow,
-    graph_leak,
-    missing_log,
-    no_gradient,
-    no_update,
-    non_finite_gradient,
-    non_finite_loss,
-    not_optimized,
-    squashed_logits,
-    stale_gradient,
-    stale_optimizer,
-    trained_target,
-    unregistered_parameter,
-    zero_gradient,
-)
+from importlib import import_module
 
-RULES = (
-    non_finite_loss.RULE,
-    no_gradient.RULE,
-    not_optimized.RULE,
-    unregistered_parameter.RULE,
-    stale_optimizer.RULE,
-    zero_gradient.RULE,
-    gradient_underflow.RULE,
-    non_finite_gradient.RULE,
-    batch_mixing.RULE,
-    broadcast_loss.RULE,
-    double_activation.RULE,
-    missing_log.RULE,
-    eval_mode.RULE,
-    trained_target.RULE,
-    squashed_logits.RULE,
-    dead_term.RULE,
-    graph_leak.RULE,
-    stale_gradient.RULE,
-    no_update.RULE,
-    forward_error.RULE,
+from ..rule import Rule
+
+CODES = (
+    "non-finite-loss",
+    "no-gradient",
+    "not-optimized",
+    "unregistered-parameter",
+    "stale-optimizer",
+    "zero-gradient",
+    "gradient-underflow",
+    "non-finite-gradient",
+    "batch-mixing",
+    "broadcast-loss",
+    "double-activation",
+    "missing-log",
+    "eval-mode",
+    "trained-target",
+    "squashed-logits",
+    "dead-term",
+    "graph-leak",
+    "stale-gradient",
+    "no-update",
+    "forward-error",
 )
-CODES = tuple(rule.code for rule in RULES)
+RULES: tuple[Rule, ...] = tuple(import_module(f".{code.replace('-', '_')}", __name__).RULE for code in CODES)

@@ -11,16 +11,132 @@ from typing import NamedTuple
 
 from ...values.graph import Capture, Graph
 from ...values.measurements import Observed
+from ...values.ops import CAST, CLASS_LOSSES
 from ...values.text import shape_text
 from .. import axes
-from ..axes import Position, axis_of, sizes_at, whole_dim
+from ..axes import (
+    ELEMENTWISE_LOSSES,
+    VIEWS,
+    Axis,
+    Position,
+    Sizes,
+    axis_of,
+    dims_of,
+    inputs_of,
+    sizes_at,
+    sizes_of,
+    whole_dim,
+)
 from ..lookup import name_at
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
-from ..sample_axis import BatchSize, batch_size, predictions
-from ..scrambled_views import ScrambledViews
 from ..wording import module_of, op_text
 
-_PER_SAMPLE_ERRORS = axes.ELEMENTWISE_LOSSES | axes.CLASS_LOSSES | {"Pow", "Abs", "Gather"}
+_REDUCTIONS = ELEMENTWISE_LOSSES | CLASS_LOSSES | {"Mean", "Sum"}
+_BETWEEN_TERMS = VIEWS | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sqrt", "Clone", CAST}
+
+
+class BatchSize(NamedTuple):
+    samples: int
+    is_of_data: bool  # the batch shows it. Otherwise it is the number of predictions, which may be tokens
+    is_of_loader: bool = False  # the samples were drawn one by one, so they are no sequence and no bag
+
+
+class Prediction(NamedTuple):
+    position: Position  # its axis may hold a multiple of the samples, as when tokens are flattened
+    loss_op: str
+
+
+def batch_size(graph: Graph, observed: Observed) -> BatchSize | None:
+    shapes = [entry.shape for entry in observed.forward.batch if entry.shape]
+    loaded = observed.loop.batch_size
+    # A short batch may have that many time steps.
+    if loaded and any(loaded in shape[:2] and (shape[0] or 0) >= loaded for shape in shapes):
+        return BatchSize(loaded, is_of_data=True, is_of_loader=True)
+    firsts, seconds = {shape[0] for shape in shapes}, [shape[1] for shape in shapes if len(shape) > 1]
+    if len(shapes) > 1 and len(firsts) == 1 and len(set(seconds)) == len(seconds):  # or it may be time-first
+        return BatchSize(shapes[0][0] or 0, is_of_data=True)
+    layers = (index for index in reversed(range(len(graph.nodes))) if name_at(graph, index) in ("Addmm", "Mm"))
+    rows = next((sizes_of(graph.nodes[index]) for index in layers), None)
+    return BatchSize(rows[0], is_of_data=False) if rows else None
+
+
+def predictions(graph: Graph, batch: BatchSize) -> Iterator[Prediction]:
+    """What the terms of the loss reduce to one number each."""
+    pending, seen = [len(graph.nodes) - 1], set()
+    while pending:
+        index = pending.pop()
+        op = name_at(graph, index)
+        if graph.nodes[index].kind != "output" and op not in _REDUCTIONS and op not in _BETWEEN_TERMS:
+            continue
+        for _, source, slot, sizes in inputs_of(graph, index):
+            if sizes in ((), (1,)):
+                pending += [source] if source not in seen else []
+                seen.add(source)
+            elif op in _REDUCTIONS and (dim := _sample_dim(sizes, batch, op)) is not None:
+                yield Prediction(Position(source, slot, axis_of(sizes, dim)), op)
+
+
+def _sample_dim(sizes: Sizes, batch: BatchSize, op: str) -> int | None:
+    samples = batch.samples
+    if not batch.is_of_data:
+        return 0 if sizes[0] == samples and len(sizes) <= 2 else None
+    if len(sizes) > 1 and sizes[1] == samples and op not in CLASS_LOSSES:
+        is_time_first = len(sizes) > 2 and sizes[0] % samples != 0
+        return 1 if is_time_first else None
+    return 0 if sizes[0] % samples == 0 else None
+
+
+_MOST_SUSPECTS = 8  # distinct ones, each of which costs two trails
+_DATA_ARGUMENT = {"Addmm": 1, "Mm": 0, "Convolution": 0, "LayerNorm": 0, "BatchNorm": 0}
+
+
+class ScrambledViews:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._verdicts: dict[tuple[Sizes, Axis], bool] = {}
+
+    def true_batch_before(self, view: Position) -> Position | None:
+        """The batch's dimension in a reshape's input, if what the loss takes for its samples is something else."""
+        for samples in axes.step_back(self._graph, view):
+            sizes, count = sizes_at(self._graph, samples), samples.axis.size
+            if sizes.count(count) != 1 or whole_dim(sizes, samples.axis) is not None:
+                continue
+            key, dimension = (sizes, samples.axis), samples._replace(axis=axis_of(sizes, sizes.index(count)))
+            if key not in self._verdicts and len(self._verdicts) < _MOST_SUSPECTS:
+                self._verdicts[key] = self._is_the_batch(dimension, samples) and not self._were_whole(samples)
+            if self._verdicts.get(key):
+                return dimension
+        return None
+
+    def _were_whole(self, samples: Position) -> bool:
+        """Were they a dimension of their own earlier? Then one reshape undoes another."""
+        graph = self._graph
+        return any(whole_dim(sizes_at(graph, at), at.axis) is not None for at in axes.trail(graph, samples))
+
+    def _is_the_batch(self, dimension: Position, samples: Position) -> bool:
+        """A dimension of the batch's size may be one of features, or of patches beside a flattened batch."""
+        graph = self._graph
+        could_be_flattened = len(dims_of(sizes_at(graph, samples), samples.axis)) == 1
+        for earlier in axes.trail(graph, dimension):
+            sizes, time = sizes_at(graph, earlier), axes.sequence_dim(graph, earlier)
+            if time is not None and whole_dim(sizes, earlier.axis) == 1 - time:
+                return True
+            if self._is_in_data(earlier):
+                is_outermost = earlier.axis.size * earlier.axis.stride == math.prod(sizes)
+                return is_outermost or not could_be_flattened
+        return False
+
+    def _is_in_data(self, position: Position) -> bool:
+        """Is it an axis of what a first layer was given?"""
+        node, sizes = self._graph.nodes[position.node], sizes_at(self._graph, position)
+        op, dims = name_at(self._graph, position.node), dims_of(sizes, position.axis)
+        if op == "Embedding":
+            return len(sizes) - 1 not in dims
+        argument = _DATA_ARGUMENT.get(op, len(node.inputs))
+        return node.inputs[argument : argument + 1] == (None,) and dims == range(1)
+
+
+_PER_SAMPLE_ERRORS = axes.ELEMENTWISE_LOSSES | CLASS_LOSSES | {"Pow", "Abs", "Gather"}
 
 
 class _Use(IntEnum):
@@ -141,4 +257,4 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
             yield from _Search(graph, batch).suspicions()
 
 
-RULE = Rule("batch-mixing", _find, Needs.SHAPES, Confirmation.PROOF)
+RULE = Rule("batch-mixing", _find, Needs.SHAPES, Confirmation.PROOF, sees_inside=True)

@@ -10,7 +10,7 @@ from ..wording import module_of, op_text
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
-    if failure := observed.forward_error:
+    if failure := observed.forward.error:
         graph = capture.graphs[0]
         shapes = [shape_text(shape) for shape in failure.shapes]
         listed = ", ".join(shapes) if len(shapes) <= 6 else listing(shapes, 6)

@@ -21,7 +21,7 @@ def _find(_capture: Capture, observed: Observed) -> Iterator[Suspicion]:
         f"{who} keeps the graphs of earlier batches: {plural(counts[-1], 'op')} so far, and about "
         f"{counts[-1] // len(counts):,} more with each batch. Call detach() on what is carried from batch to batch."
     )
-    yield Suspicion(names, message, confirmed_by=Confirmation.PROOF if observed.reran_old_graph else None)
+    yield Suspicion(names, message, confirmed_by=Confirmation.PROOF if observed.trouble.reran_old_graph else None)
 
 
 RULE = Rule("graph-leak", _find, Needs.TRAINING, Confirmation.THREE_BATCHES)

@@ -7,10 +7,7 @@ from functools import cached_property
 from ...values.graph import Capture, Graph
 from ...values.measurements import Observed
 from ...values.ops import LAYOUT
-from ..flow import Flow, flow_of, received
-from ..kl_divergence import divergence_at
-from ..lookup import name_at, ops_named
-from ..loss_sums import only_summed_into_loss
+from ..lookup import Flow, divergence_at, flow_of, name_at, only_summed_into_loss, ops_named, received
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
 from ..wording import module_of, op_text
 
@@ -113,4 +110,4 @@ def _find(capture: Capture, _observed: Observed) -> Iterator[Suspicion]:
         yield from (_suspicion(graph, maker, loss, "a KL divergence") for loss, maker in losses.divergences())
 
 
-RULE = Rule("missing-log", _find, Needs.GRAPH, Confirmation.PROOF)
+RULE = Rule("missing-log", _find, Needs.GRAPH, Confirmation.PROOF, sees_inside=True)

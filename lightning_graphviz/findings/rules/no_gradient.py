@@ -1,17 +1,124 @@
 """`no-gradient`: trainable parameters that no loss reaches."""
 
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Set
+from dataclasses import dataclass, field
+from heapq import heappop, heappush
+from itertools import groupby
 from typing import NamedTuple
 
 from ...values import paths
-from ...values.graph import Capture, Parameter
+from ...values.graph import Capture, Graph, Parameter
 from ...values.measurements import Observed
 from ...values.opaque import Opaque, opaque
 from ...values.text import listing
-from ..cuts import CutOff, CuttingLines, cut_off, lost_to_checkpoint
 from ..rule import Confirmation, Needs, Rule, Suspicion
-from ..stacks import stacks
 from ..wording import Modules, silent_since
+
+
+class _UnreachedCall(NamedTuple):
+    path: str
+    unreached: str  # the unreached module that it is in, if any
+    no_grad: bool
+
+
+@dataclass
+class CutOff:
+    """Modules that ran and whose output went no further."""
+
+    no_grad: bool
+    modules: list[str] = field(default_factory=list)
+    ends: list[str] = field(default_factory=list)  # the last module before each place that is cut
+
+
+def cut_off(unreached: list[str], reached: set[str], observed: Observed) -> list[CutOff]:
+    """Unreached modules that run with no trained one between them share a cut. So do the blocks of a stack."""
+    trained, pending = set(map(paths.parent, reached)), set(unreached)
+    calls = [
+        _UnreachedCall(
+            call.path, next((step for step in paths.lineage(call.path) if step in pending), ""), call.no_grad
+        )
+        for call in observed.forward.calls or ()
+    ]
+    cuts: dict[tuple[str, bool], CutOff] = {}
+    for is_trained, group in groupby(calls, lambda call: call.path in trained):
+        if not is_trained and (lost := [call for call in group if call.unreached in pending]):
+            end, no_grad = lost[-1].unreached, all(call.no_grad for call in lost)
+            modules = dict.fromkeys(call.unreached for call in lost)
+            cut = cuts.setdefault((paths.pattern(end), no_grad), CutOff(no_grad))
+            cut.modules += modules
+            cut.ends.append(end)
+            pending.difference_update(modules)
+    return list(cuts.values())
+
+
+def lost_to_checkpoint(parameters: Iterable[str], observed: Observed) -> list[str]:
+    """Those whose nearest module that ran did so in a reentrant checkpoint of which no input requires a gradient."""
+    calls = observed.forward.calls or ()
+    ran, inside = {call.path for call in calls}, {call.path for call in calls if call.in_gradless_checkpoint}
+    return [name for name in parameters if next((s for s in paths.lineage(name) if s in ran), None) in inside]
+
+
+class CuttingLines:
+    """The source lines that cut the graph, indexed by the module that they come after or are inside."""
+
+    def __init__(self, observed: Observed) -> None:
+        self._by_module: dict[str, dict[str, int]] = {}
+        for order, cut in enumerate(observed.forward.cuts):
+            for step in paths.lineage(cut.after) if cut.after else [""]:
+                self._by_module.setdefault(step, {}).setdefault(f"{cut.how} at {cut.source}", order)
+
+    def of(self, cut: CutOff) -> list[str]:
+        orders = {
+            line: order for module in ("", *cut.modules) for line, order in self._by_module.get(module, {}).items()
+        }
+        return sorted(orders, key=orders.__getitem__)
+
+
+def _member_ops(graph: Graph, containers: Set[str]) -> dict[str, dict[int, str]]:
+    """For each container whose members run at most once, the ops inside it and the member that has each."""
+    calls = Counter(call.path for call in graph.calls)
+    looping = {paths.parent(path) for path, count in calls.items() if count > 1}
+    memberships = {
+        path: [
+            (step, paths.relative(path, step).partition(".")[0])
+            for step in paths.lineage(path)
+            if step in containers and step not in looping
+        ]
+        for path in calls
+    }
+    ops: dict[str, dict[int, str]] = {}
+    for index, node in enumerate(graph.nodes):
+        for container, member in memberships[graph.call_of(node).path] if node.kind == "op" else ():
+            ops.setdefault(container, {})[index] = member
+    return ops
+
+
+def _feeds_another(member_of: dict[int, str], consumers: list[list[int]]) -> bool:
+    """Follows the members' outputs only as far as the container's last op, as there may be many containers."""
+    last = max(member_of)
+    fed_by: dict[int, set[str]] = {index: set() for index in member_of}
+    waiting = sorted(member_of)
+    while waiting:
+        index = heappop(waiting)
+        member = member_of.get(index) or max(fed_by[index], default="")
+        if index in member_of and fed_by[index] - {member}:
+            return True
+        for consumer in consumers[index]:
+            if consumer > last:
+                break
+            if consumer not in fed_by:
+                heappush(waiting, consumer)
+            fed_by.setdefault(consumer, set()).add(member)
+    return False
+
+
+def stacks(graph: Graph, containers: Set[str]) -> set[str]:
+    """The containers in which one member feeds another, each running once."""
+    ops = _member_ops(graph, containers) if containers else {}
+    consumers = graph.consumers() if ops else []
+    return {container for container, member_of in ops.items() if _feeds_another(member_of, consumers)}
+
 
 _DDP_ADVICE = "find_unused_parameters=True (in Lightning, strategy='ddp_find_unused_parameters_true')"
 
@@ -68,7 +175,7 @@ class _Causes:
             how = "either never ran or was cut off inside compiled code. Look for a missing call or a detach"
         elif path not in self._modules.kinds:
             how = "is a parameter that no op of the loss takes. Use it in the step, without detach or .data"
-        elif self._observed.module_calls is None:
+        elif self._observed.forward.calls is None:
             how = "either never ran or was cut off. Look for a missing call or a detach"
         else:
             how = "never ran. Call it in the step"
@@ -79,11 +186,11 @@ def _by_excuse(
     capture: Capture, observed: Observed, unreached: list[Parameter], reached: set[str]
 ) -> dict[str, list[str]]:
     """Why it may be meant that each is not trained. Those that have no excuse are under the empty one."""
-    active = {*observed.stepped, *(i for p in capture.model.parameters if p.name in reached for i in p.optimizers)}
-    copies, switched_off = set(observed.copies), set(observed.switched_off)
+    active = {*observed.loop.stepped, *(i for p in capture.model.parameters if p.name in reached for i in p.optimizers)}
+    copies, switched_off = set(observed.parameters.copies), set(observed.parameters.switched_off)
     groups: dict[str, list[str]] = {}
     for parameter in unreached:
-        if observed.ddp:
+        if observed.loop.ddp:
             excuse = ""
         elif parameter.name in copies:
             excuse = "It is a copy of a trained module, such as a teacher or a target network."
@@ -114,7 +221,7 @@ def _unexcused(group: list[str], cause: _Cause, observed: Observed) -> Suspicion
         else (f" from step {since} on", cause.how.replace("never ran", "no longer runs"))
     )
     message = f"{paths.summary(group)} gets no gradient{when}: it {how}, or freeze it with requires_grad_(False)."
-    if observed.ddp:
+    if observed.loop.ddp:
         return Suspicion(
             group, f"{message} DDP fails on this: fix it, or use {_DDP_ADVICE}.", confirmed_by=Confirmation.PROOF
         )
@@ -124,17 +231,17 @@ def _unexcused(group: list[str], cause: _Cause, observed: Observed) -> Suspicion
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     modules = Modules(capture.model)
     if not any(graph.ops or graph.leaves for graph in capture.graphs):  # the loss had no graph
-        if subjects := modules.holding(modules.trainable(lost_to_checkpoint(observed.unreached, observed))):
+        if subjects := modules.holding(modules.trainable(lost_to_checkpoint(observed.parameters.unreached, observed))):
             yield _unexcused(subjects, _CHECKPOINTED._replace(confirmed_by=Confirmation.PROOF), observed)
-    elif not observed.hidden and (observed.ddp or not observed.cut_short):
+    elif not observed.loop.hidden and (observed.loop.ddp or not observed.trouble.cut_short):
         yield from _unreached(capture, observed, modules)
 
 
 def _unreached(capture: Capture, observed: Observed, modules: Modules) -> Iterator[Suspicion]:
     trainable = [p for p in capture.model.parameters if p.trainable and 0 not in (p.shape or ())]
     names = {parameter.name for parameter in trainable}
-    reached = names.difference(observed.unreached)
-    toggled = names.intersection(observed.switched_off if observed.ddp == "failed" else ())
+    reached = names.difference(observed.parameters.unreached)
+    toggled = names.intersection(observed.parameters.switched_off if observed.loop.ddp == "failed" else ())
     if toggled:
         yield _switched_off_under_ddp(list(toggled), modules)
     unreached = [

@@ -11,7 +11,7 @@ from ...values.measurements import HUGE_SCALE, Measured, Observed
 from ...values.opaque import opaque
 from ...values.ops import CAST, op_name
 from ...values.poles import slope_has_pole
-from ..flow import Flow, flow_of, received
+from ..lookup import Flow, flow_of, received
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
 from ..wording import OVERFLOW_ADVICE, Modules, are_few, lead_up, module_of, one_of
 
@@ -75,7 +75,7 @@ def _makers(graph: Graph, observed: Observed) -> list[int]:
     if graph.measured.flow:
         first = _first_non_finite(graph, flow_of(graph))
         return [] if first is None else [first]
-    if observed.scale is not None or (graph.measured.only_overflow and observed.growth):
+    if observed.loop.scale is not None or (graph.measured.only_overflow and observed.episodes_of("grew")):
         return []  # an overflow needs no pole
     suspects = _suspects_by_spread(graph, graph.measured)
     return suspects if are_few(graph, suspects) else []
@@ -90,17 +90,17 @@ def _blame(graph: Graph, ops: list[int]) -> str:
 
 
 def _is_stuck(observed: Observed) -> bool:
-    is_small = observed.scale is not None and observed.scale <= (1 if observed.final else _SMALL_SCALE)
-    return observed.skipped_steps >= (MANY_SKIPS if is_small else MOST_SKIPS)
+    is_small = observed.loop.scale is not None and observed.loop.scale <= (1 if observed.final else _SMALL_SCALE)
+    return observed.loop.skipped_steps >= (MANY_SKIPS if is_small else MOST_SKIPS)
 
 
 def _advice(graph: Graph, ops: list[int], observed: Observed) -> str:
     is_probed = graph.measured is not None and bool(graph.measured.flow)
-    if observed.distributed and not (ops and is_probed):
+    if observed.loop.distributed and not (ops and is_probed):
         return "It may have come from another rank, which would then warn too."
     if ops and any(slope_has_pole(graph.nodes[op]) for op in ops):
         return _POLE_ADVICE
-    if observed.growth:
+    if observed.episodes_of("grew"):
         return OVERFLOW_ADVICE
     if ops:
         return f"{OVERFLOW_ADVICE} Or else it took a NaN, as from a label, that only the loss masks."
@@ -110,31 +110,33 @@ def _advice(graph: Graph, ops: list[int], observed: Observed) -> str:
     )
 
 
+def _first_makers(capture: Capture, observed: Observed) -> tuple[Graph, list[int]]:
+    for graph in capture.graphs:
+        if ops := _makers(graph, observed):
+            return graph, ops
+    return capture.graphs[0], []
+
+
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     spoilt = [parameter.name for parameter in capture.model.parameters if parameter.gradient == "non-finite"]
-    if not spoilt or observed.after_nan or any(graph.measured and graph.measured.bad_loss for graph in capture.graphs):
+    has_bad_loss = any(graph.measured and graph.measured.bad_loss for graph in capture.graphs)
+    if not spoilt or has_bad_loss or observed.trouble.after_nan:
         return
-    graph, ops = next(((g, ops) for g in capture.graphs if (ops := _makers(g, observed))), (capture.graphs[0], []))
+    graph, ops = _first_makers(capture, observed)
     modules = Modules(capture.model).holding(spoilt)
     is_vague = graph.measured is not None and graph.measured.only_overflow and not ops
     what = "is infinite, or too large for its norm to be a number" if is_vague else "has NaN or infinity"
     text = f"the gradient of {paths.summary(modules)} {what}{_blame(graph, ops)}"
     subjects = list(dict.fromkeys([*(path for op in ops for path in module_of(graph, op)), *modules]))
-    spots = [Spot(graph.name, op) for op in ops]
+    spots, advice, loop = [Spot(graph.name, op) for op in ops], _advice(graph, ops, observed), observed.loop
     if _is_stuck(observed):
-        message = f"No step is taken: the gradient scaler has skipped {observed.skipped_steps} in a row, as {text}."
-        yield Suspicion(subjects, f"{message} {_advice(graph, ops, observed)}", spots)
-    elif observed.scale is not None and (observed.scale >= HUGE_SCALE or all(_may_be_half(graph, op) for op in ops)):
-        yield Suspicion(
-            subjects,
-            f"At step {capture.step} {text}. That is usual under a gradient scaler, which skips the step.",
-            spots,
-            note=True,
-        )
+        message = f"No step is taken: the gradient scaler has skipped {loop.skipped_steps} in a row, as {text}."
+        yield Suspicion(subjects, f"{message} {advice}", spots)
+    elif loop.scale is not None and (loop.scale >= HUGE_SCALE or all(_may_be_half(graph, op) for op in ops)):
+        message = f"At step {capture.step} {text}. That is usual under a gradient scaler, which skips the step."
+        yield Suspicion(subjects, message, spots, note=True)
     else:
-        yield Suspicion(
-            subjects, f"At step {capture.step} {text}.{lead_up(observed)} {_advice(graph, ops, observed)}", spots
-        )
+        yield Suspicion(subjects, f"At step {capture.step} {text}.{lead_up(observed)} {advice}", spots)
 
 
 RULE = Rule("non-finite-gradient", _find, Needs.TRAINING, Confirmation.PROOF, explains_nan=True)

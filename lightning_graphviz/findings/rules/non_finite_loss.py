@@ -14,20 +14,8 @@ from ...values.text import listing, shape_text
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
 from ..wording import OVERFLOW_ADVICE, Modules, are_few, lead_up, module_of, one_of
 
-_GROWING = MATMULS | {
-    CAST,
-    "Convolution",
-    "Mul",
-    "Div",
-    "Pow",
-    "Sum",
-    "Prod",
-    "Cumsum",
-    "Cumprod",
-    "MseLoss",
-    "Attention",
-}
-_GROWING |= {"LayerNorm", "BatchNorm", "GroupNorm", "LinalgVectorNorm", "Norm", "Var", "Std", "Dot", "Mv"}
+_GROWING = MATMULS | {CAST, "Convolution", "Mul", "Div", "Pow", "Sum", "Prod", "Cumsum", "Cumprod", "MseLoss"}
+_GROWING |= {"Attention", "LayerNorm", "BatchNorm", "GroupNorm", "LinalgVectorNorm", "Norm", "Var", "Std", "Dot", "Mv"}
 _JOINING = frozenset({"Add", "Sub", "Rsub", "Cat", "Stack", "Where", "Copy", "CopySlices", "IndexPut", "IndexAdd"})
 _MEANS = frozenset({"Mean", "Var", "Std", "VarMean", "StdMean"})
 _MASKING = frozenset({"MaskedFill", "Where", "Add"})
@@ -189,7 +177,7 @@ def _origin(graph: Graph, bad: BadLoss, modules: Modules) -> _Origin:
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     """Only the batch's first: a later loss may have it from that one."""
-    if observed.after_nan:
+    if observed.trouble.after_nan:
         return
     for graph in capture.graphs:
         if bad := graph.measured and graph.measured.bad_loss:

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 from ...values import paths
 from ...values.graph import Capture
 from ...values.measurements import Observed
+from ..parameters import unoptimized
 from ..rule import Confirmation, Needs, Rule, Suspicion
-from ..unoptimized import unoptimized
 from ..wording import Modules
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
-    names = unoptimized(capture, observed).rest.difference(observed.moved, observed.copies)
+    names = unoptimized(capture, observed).rest.difference(observed.parameters.moved, observed.parameters.copies)
     if subjects := Modules(capture.model).holding(names):
         yield Suspicion(
             subjects,

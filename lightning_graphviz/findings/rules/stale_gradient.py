@@ -11,12 +11,12 @@ from ..wording import Modules
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     modules = Modules(capture.model)
-    for leftover in observed.leftovers:
-        if not (subjects := modules.holding(modules.trainable(leftover.parameters))):
+    for leftover in observed.episodes_of("reused"):
+        if not (subjects := modules.holding(modules.trainable(leftover.names))):
             continue
         start = f"{leftover.optimizer} steps on a gradient of {paths.summary(subjects)}"
-        if leftover.after:
-            fault = f"is partly left from the loss that {leftover.after} stepped on, so that loss trains it too"
+        if leftover.cause:
+            fault = f"is partly left from the loss that {leftover.cause} stepped on, so that loss trains it too"
             advice = "Call its zero_grad() just before its own backward pass."
         else:
             fault, advice = "it has stepped on before, so past gradients add up", "Call zero_grad() after each step."

@@ -6,14 +6,14 @@ from ...values import paths
 from ...values.graph import Capture
 from ...values.measurements import Observed
 from ...values.text import plural
+from ..parameters import unoptimized
 from ..rule import Confirmation, Needs, Rule, Suspicion
-from ..unoptimized import unoptimized
 from ..wording import Modules
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
-    names, modules, moved = capture.model.optimizers or (), Modules(capture.model), set(observed.moved)
-    for foreign, replacements in zip(observed.foreign, unoptimized(capture, observed).replacements):
+    names, modules, moved = capture.model.optimizers or (), Modules(capture.model), set(observed.parameters.moved)
+    for foreign, replacements in zip(observed.loop.foreign, unoptimized(capture, observed).replacements):
         if not moved.isdisjoint(replacements):
             continue  # it holds master weights, and something copies them into the model
         subjects = modules.holding(replacements)

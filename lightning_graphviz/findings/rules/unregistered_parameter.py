@@ -14,7 +14,7 @@ from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
 from ..wording import module_of, op_text
 
 
-class _Use(NamedTuple):
+class _UnownedLeaf(NamedTuple):
     """The first op to take a leaf that the model does not own."""
 
     graph: Graph
@@ -34,7 +34,7 @@ def _unowned_leaves(graph: Graph) -> set[int]:
     }
 
 
-def _first_uses(graph: Graph, leaves: set[int]) -> Iterator[_Use]:
+def _first_uses(graph: Graph, leaves: set[int]) -> Iterator[_UnownedLeaf]:
     if not leaves:
         return
     leaf_of, unseen = weights(graph), set(leaves)
@@ -43,10 +43,12 @@ def _first_uses(graph: Graph, leaves: set[int]) -> Iterator[_Use]:
         for leaf in (leaf_of[source] for source in node.inputs if source in leaf_of and index not in leaf_of):
             if leaf in unseen:
                 unseen.remove(leaf)
-                yield _Use(graph, index, graph.nodes[leaf].shape, graph.nodes[leaf].kind == "leaf", leaf in optimized)
+                yield _UnownedLeaf(
+                    graph, index, graph.nodes[leaf].shape, graph.nodes[leaf].kind == "leaf", leaf in optimized
+                )
 
 
-def _unregistered_suspicion(uses: list[_Use], *, has_second_network: bool) -> Suspicion:
+def _unregistered_suspicion(uses: list[_UnownedLeaf], *, has_second_network: bool) -> Suspicion:
     plain_tensors = uses[0].plain_tensor
     subjects = list(dict.fromkeys(path for use in uses for path in module_of(use.graph, use.op)))
     message = (
@@ -72,9 +74,9 @@ def _has_second_network(model: Model) -> bool:
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     """One for each module that uses any."""
-    if observed.hidden:
+    if observed.loop.hidden:
         return
-    groups: dict[tuple[str, bool], list[_Use]] = {}
+    groups: dict[tuple[str, bool], list[_UnownedLeaf]] = {}
     for graph in capture.graphs:
         for use in _first_uses(graph, _unowned_leaves(graph)):
             pattern = paths.pattern(graph.call_of(graph.nodes[use.op]).path)

@@ -1,20 +1,68 @@
 """`zero-gradient`: a gradient arrives as zeros, and the op that made it so."""
 
+from collections import Counter
 from collections.abc import Iterator
-from enum import IntEnum
+from enum import Enum, IntEnum
 from typing import NamedTuple
 
 from ...values import paths
 from ...values.base import numel
 from ...values.graph import Capture, Graph, has_nan
 from ...values.measurements import Observed
+from ...values.nodes import Node
 from ...values.ops import LAYOUT, MATMULS, op_name
 from ...values.text import listing
-from ..flow import Flow, flow_of, received
+from ..lookup import Flow, Lookback, flow_of, name_at, received
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
-from ..underflow import underflows
 from ..wording import Modules, op_text, silent_since
-from ..zero_reasons import Reason, ZeroReasons
+from .gradient_underflow import underflows
+
+
+class ZeroReason(Enum):
+    """The value is the advice."""
+
+    ZERO_WEIGHT = (
+        "The weight that multiplies it there is all zeros. That is usual at the start, and ends as that moves."
+    )
+    ZERO_ACTIVATION = "What multiplies it there is computed by the model, and is all zeros in this batch."
+    ZERO_INPUT = (
+        "The input that it multiplies is all zeros in this batch. If that is always so, it never learns: look for an "
+        "initial state that is never updated, or for a feature or an entry of the batch that is empty."
+    )
+    ONE_CLASS = (
+        "That softmax is over an axis of size 1, so its result is constant. Check its dim, or give one logit a sigmoid."
+    )
+    ONE_FEATURE = "That layer norm is over one feature, so its result is its bias. Remove it."
+
+
+def _is_over_one(softmax: Node) -> bool:
+    dim, shape = dict(softmax.attrs).get("dim"), softmax.shape or ()
+    return isinstance(dim, int) and -len(shape) <= dim < len(shape) and shape[dim] == 1
+
+
+class ZeroReasons:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        zeros = graph.measured.zero_operands if graph.measured else ()
+        counts = Counter(op for op, _ in zeros)
+        self._zero_sides = {op: side for op, side in zeros if counts[op] == 1}  # of two, neither is the cause
+        self._sources = Lookback(graph, LAYOUT | {"Tanh"})  # these give zeros only for zeros
+
+    def of(self, op: int) -> ZeroReason | None:
+        node = self._graph.nodes[op]
+        name = name_at(self._graph, op)
+        if name in ("Softmax", "LogSoftmax") and _is_over_one(node):
+            return ZeroReason.ONE_CLASS
+        if name == "LayerNorm" and dict(node.attrs).get("normalized_shape") == (1,):
+            return ZeroReason.ONE_FEATURE
+        side = self._zero_sides.get(op)
+        if side is None or side >= len(node.inputs):
+            return None
+        source = self._sources.of(node.inputs[side])
+        if source is None or self._graph.nodes[source].kind == "leaf":
+            return None if name == "Mul" else ZeroReason.ZERO_INPUT  # a product's may as well be a mask
+        return ZeroReason.ZERO_WEIGHT if self._graph.nodes[source].kind == "parameter" else ZeroReason.ZERO_ACTIVATION
+
 
 _FLAT = frozenset({"Round", "Sign", "Sgn", "Floor", "Ceil", "Trunc"})
 _CHOICES = frozenset({"Where", "Maximum", "Minimum", "Cat", "Stack"})
@@ -45,7 +93,7 @@ _CONFIRMATIONS = {_Persistence.ALWAYS: Confirmation.PROOF, _Persistence.DEAD_LAY
 _WIDE = 16  # a ReLU with this many values is not all off by chance
 
 
-class _Cause(NamedTuple):
+class _ZeroCause(NamedTuple):
     """The op at which a gradient became zero. The least lasting cause sorts first."""
 
     persistence: _Persistence
@@ -86,15 +134,15 @@ def _persistence(graph: Graph, index: int, sent: list[float | None], weights_of_
     return _Persistence.DEAD_LAYER if name == "Relu" and after_layer and wide else _Persistence.DATA
 
 
-def _causes(graph: Graph, flow: Flow) -> dict[int, _Cause]:
+def _causes(graph: Graph, flow: Flow) -> dict[int, _ZeroCause]:
     """For each node that got only zeros, the op where they began. Of several, the least lasting."""
     only_zeros = [not any(sizes) for sizes in received(graph, flow)]
     weights = _weights_of_terms(graph)
-    causes: dict[int, _Cause] = {}
+    causes: dict[int, _ZeroCause] = {}
     for index in sorted(flow, reverse=True):
         edges = zip(graph.nodes[index].inputs, flow[index])
         if sources := [source for source, size in edges if source is not None and size == 0 and only_zeros[source]]:
-            cause = causes.get(index) or _Cause(
+            cause = causes.get(index) or _ZeroCause(
                 _persistence(graph, index, flow[index], weights), Spot(graph.name, index)
             )
             for source in sources:
@@ -102,8 +150,8 @@ def _causes(graph: Graph, flow: Flow) -> dict[int, _Cause]:
     return causes
 
 
-def _causes_by_parameter(capture: Capture, names: set[str]) -> dict[str, _Cause]:
-    causes: dict[str, _Cause] = {}
+def _causes_by_parameter(capture: Capture, names: set[str]) -> dict[str, _ZeroCause]:
+    causes: dict[str, _ZeroCause] = {}
     for graph in capture.graphs:
         for index, cause in _causes(graph, flow_of(graph)).items():
             if (node := graph.nodes[index]).kind == "parameter" and node.name in names:
@@ -112,7 +160,11 @@ def _causes_by_parameter(capture: Capture, names: set[str]) -> dict[str, _Cause]
 
 
 def _zero_suspicion(
-    causes: dict[str, _Cause], reason: Reason | None, graphs: dict[str, Graph], modules: Modules, observed: Observed
+    causes: dict[str, _ZeroCause],
+    reason: ZeroReason | None,
+    graphs: dict[str, Graph],
+    modules: Modules,
+    observed: Observed,
 ) -> Suspicion:
     """For parameters whose gradients die in the same way."""
     subjects = modules.holding(causes)
@@ -131,13 +183,13 @@ def _zero_suspicion(
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
-    zeros = {p.name for p in capture.model.parameters if p.gradient == 0}.intersection(observed.only_zeros)
-    if not zeros or observed.cut_short or observed.after_nan or has_nan(capture.graphs, scaled=False):
+    zeros = {p.name for p in capture.model.parameters if p.gradient == 0}.intersection(observed.parameters.only_zeros)
+    if not zeros or observed.trouble.cut_short or observed.trouble.after_nan or has_nan(capture.graphs, scaled=False):
         return
     zeros.difference_update(underflows(capture, observed))
     graphs = {graph.name: graph for graph in capture.graphs}
     reasons = {graph.name: ZeroReasons(graph) for graph in capture.graphs}
-    groups: dict[tuple[Reason | None, _Persistence, str, str], dict[str, _Cause]] = {}
+    groups: dict[tuple[ZeroReason | None, _Persistence, str, str], dict[str, _ZeroCause]] = {}
     for name, cause in _causes_by_parameter(capture, zeros).items():
         graph = graphs[cause.spot.graph]
         op = graph.nodes[cause.spot.node]

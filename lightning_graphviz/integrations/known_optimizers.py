@@ -26,7 +26,7 @@ def _is_inner_step() -> bool:
     return sum(frame.f_code is STEP_CODE for frame in stack_of(sys._getframe())) > 1
 
 
-class Optimizers:
+class KnownOptimizers:
     """Those that the user named are in that order; else they are in the order of the model's parameters.
 
     They are held weakly: one that the user drops must take its state with it.

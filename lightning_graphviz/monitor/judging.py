@@ -7,67 +7,75 @@ from ..capture.ledger import Ledger
 from ..values.graph import Capture
 from ..values.measurements import Observed
 from .follower import Follower
-from .inquiry import Inquiry, has_overflowed
+from .pending import PendingCapture, has_overflowed
 from .reporter import Reporter
 
 
 def _is_alarm(capture: Capture) -> bool:
-    return capture.observed is not None and capture.observed.alarm
+    return capture.observed is not None and capture.observed.trouble.alarm
 
 
-class Inquiries:
+class Judging:
     def __init__(self, reporter: Reporter, follower: Follower | None) -> None:
         self._reporter, self._follower = reporter, follower
-        self._all: list[Inquiry] = []  # the open ones, and closed ones that later steps could revise
-        self._first: Inquiry | None = None
-        self._unjudged: tuple[Inquiry, bool] | None = None  # it waits for optimizers to show; and is it provisional?
-        self._provisional: Inquiry | None = None  # published, but to be measured again
+        self._all: list[PendingCapture] = []  # the open ones, and closed ones that later steps could revise
+        self._first: PendingCapture | None = None
+        self._unjudged: tuple[PendingCapture, bool] | None = (
+            None  # it waits for optimizers to show; and is it provisional?
+        )
+        self._provisional: PendingCapture | None = None  # published, but to be measured again
 
     @property
     def any_open(self) -> bool:
-        return self._unjudged is not None or not all(inquiry.closed for inquiry in self._all)
+        return self._unjudged is not None or not all(pending.closed for pending in self._all)
 
     @property
     def await_accepted_step(self) -> bool:
         waiting = self._unjudged[0] if self._unjudged else self._provisional
         return waiting is not None and has_overflowed(waiting.capture)
 
-    def _open(self) -> list[Inquiry]:
-        return [inquiry for inquiry in self._all if not inquiry.closed] + [*(self._unjudged or ())[:1]]
+    def _open(self) -> list[PendingCapture]:
+        return [pending for pending in self._all if not pending.closed] + [*(self._unjudged or ())[:1]]
 
     def backward_begins(self, backward: Backward) -> None:
-        for inquiry in self._open():
-            inquiry.backward_begins(backward)
+        for pending in self._open():
+            pending.backward_begins(backward)
 
     def add(
-        self, inquiry: Inquiry, ledger: Ledger | None, *, provisional: bool, final: bool, error: BaseException | None
+        self,
+        pending: PendingCapture,
+        ledger: Ledger | None,
+        *,
+        provisional: bool,
+        final: bool,
+        error: BaseException | None,
     ) -> None:
         """Judge a new capture, and publish it if it is news. The next of its graph replaces a `provisional` one."""
         self._judge_new(ledger, final=False, error=None)
-        inquiry.batch_ends(ledger)
-        self._unjudged = inquiry, provisional or has_overflowed(inquiry.capture)
-        if not inquiry.awaits_optimizers(ledger) or final or _is_alarm(inquiry.capture):
+        pending.batch_ends(ledger)
+        self._unjudged = pending, provisional or has_overflowed(pending.capture)
+        if not pending.awaits_optimizers(ledger) or final or _is_alarm(pending.capture):
             self._judge_new(ledger, final=final, error=error)
 
     def _judge_new(self, ledger: Ledger | None, *, final: bool, error: BaseException | None) -> None:
         if self._unjudged is None:
             return
-        (inquiry, provisional), self._unjudged = self._unjudged, None
-        old, capture = self._provisional, inquiry.capture
+        (pending, provisional), self._unjudged = self._unjudged, None
+        old, capture = self._provisional, pending.capture
         if old and _has_same_graphs(old.capture, capture) and not _is_alarm(capture):
-            self._take_over(old, inquiry)
-        self._first = self._first or inquiry
-        self._judge(inquiry, ledger, final=final, error=error)
-        is_published = self._reporter.has_published(inquiry)
+            self._take_over(old, pending)
+        self._first = self._first or pending
+        self._judge(pending, ledger, final=final, error=error)
+        is_published = self._reporter.has_published(pending)
         if is_published and not _is_alarm(capture):
-            self._provisional = inquiry if provisional else None
+            self._provisional = pending if provisional else None
         # One unpublished capture at a time may wait for its doubts to become news.
         waiting = any(not self._reporter.has_published(other) for other in self._all)
-        if is_published or (not waiting and not all(map(self._reporter.has_told, inquiry.doubts))):
-            self._all.append(inquiry)
+        if is_published or (not waiting and not all(map(self._reporter.has_told, pending.doubts))):
+            self._all.append(pending)
         self._drop_finished()
 
-    def _take_over(self, old: Inquiry, new: Inquiry) -> None:
+    def _take_over(self, old: PendingCapture, new: PendingCapture) -> None:
         capture, step = new.capture, old.capture.step
         if has_overflowed(old.capture):
             limit = f"The gradient scaler skipped step {step}, so the gradients are those of step {capture.step}."
@@ -75,38 +83,40 @@ class Inquiries:
             limit = f"Step {step} began with a long stretch of other ops, so the figures are of step {capture.step}."
         new.capture = replace(capture, step=step, limits=(*capture.limits, limit))
         self._reporter.hand_over(old, new, redraw=not has_overflowed(capture))
-        self._all = [inquiry for inquiry in self._all if inquiry is not old]
+        self._all = [pending for pending in self._all if pending is not old]
         self._first = new if self._first is old else self._first
 
     def batch_ends(self, ledger: Ledger | None, error: BaseException | None) -> None:
-        for inquiry in self._open():
-            inquiry.batch_ends(ledger)
+        for pending in self._open():
+            pending.batch_ends(ledger)
         self.judge(ledger, final=error is not None, error=error)
 
     def judge(self, ledger: Ledger | None, *, final: bool, error: BaseException | None = None) -> None:
-        for inquiry in self._all:
-            self._judge(inquiry, ledger, final=final, error=error)
+        for pending in self._all:
+            self._judge(pending, ledger, final=final, error=error)
         self._drop_finished()
         if self._unjudged and (not self._unjudged[0].awaits_optimizers(ledger) or final):
             self._judge_new(ledger, final=final, error=error)
 
-    def _judge(self, inquiry: Inquiry, ledger: Ledger | None, *, final: bool, error: BaseException | None) -> None:
+    def _judge(
+        self, pending: PendingCapture, ledger: Ledger | None, *, final: bool, error: BaseException | None
+    ) -> None:
         def of_run(observed: Observed) -> Observed:
             return (
-                self._follower.with_faults_of_run(observed) if self._follower and inquiry is self._first else observed
+                self._follower.with_episodes_of_run(observed) if self._follower and pending is self._first else observed
             )
 
-        before, was_closed = inquiry.capture, inquiry.closed
-        inquiry.judge(ledger, of_run, final=final, error=error)
-        if inquiry.capture is not before or not was_closed:
-            self._reporter.offer(inquiry)
+        before, was_closed = pending.capture, pending.closed
+        pending.judge(ledger, of_run, final=final, error=error)
+        if pending.capture is not before or not was_closed:
+            self._reporter.offer(pending)
 
     def _drop_finished(self) -> None:
-        self._all = [inquiry for inquiry in self._all if not inquiry.closed or self._may_be_revised(inquiry)]
+        self._all = [pending for pending in self._all if not pending.closed or self._may_be_revised(pending)]
 
-    def _may_be_revised(self, inquiry: Inquiry) -> bool:
-        has_findings = inquiry is self._first or bool(inquiry.capture.findings)
-        return self._follower is not None and has_findings and self._reporter.has_published(inquiry)
+    def _may_be_revised(self, pending: PendingCapture) -> bool:
+        has_findings = pending is self._first or bool(pending.capture.findings)
+        return self._follower is not None and has_findings and self._reporter.has_published(pending)
 
 
 def _has_same_graphs(one: Capture, other: Capture) -> bool:

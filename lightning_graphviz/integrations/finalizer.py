@@ -9,7 +9,7 @@ from ..capture.private import outside_compiler
 from ..monitor import console
 
 
-class UnaskedEnd:
+class Finalizer:
     """A finalizer. It calls `end` on the thread that made it, or else as Python ends, unless it is cancelled.
 
     The collector may run a finalizer on any thread, even our writer's, where waiting for the files would never end.

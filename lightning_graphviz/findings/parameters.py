@@ -1,4 +1,4 @@
-"""Sorts the parameters that get a gradient and are in no optimizer by the likely cause."""
+"""Which parameters a batch really trains, and why some that get a gradient are in no optimizer."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -7,6 +7,21 @@ from typing import NamedTuple
 from ..values.base import Shape
 from ..values.graph import Capture, Parameter
 from ..values.measurements import Observed
+
+
+def trained_parameters(capture: Capture) -> set[str]:
+    """A loss reaches them, their gradient is not thrown away, and an optimizer holds them, if any is known."""
+    reached: set[str] = set()
+    for graph in capture.graphs:
+        leaves = {node.name for node in graph.nodes if node.kind == "parameter"}
+        reached |= leaves.difference(graph.measured.discarded if graph.measured else ())
+    return reached - frozen_parameters(capture)
+
+
+def frozen_parameters(capture: Capture) -> set[str]:
+    """Leaving a parameter out of the optimizers is one way to freeze it."""
+    model = capture.model
+    return {p.name for p in model.parameters if not p.trainable or (model.optimizers and not p.optimizers)}
 
 
 class _Pool:
@@ -32,10 +47,10 @@ class _Pool:
 
 
 class Unoptimized(NamedTuple):
-    replacements: list[list[str]]  # for each of `Observed.foreign`, the parameters that seem to have replaced them
+    replacements: list[list[str]]  # for each of `Loop.foreign`, the parameters that seem to have replaced them
     rest: set[str]
 
 
 def unoptimized(capture: Capture, observed: Observed) -> Unoptimized:
     pool = _Pool(capture.model.parameters if capture.model.optimizers else ())
-    return Unoptimized([pool.take_replacements(list(foreign.shapes)) for foreign in observed.foreign], pool.rest())
+    return Unoptimized([pool.take_replacements(list(foreign.shapes)) for foreign in observed.loop.foreign], pool.rest())

@@ -5,12 +5,13 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from ..capture import constants
+from ..capture.attendance import Attendance
 from ..capture.batch_recorder import Recorded
 from ..capture.events import Backward, Training
 from ..capture.ledger import Ledger, Step
 from ..findings import judge
 from ..values.graph import Capture, Finding, Graph
-from ..values.measurements import THE_LOSS, Observed, Silence
+from ..values.measurements import THE_LOSS, Episode, Observed
 from .gradient_use import Fate, fate_of
 
 ENOUGH_BATCHES = 12  # a head that runs every few batches has run by then
@@ -19,34 +20,42 @@ _UNUSED = "No optimizer step used this batch's gradients, so whether the model t
 
 
 def has_overflowed(capture: Capture) -> bool:
-    scaled = capture.observed is not None and capture.observed.scale is not None
-    return scaled and any(parameter.gradient == "non-finite" for parameter in capture.model.parameters)
+    return capture.is_scaled and any(parameter.gradient == "non-finite" for parameter in capture.model.parameters)
 
 
 def _with_error(observed: Observed, error: BaseException) -> Observed:
     """What the error that ended training proves."""
     text = str(error)
     if "through the graph a second time" in text or "modified by an inplace operation" in text:
-        return replace(observed, reran_old_graph=any(holder.name == THE_LOSS for holder in observed.holders))
+        reran = any(holder.name == THE_LOSS for holder in observed.holders)
+        return replace(observed, trouble=replace(observed.trouble, reran_old_graph=reran))
     if "not used in producing" in text or "Expected to have finished reduction" in text:
-        return replace(observed, ddp="failed")
+        return replace(observed, loop=replace(observed.loop, ddp="failed"))
     return observed
 
 
 def _with_reach(observed: Observed, ledger: Ledger, *, is_open: bool) -> Observed:
     """A parameter that other batches train is no fault of this one."""
-    if not observed.unreached and not observed.only_zeros:
+    columns, reached, nonzero = observed.parameters, ledger.reached, ledger.nonzero
+    if not columns.unreached and not columns.only_zeros:
         return observed
-    reached, nonzero = ledger.reached, ledger.nonzero
-    unreached = tuple(name for name in observed.unreached if not reached.is_current(name))
-    newly_reached = filter(reached.is_current, observed.unreached) if is_open else ()
-    only_zeros = tuple(name for name in (*observed.only_zeros, *newly_reached) if not nonzero.is_current(name))
-    silences = [Silence(name, reached.accounts[name].since_step) for name in unreached if name in reached.accounts]
-    silences += [Silence(name, nonzero.accounts[name].since_step) for name in only_zeros if name in nonzero.accounts]
-    return replace(observed, unreached=unreached, only_zeros=only_zeros, silences=tuple(silences))
+    unreached = tuple(name for name in columns.unreached if not reached.is_current(name))
+    newly_reached = filter(reached.is_current, columns.unreached) if is_open else ()
+    only_zeros = tuple(name for name in (*columns.only_zeros, *newly_reached) if not nonzero.is_current(name))
+    observed = replace(observed, parameters=replace(columns, unreached=unreached, only_zeros=only_zeros))
+    return observed.with_episodes(["silent"], [*_silences(unreached, reached), *_silences(only_zeros, nonzero)])
 
 
-class Inquiry:
+def _silences(names: tuple[str, ...], column: Attendance) -> list[Episode]:
+    """Of those that were trained before."""
+    by_step: dict[int, list[str]] = {}
+    for name in names:
+        if name in column.accounts:
+            by_step.setdefault(column.accounts[name].since_step, []).append(name)
+    return [Episode("silent", tuple(silent), step) for step, silent in by_step.items()]
+
+
+class PendingCapture:
     """It looks at each batch until it is `closed`. After that, only the ledger's totals change its findings."""
 
     def __init__(self, recorded: Recorded, training: Callable[[], Training], max_nodes: int | None) -> None:
@@ -85,7 +94,7 @@ class Inquiry:
             return False
         if list(map(id, training.optimizers or ())) != self._membership.optimizers:
             self.capture = self._membership.apply(self.capture, training)
-        copies = self.capture.observed.copies if self.capture.observed else ()
+        copies = self.capture.observed.parameters.copies if self.capture.observed else ()
         unheld = {p.name for p in self.capture.model.parameters if p.trainable and not p.optimizers}
         limit = MOST_BATCHES if self._first_step_at is None else self._first_step_at + ENOUGH_BATCHES
         return bool(unheld.difference(copies, ledger.moved)) and self._batches < limit
@@ -100,16 +109,15 @@ class Inquiry:
     ) -> None:
         """Bring the capture's findings up to date. `final` says that no batch will follow."""
         observed = of_run(self.capture.observed or Observed())
-        has_doubtful_parts = observed.unreached or observed.only_zeros or observed.foreign
-        if self.closed and observed is self.capture.observed and not has_doubtful_parts:
+        has_doubtful_parts = observed.parameters.unreached or observed.parameters.only_zeros or observed.loop.foreign
+        if self.closed and observed == self.capture.observed and not has_doubtful_parts:
             return
         if ledger:
             observed = _with_reach(observed, ledger, is_open=not self.closed)
         if self._membership:
             self._membership.let_go()
-            observed = replace(
-                observed, foreign=self._membership.foreign(ledger.trained_strangers if ledger else set())
-            )
+            foreign = self._membership.foreign(ledger.trained_strangers if ledger else set())
+            observed = replace(observed, loop=replace(observed.loop, foreign=foreign))
         graphs = self.capture.graphs
         if not self.closed:
             observed, graphs = self._with_batches(observed, ledger, final, error), self._amended_graphs(ledger)
@@ -137,7 +145,8 @@ class Inquiry:
         unheld = (p.name for p in model.parameters if model.optimizers and not p.optimizers)
         moved = tuple(name for name in unheld if ledger and name in ledger.moved)
         enough = self._batches >= (MOST_BATCHES if model.optimizers and not stepped else ENOUGH_BATCHES)
-        return replace(observed, stepped=stepped, moved=moved, batches=self._batches, final=final or enough)
+        loop, columns = replace(observed.loop, stepped=stepped), replace(observed.parameters, moved=moved)
+        return replace(observed, loop=loop, parameters=columns, batches=self._batches, final=final or enough)
 
     def _amended_graphs(self, ledger: Ledger | None) -> tuple[Graph, ...]:
         borrowed = len(self.capture.graphs) - len(self._rows)
