@@ -1,4 +1,4 @@
-"""Parses DOT into nodes and edges, by Graphviz's grammar.
+"""Parses DOT into nodes and edges, by Graphviz's grammar and in linear time.
 
 pydot takes seconds on a few thousand nodes, and Graphviz's own parser needs native libraries and keeps
 only a node's last declaration, which in torchviz files is not always the one that matters.
@@ -12,6 +12,9 @@ from typing import NamedTuple
 
 from ..values.errors import GraphError
 from .record import MOST_NESTING
+
+NEITHER = "neither a capture's record nor a DOT digraph"
+_CUT_OFF = "the DOT is cut off: its closing brace is missing"
 
 # Any character past ASCII is a letter, but for spaces: web pages indent with no-break ones.
 _NAME = r"[^\s\x00-@\[-^`{-\x7f][^\s\x00-/:-@\[-^`{-\x7f]*"
@@ -78,7 +81,7 @@ class Tokens:
 
     def _cut_off(self) -> GraphError:
         self.position = len(self._source)
-        return GraphError("the DOT is cut off: its closing brace is missing")
+        return GraphError(_CUT_OFF)
 
     def error(self, what: str) -> GraphError:
         line = self._source.count("\n", 0, self.position) + 1
@@ -110,12 +113,12 @@ class Tokens:
         return parts[0] if len(parts) == 1 else "".join(parts)
 
 
-class Digraph(NamedTuple):
+class _Header(NamedTuple):
     tokens: Tokens  # at the opening brace
     strict: bool
 
 
-def _header(tokens: Tokens) -> Digraph | None:
+def _header(tokens: Tokens) -> _Header | None:
     try:
         tokens.advance()
         strict = tokens.skip("strict")
@@ -125,10 +128,10 @@ def _header(tokens: Tokens) -> Digraph | None:
             tokens.take_id()
     except GraphError:
         return None
-    return Digraph(tokens, strict) if tokens.kind == "{" else None
+    return _Header(tokens, strict) if tokens.kind == "{" else None
 
 
-def find_digraph(text: str) -> Digraph:
+def find_digraph(text: str) -> _Header:
     """The first digraph. Comments and prose before it are passed over, also where they say "digraph"."""
     allowance = 8 * len(text)  # each false start may read to the end, which would add up to quadratic time
     for match in _COMMENT_OR_KEYWORD.finditer(text):
@@ -139,7 +142,7 @@ def find_digraph(text: str) -> Digraph:
             allowance -= tokens.position - match.start()
             if allowance < 0:
                 break
-    raise GraphError("it is neither a capture's record nor a DOT digraph")
+    raise GraphError(f"it is {NEITHER}")
 
 
 Attributes = dict[str, str]
@@ -185,7 +188,7 @@ class _Scope:
 
 
 class _Parser:
-    def __init__(self, digraph: Digraph, allowance: int, most_nodes: int) -> None:
+    def __init__(self, digraph: _Header, allowance: int, most_nodes: int) -> None:
         self._tokens, self._strict = digraph
         self._allowance, self._most_nodes = allowance, most_nodes
         self._found = DotFile()
@@ -335,8 +338,9 @@ def _most_nodes(text: str) -> int:
     if text.count("->") > _MOST_EDGES:
         raise GraphError(f"it has more than {_MOST_EDGES:,} edges")
     if not ops:
-        is_dot = any(word in text for word in ("digraph", "Digraph", "DiGraph", "DIGRAPH"))
-        raise GraphError(_NO_OP if is_dot else "it is neither a capture's record nor a DOT digraph")
+        raise GraphError(_NO_OP)
+    if "}" not in text:
+        raise GraphError(_CUT_OFF)
     return labels + ops + text.count("(") + 1_000
 
 

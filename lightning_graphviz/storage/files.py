@@ -6,50 +6,46 @@ import secrets
 from contextlib import suppress
 from typing import Any
 
+from fsspec.core import url_to_fs
+from fsspec.implementations.cached import CachingFileSystem
+from fsspec.implementations.local import LocalFileSystem
+
 _CACHES = ("filecache::", "simplecache::", "blockcache::", "cached::")
 
 
-def _resolve(url: str) -> tuple[Any, str]:
-    """A URL's file system, or None for the local one, and the path on it."""
-    from fsspec.core import url_to_fs
-    from fsspec.implementations.cached import CachingFileSystem
-    from fsspec.implementations.local import LocalFileSystem
-
-    fs, path = url_to_fs(url)
-    # A cache would serve a record that has since been rewritten.
-    while isinstance(fs, CachingFileSystem):
-        fs = fs.fs
-    return None if isinstance(fs, LocalFileSystem) else fs, path
+def _absolute(path: str) -> str:
+    return os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/")
 
 
 class Place:
-    """A path on some file system. Reading a local one spares the command line fsspec's slow import."""
+    """A path on some file system."""
 
-    def __init__(self, path: str, remote: Any = None) -> None:
-        if remote is None and ("://" in path or path.startswith(_CACHES)):
-            remote, path = _resolve(path)
-        self._remote = remote
-        self.is_local = remote is None
-        self.path = os.path.abspath(os.path.expanduser(path)).replace(os.sep, "/") if self.is_local else path
+    def __init__(self, path: str, fs: Any = None) -> None:
+        if fs is None:
+            is_url = "://" in path or path.startswith(_CACHES)  # a local name may well have `::`
+            fs, path = url_to_fs(path) if is_url else (LocalFileSystem(), _absolute(path))
+        while isinstance(fs, CachingFileSystem):  # it would serve a record that has since been rewritten
+            fs = fs.fs
+        self.fs, self.path, self.is_local = fs, path, isinstance(fs, LocalFileSystem)
 
-    @property
-    def fs(self) -> Any:
-        import fsspec
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Place) and (self.fs, self.path) == (other.fs, other.path)
 
-        return self._remote or fsspec.filesystem("file")
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    def __truediv__(self, name: str) -> "Place":
+        return Place(posixpath.join(self.path, name), self.fs)
+
+    def __str__(self) -> str:
+        if self.is_local:
+            return os.path.normpath(self.path).removeprefix(os.getcwd() + os.sep)
+        return str(self.fs.unstrip_protocol(self.path))
 
     @property
     def patience(self) -> float:
         """The seconds that a write may take. A remote store that takes longer is down."""
         return 60 if self.is_local else 10
-
-    def __truediv__(self, name: str) -> "Place":
-        return Place(posixpath.join(self.path, name), self._remote)
-
-    def __str__(self) -> str:
-        if not self.is_local:
-            return str(self.fs.unstrip_protocol(self.path))
-        return os.path.normpath(self.path).removeprefix(os.getcwd() + os.sep)
 
     @property
     def name(self) -> str:
@@ -57,13 +53,13 @@ class Place:
 
     @property
     def parent(self) -> "Place":
-        return Place(posixpath.dirname(self.path), self._remote)
+        return Place(posixpath.dirname(self.path), self.fs)
 
     def is_file(self) -> bool:
-        return os.path.isfile(self.path) if self.is_local else bool(self.fs.isfile(self.path))
+        return bool(self.fs.isfile(self.path))
 
     def is_folder(self) -> bool:
-        return os.path.isdir(self.path) if self.is_local else bool(self.fs.isdir(self.path))
+        return bool(self.fs.isdir(self.path))
 
     def is_link(self) -> bool:
         return self.is_local and os.path.islink(self.path)
@@ -74,44 +70,35 @@ class Place:
 
     def modified(self) -> float:
         """In seconds since 1970."""
-        return os.path.getmtime(self.path) if self.is_local else float(self.fs.modified(self.path).timestamp())
+        return float(self.fs.modified(self.path).timestamp())
 
     def size(self) -> int:
-        return os.path.getsize(self.path) if self.is_local else int(self.fs.size(self.path))
+        return int(self.fs.size(self.path))
 
-    def read(self) -> bytes:
-        with open(self.path, "rb") if self.is_local else self.fs.open(self.path, "rb") as file:
-            return bytes(file.read())
+    def read(self, most: int | None = None) -> bytes:
+        return bytes(self.fs.cat_file(self.path, start=0 if most else None, end=most))
 
-    def read_start(self, size: int) -> bytes:
-        if not self.is_local:
-            return bytes(self.fs.cat_file(self.path, start=0, end=size))
-        with open(self.path, "rb") as file:
-            return file.read(size)
-
-    def folders(self) -> list["Place"]:
-        """The folders in this one, links followed; none where it can't be listed."""
+    def children(self) -> list["Place"]:
+        """Its files and folders; none where it can't be listed."""
         try:
-            if self.is_local:
-                with os.scandir(self.path) as entries:
-                    names = [entry.name for entry in entries if entry.is_dir()]
-            else:
-                self.fs.invalidate_cache(self.path)
-                listed = [e["name"].rstrip("/") for e in self.fs.ls(self.path, detail=True) if e["type"] == "directory"]
-                names = [posixpath.basename(name) for name in listed if name != self.path]
+            self.fs.invalidate_cache(self.path)
+            listed = {path.rstrip("/") for path in self.fs.ls(self.path, detail=False)}
         except OSError:
             return []
-        return [self / name for name in sorted(names)]
+        return [self / posixpath.basename(path) for path in sorted(listed - {self.path})]
+
+    def folders(self) -> list["Place"]:
+        return [child for child in self.children() if child.is_folder()]
 
     def write(self, data: bytes) -> None:
-        if not self.is_local and self.fs.async_impl:  # an object store shows an object whole or not at all
+        if self.fs.async_impl:  # an object store shows an object whole or not at all
             self.fs.pipe_file(self.path, data)
             return
         self.fs.makedirs(self.parent.path, exist_ok=True)
         draft = self.parent / f".{secrets.token_hex(6)}.tmp"
         try:
             self.fs.pipe_file(draft.path, data)
-            (os.replace if self.is_local else self.fs.mv)(draft.path, self.path)
+            (os.replace if self.is_local else self.fs.mv)(draft.path, self.path)  # on Windows, fsspec would copy
         except BaseException:
             with suppress(OSError):
                 self.fs.rm_file(draft.path)
@@ -120,26 +107,19 @@ class Place:
     def claim(self) -> bool:
         """Make this folder ours, unless it is another's. Of two that race for it, at most one wins."""
         try:
-            if self.is_local:
-                os.makedirs(self.parent.path, exist_ok=True)
-            elif self.fs.exists(self.path):
-                return False
-            else:
-                self.fs.makedirs(self.path, exist_ok=True)
+            self.fs.makedirs(self.parent.path, exist_ok=True)
         except FileExistsError as error:
             raise NotADirectoryError(f"{error.filename} is a file, not a folder") from None
-        if not self.is_local:
-            return self._claim_remote()
+        if self.fs.exists(self.path):
+            return False
         try:
-            os.mkdir(self.path)
+            self.fs.makedirs(self.path, exist_ok=not self.is_local)
         except FileExistsError:
             return False
-        return True
+        return self.is_local or self._is_only_claim()
 
-    def _claim_remote(self) -> bool:
-        """Not every store can create a file exclusively. Each racer leaves a mark, and gives up if it sees another."""
+    def _is_only_claim(self) -> bool:
+        """Not every store makes a folder exclusively. Each racer leaves a mark, and gives up if it sees another."""
         mark = self / f".claim-{secrets.token_hex(6)}"
         self.fs.pipe_file(mark.path, b"")
-        self.fs.invalidate_cache(self.path)
-        names = {posixpath.basename(path.rstrip("/")) for path in self.fs.ls(self.path, detail=False)}
-        return names - {self.name} == {mark.name}
+        return self.children() == [mark]

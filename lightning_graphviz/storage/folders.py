@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .files import Place
+from .history import FILE_NAME as HISTORY_FILE
 from .record import FILE_NAME
 
 GRAPHS = "graphs"
@@ -19,7 +20,7 @@ _INSIDE_A_HOME = re.compile(rf"{GRAPHS}|checkpoints|checkpoint-[0-9]+|{_RANK.pat
 _MOST_DEPTH = 20  # below the folder given; Hydra, a logger and we together take about ten
 
 
-class Position(NamedTuple):
+class StepFolder(NamedTuple):
     """What the path of a capture's folder says."""
 
     folder: Place  # that holds rank 0's steps
@@ -33,15 +34,15 @@ def is_step_folder(folder: Place) -> bool:
     return _STEP.fullmatch(folder.name) is not None
 
 
-def position_of(folder: Place) -> Position:
+def position_of(folder: Place) -> StepFolder:
     """A folder of any other name than a step's is a run of its own."""
     named = _STEP.fullmatch(folder.name)
     if named is None:
-        return Position(folder)
+        return StepFolder(folder)
     version, step, again = int(named["version"] or 0), int(named["step"]), int(named["again"] or 0)
     if ranked := _RANK.fullmatch(folder.parent.name):
-        return Position(folder.parent.parent, version, int(ranked["rank"]), step, again)
-    return Position(folder.parent, version, 0, step, again)
+        return StepFolder(folder.parent.parent, version, int(ranked["rank"]), step, again)
+    return StepFolder(folder.parent, version, 0, step, again)
 
 
 def rank_folder(folder: Place, rank: int) -> Place:
@@ -65,13 +66,7 @@ def natural(name: str) -> list[tuple[int, str]]:
 
 
 def files_in(folder: Place) -> list[Place]:
-    """Folders too; nothing where it can't be listed."""
-    try:
-        folder.fs.invalidate_cache(folder.path)
-        listed = folder.fs.ls(folder.path, detail=False)
-    except OSError:
-        return []
-    return [folder / path.rstrip("/").rpartition("/")[2] for path in sorted(listed)]
+    return folder.children()
 
 
 def is_event_file(place: Place) -> bool:
@@ -82,6 +77,12 @@ def holds_event_files(root: Place) -> bool:
     return any(is_event_file(file) for folder, _ in _folders_below(root) for file in files_in(folder))
 
 
+def _has_capture(folder: Place) -> bool:
+    """Also if only its record is gone, so that the loss is told."""
+    names = [FILE_NAME, "report.md", HISTORY_FILE] if is_step_folder(folder) else [FILE_NAME]
+    return any((folder / name).is_file() for name in names)
+
+
 def _folders_below(root: Place) -> Iterator[tuple[Place, bool]]:
     """Each once, with whether it is a capture's, below which nothing is sought."""
     pending, seen = deque([(root, 0)]), set()
@@ -90,7 +91,7 @@ def _folders_below(root: Place) -> Iterator[tuple[Place, bool]]:
         if (real_path := folder.real_path()) in seen:
             continue
         seen.add(real_path)
-        has_capture = (folder / FILE_NAME).is_file()
+        has_capture = _has_capture(folder)
         yield folder, has_capture
         if has_capture or depth == _MOST_DEPTH:
             continue
@@ -109,7 +110,7 @@ def captures_below(root: Place) -> list[Place]:
 
 
 def captures_in(folder: Place) -> list[Place]:
-    return [below for below in folder.folders() if is_step_folder(below) and (below / FILE_NAME).is_file()]
+    return [below for below in folder.folders() if is_step_folder(below) and _has_capture(below)]
 
 
 def captures_at_home(home: Place, rank: int) -> list[Place]:

@@ -5,26 +5,27 @@ import msgspec
 from ..values.errors import GraphError
 from ..values.history import History
 from .files import Place
-from .record import MOST_BYTES
+from .record import MOST_BYTES, Fit
 
 FORMAT = "lightning-graphviz-history"
 VERSION = 1
 FILE_NAME = "history.json"  # beside the record of the run's first capture
 
 
-class _File(msgspec.Struct):
+class _HistoryFile(msgspec.Struct, kw_only=True, omit_defaults=True):
     format: str
     version: int
+    fit: Fit | None = None  # so that it is known whose it is, should the record beside it be damaged
     history: History
 
 
-def encode(history: History) -> bytes:
-    return msgspec.json.encode(_File(FORMAT, VERSION, history)) + b"\n"
+def encode(history: History, fit: Fit | None = None) -> bytes:
+    return msgspec.json.encode(_HistoryFile(format=FORMAT, version=VERSION, fit=fit, history=history)) + b"\n"
 
 
 def decode(data: bytes) -> History:
     try:
-        file = msgspec.json.decode(data, type=_File)
+        file = msgspec.json.decode(data, type=_HistoryFile)
     except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
         raise GraphError(f"the history is damaged or cut off ({error})") from None
     if (file.format, file.version) != (FORMAT, VERSION):

@@ -63,12 +63,16 @@ def open_run(path: str) -> Opened:
         place, runs = _runs_at(path)
         if not runs:
             return _open_file(place)
+        runs = _of_first_rank(runs, place)
         run = latest(runs)
         return _open(run, place, _note(run, len(runs), place))
 
 
 def open_runs(paths: Sequence[str]) -> Iterator[Opened | GraphError]:
-    """Each run that the paths hold, once; of those that share a folder, the latest. A failure spares the rest."""
+    """Each run that the paths hold, once; of those that share a folder, the latest, with its other ranks.
+
+    A failure spares the rest.
+    """
     seen = set()
     for path in paths:
         try:
@@ -79,7 +83,7 @@ def open_runs(paths: Sequence[str]) -> Iterator[Opened | GraphError]:
         except GraphError as error:
             yield error
             continue
-        for run, note in _latest_of_each_folder(runs):
+        for run, note in _with_other_ranks(_latest_of_each_folder(_of_first_rank(runs, place) if runs else []), runs):
             if (first_file := run.captures[0].file.real_path()) in seen:
                 continue
             seen.add(first_file)
@@ -105,6 +109,17 @@ def _latest_of_each_folder(runs: list[SavedRun]) -> list[tuple[SavedRun, str]]:
     return [(run, notes[run]) for run in runs if run in notes]
 
 
+def _with_other_ranks(chosen: list[tuple[SavedRun, str]], runs: list[SavedRun]) -> Iterator[tuple[SavedRun, str]]:
+    """A rank may write only once it has a warning of its own, and then has another suffix than rank 0."""
+    of_other_ranks = [run for run in runs if run.start.rank]
+    for first, note in chosen:
+        yield first, note
+        for run in of_other_ranks:
+            is_as_new = run.start.version == first.start.version or max(run.times) > min(first.times)
+            if is_as_new and run.start.folder in {capture.position.folder for capture in first.captures}:
+                yield run, ""
+
+
 def _runs_at(path: str) -> tuple[Place, list[SavedRun]]:
     """The file or folder that a path means, and its runs; none if it is a file by itself."""
     place, is_folder = _resolve(Place(path))
@@ -112,7 +127,9 @@ def _runs_at(path: str) -> tuple[Place, list[SavedRun]]:
         if place.name != record.FILE_NAME or not is_step_folder(place.parent):
             return place, []
         place = place.parent
-    return place, _of_first_rank(whole_runs(place), place)
+    if not (runs := whole_runs(place)):
+        raise _no_capture_in(place)
+    return place, runs
 
 
 def _open_file(file: Place) -> Opened:
@@ -124,7 +141,7 @@ def _open(saved: SavedRun, folder: Place, note: str) -> Opened:
     run, damage = saved.read()
     if not run.captures:
         raise GraphError("; ".join(map(str, damage)))
-    unread = [one.file for one in damage]
+    unread = {one.file for one in damage}
     files = [one.file for one in saved.captures if one.file not in unread]
     named = (index for index, file in enumerate(files) if file.path.startswith(f"{folder.path}/"))
     return Opened(run, next(named, 0), _name(saved), note, damage)
@@ -143,8 +160,12 @@ def _note(run: SavedRun, count: int, folder: Place) -> str:
 def _of_first_rank(runs: list[SavedRun], folder: Place) -> list[SavedRun]:
     """Or all, where there is none of rank 0."""
     if not runs:
-        raise GraphError(f"there is no {record.FILE_NAME} in {folder} or below it")
+        raise _no_capture_in(folder)
     return [run for run in runs if not run.start.rank] or runs
+
+
+def _no_capture_in(folder: Place) -> GraphError:
+    return GraphError(f"there is no {record.FILE_NAME} in {folder} or below it")
 
 
 @contextmanager
@@ -158,8 +179,9 @@ def _naming_the_cause(name: str) -> Iterator[None]:
 
 def _resolve(place: Place) -> tuple[Place, bool]:
     """The file to read or the folder to search, and whether it is a folder."""
-    if place.name.endswith(".ckpt"):
-        return _held_at_checkpoint(place), False
+    for checkpoint in (place, place.parent):
+        if _is_checkpoint(checkpoint) and not place.name.endswith((".dot", ".gv", record.FILE_NAME)):
+            return _held_at_checkpoint(checkpoint), False
     if place.is_folder():
         return _with_captures(place), True
     if not place.is_file():
@@ -169,6 +191,12 @@ def _resolve(place: Place) -> tuple[Place, bool]:
     if _is_log_of_a_run(place):
         return place.parent, True
     return place, False
+
+
+def _is_checkpoint(place: Place) -> bool:
+    """Lightning's file or folder, the folder of Transformers, or saved weights in a run's folder of checkpoints."""
+    is_weights = place.parent.name == "checkpoints" and place.name.endswith((".pt", ".pth", ".bin", ".safetensors"))
+    return is_weights or re.fullmatch(r".*\.ckpt|checkpoint-[0-9]+", place.name) is not None
 
 
 def _with_captures(folder: Place) -> Place:
@@ -184,7 +212,7 @@ def _held_at_checkpoint(checkpoint: Place) -> Place:
         raise GraphError("there is no such checkpoint")
     folder = _with_captures(checkpoint.parent)
     runs = _of_first_rank(find_runs(folder), folder)
-    named = re.search(r"step=([0-9]+)", checkpoint.name)
+    named = re.search(r"(?:step=|^checkpoint-)([0-9]+)", checkpoint.name)
     writers = possible_writers(runs, checkpoint, int(named[1]) if named else math.inf)
     run = writers[0] if writers else latest(runs)
     return run.at(int(named[1]) - 1 if named else run.captures[-1].position.step)

@@ -1,7 +1,8 @@
 """Reads one file, a record or a torchviz graph, whatever its name and encoding."""
 
-import codecs
 import re
+
+from charset_normalizer import from_bytes
 
 from ..values.errors import GraphError
 from ..values.graph import Capture
@@ -9,29 +10,22 @@ from . import dotfile, record
 from .files import Place
 from .torchviz import read_graph
 
-_BYTE_ORDER_MARKS = [(codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")]
+_ENCODINGS = ["utf_8", "utf_16", "utf_32", "utf_16_le", "utf_16_be", "cp1252"]
 _FORMAT_FIELD = re.compile(rf'"format"\s*:\s*"{record.FORMAT}"')
 _DOT_START = re.compile(r"(?:\s|(?://|#)[^\n]*\n)*(?:strict\s+)?digraph\b[^\n{]*\s*\{")
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x1a]")
-_MOST_CONTROLS = 8  # in the first bytes of a text
-_SMALL = 2**20
-_START_BYTES = 1024  # enough for a few lines of comment
+_FIRST_LINES, _HEAD = 2**10, 2**20  # bytes
 
 
 def _text(data: bytes) -> str:
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), None)
-    if encoding is None and b"\0" in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding or "utf-8-sig")
-    except UnicodeDecodeError:
-        text = data.decode(encoding or "cp1252", errors="replace")  # what older Windows tools write
-    return text
+    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=10, preemptive_behaviour=False).best()
+    if match is None:
+        raise GraphError(f"it is a binary file, and {dotfile.NEITHER}")
+    return re.sub("\r\r?\n?", "\n", str(match))  # a file that went through Windows twice has two carriage returns
 
 
-def _with_newlines(text: str) -> str:
-    """A file that went through Windows twice ends its lines with two carriage returns."""
-    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+def _start(place: Place, size: int) -> str:
+    """Only its ASCII, as a cut may fall inside a character."""
+    return place.read(size).decode("ascii", "ignore").replace("\0", "").replace("\r", "\n")
 
 
 def is_dot_file(place: Place) -> bool:
@@ -42,31 +36,32 @@ def is_dot_file(place: Place) -> bool:
     if not is_worth_a_look or place.name.startswith(".") or not place.is_file():
         return False
     try:
-        return bool(_DOT_START.match(_with_newlines(_text(place.read_start(_START_BYTES)))))
+        return bool(_DOT_START.match(_start(place, _FIRST_LINES)))
     except OSError:
         return False
 
 
 def _check_start(place: Place) -> None:
-    """Refuse by its size and its first bytes what would take long to refuse by its contents."""
-    start = _text(place.read_start(_START_BYTES))
+    """Refuse by its size and its start what would take long to refuse by its contents."""
+    start = _start(place, _HEAD)
     if place.size() > record.MOST_BYTES:
         raise GraphError(f"it is larger than {record.MOST_BYTES // 2**20} MiB")
-    if not _DOT_START.match(start) and len(_CONTROL.findall(start)) > _MOST_CONTROLS:
-        raise GraphError("it is a binary file, and neither a capture's record nor a DOT digraph")
-    if place.size() > dotfile.MOST_BYTES and not _FORMAT_FIELD.search(start):
+    if _FORMAT_FIELD.search(start):
+        return
+    if not re.search(r"digraph\b[^{]{0,999}\{", start, re.IGNORECASE):
+        raise GraphError(f"it is {dotfile.NEITHER}")
+    if place.size() > dotfile.MOST_BYTES:
         raise GraphError(f"it is no capture's record, and a DOT file may have {dotfile.MOST_BYTES // 2**20} MiB")
 
 
 def read_file(place: Place) -> Capture:
-    if place.size() > _SMALL:
+    if place.size() > _HEAD:
         _check_start(place)
     data = place.read()
     if data.startswith(b'{"format"'):
         return record.decode(data)
     text = _text(data)
     del data
-    text = _with_newlines(text)
     if not text or text.isspace():
         raise GraphError("the file is empty")
     if re.match(r'\s*\{\s*("|$)', text):

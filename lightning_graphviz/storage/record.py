@@ -33,12 +33,12 @@ class Fit(msgspec.Struct, frozen=True):
     began: int = 0  # in microseconds since 1970
 
 
-class _Header(msgspec.Struct):
+class _Version(msgspec.Struct):
     format: str = ""
     version: int = 0
 
 
-class _Record(msgspec.Struct, kw_only=True, omit_defaults=True):
+class _RecordFile(msgspec.Struct, kw_only=True, omit_defaults=True):
     format: str
     version: int
     fit: Fit | None = None
@@ -47,22 +47,22 @@ class _Record(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 def encode(capture: Capture, fit: Fit | None = None) -> bytes:
     graphs = tuple(replace(graph, model=Model()) for graph in capture.graphs)  # they share the capture's
-    stored = _Record(format=FORMAT, version=VERSION, fit=fit, capture=replace(capture, graphs=graphs))
+    stored = _RecordFile(format=FORMAT, version=VERSION, fit=fit, capture=replace(capture, graphs=graphs))
     return msgspec.json.encode(stored) + b"\n"
 
 
-def read_fit(file: Place) -> Fit:
-    """An empty one if the file names none, or is damaged there."""
+def read_fit(file: Place) -> Fit | None:
+    """Of a record or a history. None if the file names none, or is damaged there."""
     try:
-        found = _FIT.search(file.read_start(_FIT_BYTES))
-        return msgspec.json.decode(found[1], type=Fit) if found else Fit()
+        found = _FIT.search(file.read(_FIT_BYTES))
+        return msgspec.json.decode(found[1], type=Fit) if found else None
     except (OSError, msgspec.MsgspecError, UnicodeError):
-        return Fit()
+        return None
 
 
 def decode(data: bytes | str) -> Capture:
     try:
-        header = msgspec.json.decode(data, type=_Header)
+        header = msgspec.json.decode(data, type=_Version)
         if header.format != FORMAT or header.version < 1:
             raise GraphError("it is JSON, but no record of a capture")
         if header.version > VERSION:
@@ -73,7 +73,7 @@ def decode(data: bytes | str) -> Capture:
         if header.version == 1:
             capture = msgspec.convert(upgrade.from_version_1(msgspec.json.decode(data)["capture"]), Capture)
         else:
-            capture = msgspec.json.decode(data, type=_Record).capture
+            capture = msgspec.json.decode(data, type=_RecordFile).capture
     except (msgspec.MsgspecError, UnicodeError, RecursionError, *_OF_A_WRONG_SHAPE) as error:
         raise GraphError(f"the record is damaged or cut off ({error})") from None
     return checked(replace(capture, graphs=tuple(replace(graph, model=capture.model) for graph in capture.graphs)))

@@ -15,7 +15,7 @@ from ..values.text import listing
 from . import history, record
 from .files import Place
 from .folders import (
-    Position,
+    StepFolder,
     captures_at_home,
     captures_below,
     home_of,
@@ -39,7 +39,7 @@ def claim(folder: Place, step: int, version: int, again: int = 0) -> tuple[Place
 
 class SavedCapture(NamedTuple):
     file: Place
-    position: Position
+    position: StepFolder
     fit: record.Fit
 
     @property
@@ -66,7 +66,7 @@ class SavedRun:
         return self.captures[0].fit.run
 
     @property
-    def start(self) -> Position:
+    def start(self) -> StepFolder:
         return self.captures[0].position
 
     @property
@@ -118,6 +118,8 @@ class SavedRun:
 def _noting_damage(file: Place, damage: list[Damage]) -> Iterator[None]:
     try:
         yield
+    except FileNotFoundError:
+        damage.append(Damage(file, "the file is missing"))
     except (GraphError, OSError) as error:
         damage.append(Damage(file, explain(error)))
 
@@ -130,7 +132,7 @@ def short_name(folder: Place, root: Place) -> str:
     return home.path.removeprefix(root.path).strip("/")
 
 
-def _with_version_and_rank(name: str, position: Position) -> str:
+def _with_version_and_rank(name: str, position: StepFolder) -> str:
     if position.version:
         name += f" -v{position.version}"
     if position.rank:
@@ -159,7 +161,9 @@ def _parts(folders: Iterable[Place]) -> list[SavedRun]:
     by_suffix = defaultdict(list)
     for folder in folders:
         file, position = folder / record.FILE_NAME, position_of(folder)
-        capture = SavedCapture(file, position, record.read_fit(file))
+        capture = SavedCapture(
+            file, position, record.read_fit(file) or record.read_fit(folder / history.FILE_NAME) or record.Fit()
+        )
         by_suffix[position.folder.path, position.version, position.rank].append(capture)
     parts = defaultdict(list)
     for suffix, captures in by_suffix.items():

@@ -24,7 +24,7 @@ _SIZE_ATTRIBUTE = re.compile("sizes|strides|_sym_|numel")  # they follow from th
 
 
 @dataclass
-class _Box:
+class _DotNode:
     kind: Kind | None  # None: a saved tensor
     name: str
     shape: Shape | None = None
@@ -74,7 +74,7 @@ def _label_lines(name: str, attributes: Attributes) -> list[str]:
     return lines
 
 
-def _box(name: str, attributes: Attributes) -> _Box:
+def _box(name: str, attributes: Attributes) -> _DotNode:
     lines, colour = _label_lines(name, attributes), attributes.get("fillcolor", "")[:40].lower()
     if sizes := _SHAPE.fullmatch(lines[-1].strip()):
         shape = tuple(None if size == "?" else int(size[:18]) for size in re.findall(r"[0-9]+|\?", sizes[1]))
@@ -83,13 +83,13 @@ def _box(name: str, attributes: Attributes) -> _Box:
             torchviz_style.OUTPUT: "output",
             torchviz_style.BASE: "base",
         }
-        return _Box(kinds.get(colour), printable(" ".join(lines[:-1]).strip()), shape)
+        return _DotNode(kinds.get(colour), printable(" ".join(lines[:-1]).strip()), shape)
     if not _OP.fullmatch(lines[0].strip()):
         raise GraphError(f"it is no autograd graph: {lines[0][:40]!r} is neither an op nor a tensor")
-    return _Box("op", printable(lines[0].strip()), attrs=_attrs(lines[2:]), ends=colour == torchviz_style.OUTPUT)
+    return _DotNode("op", printable(lines[0].strip()), attrs=_attrs(lines[2:]), ends=colour == torchviz_style.OUTPUT)
 
 
-class _Link(NamedTuple):
+class _DotEdge(NamedTuple):
     """An edge of the DOT file, between two boxes' names."""
 
     tail: str
@@ -97,7 +97,7 @@ class _Link(NamedTuple):
     dotted: bool  # from the base of a view to the view
 
 
-def _boxes(dot: DotFile) -> dict[str, _Box]:
+def _boxes(dot: DotFile) -> dict[str, _DotNode]:
     if any("\0" in name for name in dot.nodes):  # nor does Graphviz take one; it sets our own names apart
         raise GraphError("the DOT is damaged: a node's name holds a NUL character")
     boxes = {name: _box(name, _look(dot.defaults[name], declarations)) for name, declarations in dot.nodes.items()}
@@ -106,13 +106,13 @@ def _boxes(dot: DotFile) -> dict[str, _Box]:
     return boxes
 
 
-def _links(dot: DotFile) -> list[_Link]:
+def _links(dot: DotFile) -> list[_DotEdge]:
     """Those that carry a gradient. An edge without an arrow leads to a saved tensor."""
     directed = ((tail, head, style) for tail, head, style in dot.edges if style.get("dir") != "none")
-    return [_Link(tail, head, dotted=style.get("style") == "dotted") for tail, head, style in directed]
+    return [_DotEdge(tail, head, dotted=style.get("style") == "dotted") for tail, head, style in directed]
 
 
-def _accumulators(boxes: dict[str, _Box], links: list[_Link]) -> dict[str, str]:
+def _accumulators(boxes: dict[str, _DotNode], links: list[_DotEdge]) -> dict[str, str]:
     """Each AccumulateGrad box, with its leaf's. Older dialects have none, and draw the two as one box."""
     return {
         link.head: link.tail
@@ -121,7 +121,7 @@ def _accumulators(boxes: dict[str, _Box], links: list[_Link]) -> dict[str, str]:
     }
 
 
-def _wire(boxes: dict[str, _Box], links: list[_Link], leaf_of: dict[str, str]) -> None:
+def _wire(boxes: dict[str, _DotNode], links: list[_DotEdge], leaf_of: dict[str, str]) -> None:
     """Give each box its inputs, with a leaf in place of its AccumulateGrad."""
     for leaf in leaf_of.values():
         boxes[leaf].kind = "parameter"
@@ -136,7 +136,7 @@ def _wire(boxes: dict[str, _Box], links: list[_Link], leaf_of: dict[str, str]) -
             head.inputs.append(leaf_of.get(link.tail, link.tail))
 
 
-def _tell_leaves_from_parameters(boxes: dict[str, _Box]) -> None:
+def _tell_leaves_from_parameters(boxes: dict[str, _DotNode]) -> None:
     """Where the parameters have names, a leaf without one is no parameter."""
     parameters = [box for box in boxes.values() if box.kind == "parameter"]
     if any(box.name for box in parameters):
@@ -145,7 +145,7 @@ def _tell_leaves_from_parameters(boxes: dict[str, _Box]) -> None:
                 box.kind = "leaf"
 
 
-def _mend_rim(boxes: dict[str, _Box]) -> None:
+def _mend_rim(boxes: dict[str, _DotNode]) -> None:
     """Leaves take no inputs, only outputs have a base, and each last op gets an output."""
     consumed = {source for box in boxes.values() for source in box.inputs}
     for name, box in list(boxes.items()):
@@ -154,10 +154,10 @@ def _mend_rim(boxes: dict[str, _Box]) -> None:
         if box.base not in boxes or box.kind != "output":
             box.base = None
         if box.kind == "op" and (box.ends or name not in consumed):
-            boxes[f"{name}\0output"] = _Box("output", "", inputs=[name])
+            boxes[f"{name}\0output"] = _DotNode("output", "", inputs=[name])
 
 
-def _connect(dot: DotFile) -> dict[str, _Box]:
+def _connect(dot: DotFile) -> dict[str, _DotNode]:
     """The boxes that become nodes, each with its inputs."""
     boxes, links = _boxes(dot), _links(dot)
     leaf_of = _accumulators(boxes, links)
@@ -205,7 +205,7 @@ def read_graph(dot: DotFile) -> Graph:
     return Graph(tuple(_node(boxes[name], order) for name in order), exact=False)
 
 
-def _node(box: _Box, index_of: dict[str, int]) -> Node:
+def _node(box: _DotNode, index_of: dict[str, int]) -> Node:
     assert box.kind
     inputs: list[int | None] = [*sorted(index_of[source] for source in box.inputs)]
     if box.base is not None:
