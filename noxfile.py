@@ -13,6 +13,7 @@ OLDEST = [
     "tensorboard==2.16.2",
     "graphviz==0.20",
     "fsspec==2023.5.0",
+    "charset-normalizer==3.0.1",
     "msgspec==0.18.5",
     "executing==2.1.0",
     "werkzeug==2.2.0",
@@ -27,7 +28,7 @@ OLDEST = [
 ]
 REAL_PROJECTS = "tests/system/real_projects"
 TORCH_OF_REAL_PROJECTS = "torch==2.13.0"
-NEEDED_TO_RENDER = ("fsspec", "msgspec", "pygraphviz", "resvg-py")
+NEEDED_TO_RENDER = ("charset-normalizer", "fsspec", "msgspec", "pygraphviz", "resvg-py")
 A_CAPTURE = "tests/data/devices/attention-learned-mask.cpu.json"
 
 

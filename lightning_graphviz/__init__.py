@@ -7,7 +7,7 @@ from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from .values.base import Showable
+from .values.showable import Showable
 
 if TYPE_CHECKING:
     from .callback import GraphCallback

@@ -15,7 +15,7 @@ from .tape_ops import Op
 _MADE_AFTERWARDS = ("CopySlices", "AliasBackward0")
 
 
-class Origin(NamedTuple):
+class Provenance(NamedTuple):
     call: int = 0  # into Graph.calls
     source: str = ""
     hides: tuple[str, ...] = ()
@@ -53,9 +53,9 @@ class Attribution:
         around = (one for one in call.lineage()[1:] if one.function)
         return not path_of(call, self._inventory) or any(path_of(one, self._inventory) for one in around)
 
-    def locate(self, number: int, fn: GradFn) -> Origin:
+    def locate(self, number: int, fn: GradFn) -> Provenance:
         if not self._ops or number < self._first_node:
-            return Origin()
+            return Provenance()
         at = bisect_right(self._next_nodes, number)
         op = self._ops[at] if at < len(self._ops) else None
         if private.is_custom(fn):
@@ -63,22 +63,22 @@ class Attribution:
         name = type(fn).__name__
         if at and name in _MADE_AFTERWARDS and (op is None or op.name != "alias"):
             op = self._ops[at - 1]
-            return Origin(self.index(op.call), str(op.site or ""), op=op if name == "CopySlices" else None)
-        return Origin(self.index(op.call), str(op.site or ""), op=op) if op else Origin()
+            return Provenance(self.index(op.call), str(op.site or ""), op=op if name == "CopySlices" else None)
+        return Provenance(self.index(op.call), str(op.site or ""), op=op) if op else Provenance()
 
-    def _of_function(self, number: int, before: Op | None, op: Op | None) -> Origin:
+    def _of_function(self, number: int, before: Op | None, op: Op | None) -> Provenance:
         function = op.call.function if op and op.call else None
         if op is None or op.next_node != number + 1 or (function is None and op.with_gradients):
             # It ran no op that a mode sees, as a fused kernel does not. So all we know is what ran around it.
             earlier = before.call.lineage() if before and before.call else []
             later = op.call.lineage() if op and op.call else []
-            return Origin(self.index(next((call for call in later if call in earlier), None)))
+            return Provenance(self.index(next((call for call in later if call in earlier), None)))
         if function is None:
-            return Origin(self.index(op.call), str(op.site or ""), op=op)
+            return Provenance(self.index(op.call), str(op.site or ""), op=op)
         inside = self._in_function.get(function, [])
         hides = tuple(dict.fromkeys(nearest_path(call, self._inventory) for call in inside))
         self.index(function)
-        return Origin(self.index(inside[0] if len(inside) == 1 else function), str(function.site or ""), hides, op)
+        return Provenance(self.index(inside[0] if len(inside) == 1 else function), str(function.site or ""), hides, op)
 
     def index(self, call: RunningCall | None) -> int:
         """Into `calls`."""

@@ -8,17 +8,17 @@ from msgspec.structs import replace
 from ..values.base import Size
 from ..values.flat_settings import by_module
 from ..values.graph import Capture, Graph, Model, has_nan
+from ..values.loss_names import loss_names
 from ..values.measurements import BatchEntry, Columns, Forward, Loop, Observed, Trouble
 from ..values.opaque import Opaque, limits_of, opaque
 from ..values.settings import Settings
 from ..values.text import plural
-from .batch_entries import describe_batch
+from .containers import describe_batch
 from .cuts import called_without_ops, find_cuts, module_calls
 from .events import Backward, Batch, Loss, Training
 from .inventory import Inventory
 from .leaks import LeakCheck
 from .ledger import Pass
-from .loss_names import loss_names
 from .loss_recorder import LossRecorder
 from .membership import Membership
 from .optimizers import optimizers_by_tensor

@@ -8,7 +8,7 @@ from ..values.measurements import Cut, ModuleCall
 from .attribution import nearest_path, path_of
 from .expressions import expression_at
 from .inventory import Inventory
-from .stack import Role, RunningCall
+from .stack import FrameRole, RunningCall
 from .tape_ops import GRAD, ITEM, Op
 
 
@@ -28,7 +28,7 @@ def how_it_cuts(op: Op) -> str:
     match expression_at(op.site) if op.name in ("detach", ITEM, "_to_copy") else None:
         case ast.Attribute(attr="data"):
             return ".data"
-        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)) if op.through is Role.TORCH:
+        case ast.Call(func=ast.Attribute(attr=name) | ast.Name(id=name)) if op.through is FrameRole.TORCH:
             return f"{name}()"
     return "item()" if op.name == ITEM else f"{op.name.strip('_')}()"
 
@@ -37,7 +37,7 @@ def find_cuts(ops: Sequence[Op], in_graphs: Set[int], inventory: Inventory) -> t
     """Those in the user's code. A detach of what reaches a loss anyway, as for a log, is no cut."""
     cuts = []
     for op in ops:
-        if op.site and op.through is not Role.FRAMEWORK and is_cut(op):
+        if op.site and op.through is not FrameRole.FRAMEWORK and is_cut(op):
             for position, source in enumerate(op.takes):
                 if isinstance(source, Op) and op.live >> position & 1 and source.index not in in_graphs:
                     cuts.append(Cut(nearest_path(source.call, inventory), how_it_cuts(op).strip(".()"), str(op.site)))

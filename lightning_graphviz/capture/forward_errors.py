@@ -13,14 +13,14 @@ from ..values.measurements import Columns, Forward, ForwardError, Observed
 from ..values.nodes import Gradless, Link, Node, StandIn
 from . import private
 from .attribution import Attribution, path_of
-from .batch_entries import tensors_in
+from .containers import tensors_in
 from .cuts import module_calls
 from .expressions import expression_at, name_of
 from .grad_fn_reader import dtype_name
 from .interruptions import is_interruption
 from .inventory import Inventory, plain_shape, shape_of
 from .regions.op_names import camel_case
-from .stack import Role, Site
+from .stack import FrameRole, Site
 from .tape import Tape
 from .tape_ops import FailedOp, Input, Op, Weight
 from .walk import Walk
@@ -74,7 +74,7 @@ def _by_traceback(error: BaseException, inventory: Inventory, tape: Tape) -> Fai
     tape.failed = None
     tape.op_failed(frames[-1], "", tensors_in(inputs), error)
     failed: FailedOp | None = tape.failed
-    if failed and failed.op.through is Role.FRAMEWORK:  # under DDP, Lightning's whole step is a module's call
+    if failed and failed.op.through is FrameRole.FRAMEWORK:  # under DDP, Lightning's whole step is a module's call
         return None
     if failed and is_in_function:
         failed.op.name = frames[-1].f_code.co_name

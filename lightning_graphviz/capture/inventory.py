@@ -1,7 +1,6 @@
 """The modules and parameters that a model owns, under the names that its user gave them."""
 
-from collections.abc import Iterable, Mapping
-from itertools import islice
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import torch
@@ -140,38 +139,3 @@ class Inventory:
 
 def _clean(name: str) -> str:
     return name if name.isprintable() else printable(name)
-
-
-def find_tensors(value: object, most: int | None = None) -> list[tuple[str, Tensor]]:
-    """The tensors in nested tuples, lists, dicts and dataclasses, each under its last key.
-
-    `most` bounds how many values are looked at, and takes the last items of a longer container.
-    """
-    found: list[tuple[str, Tensor]] = []
-    seen: set[int] = set()
-    stack = [("", value)]
-    looked = 0
-    while stack and (most is None or looked < most):
-        name, item = stack.pop()
-        looked += 1
-        if isinstance(item, (str, int, float)) or id(item) in seen:
-            continue
-        seen.add(id(item))
-        if isinstance(item, Tensor):
-            found.append((name, item))
-        else:
-            stack.extend(reversed(_members(name, item, most)))
-    return found
-
-
-def _members(name: str, item: object, most: int | None) -> list[tuple[str, object]]:
-    fields = getattr(type(item), "_fields", None) or getattr(type(item), "__dataclass_fields__", None)
-    if isinstance(item, Mapping):
-        if most is not None:  # another kind of mapping may load its values as they are asked for
-            item = dict(islice(reversed(item.items()), most)) if isinstance(item, dict) else {}
-        return [(printable(key) if isinstance(key, str) else name, member) for key, member in item.items()]
-    if fields:
-        return [(field, getattr(item, field, None)) for field in fields]
-    if isinstance(item, (tuple, list)):
-        return [(name, member) for member in (item if most is None else item[-most:])]
-    return []

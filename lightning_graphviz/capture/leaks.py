@@ -10,10 +10,11 @@ from ..values import paths
 from ..values.measurements import THE_LOSS, Holder, Observed
 from ..values.text import printable
 from . import private
+from .containers import find_tensors
 from .edges import discover
 from .events import Backward
 from .interruptions import optional
-from .inventory import Inventory, find_tensors
+from .inventory import Inventory
 from .private import GradFn
 
 _MOST_VALUES = 512  # of one attribute, which may be a whole data set

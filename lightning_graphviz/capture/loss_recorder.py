@@ -10,18 +10,17 @@ from ..values.near_loss import near_loss
 from ..values.nodes import LEAF_KINDS
 from ..values.ops import op_name
 from . import passes, private
-from .bad_loss import peak_of, survey_bad_loss
 from .events import Loss, is_bad_loss
 from .inventory import Inventory
 from .private import GradFn
 from .probes import MOST_NODES, FlowProbe, GradientProbe
-from .reading import read_graph
 from .regions.checkpointed import CheckpointReader
+from .saved_tensors import peak_of, survey_bad_loss, zero_operands
 from .shares import ShareProbe
 from .tape import Tape
-from .terms.inside import with_inner_terms
+from .terms.finder import with_inner_terms
+from .trace import read_graph
 from .walk import Walk
-from .zero_operands import zero_operands
 
 
 class LossRecorder(passes.PassListener):

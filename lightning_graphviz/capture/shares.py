@@ -38,7 +38,7 @@ class _Arrival(NamedTuple):
     terms: int
 
 
-class _Place(NamedTuple):
+class _Meeting(NamedTuple):
     """Tensors at which the same sets of terms arrive are taken as one, such as a VAE's mean and variance."""
 
     term_sets: frozenset[int]
@@ -49,7 +49,7 @@ class _Place(NamedTuple):
         return [terms for terms in self.term_sets if terms & term] == [term]
 
 
-def _rank(place: _Place, tensors: Sequence[tuple[int, int]]) -> tuple[int, bool, int]:
+def _rank(place: _Meeting, tensors: Sequence[tuple[int, int]]) -> tuple[int, bool, int]:
     """Most terms first, then activations before weights, then the nearest to the loss."""
     return -sum(terms.bit_count() for terms in place.term_sets), place.is_weight, -max(node for node, _ in tensors)
 
@@ -150,11 +150,11 @@ class ShareProbe(Probe):
         by_tensor: dict[tuple[int, int], dict[int, float | None]] = {}
         for arrival in self._awaited:
             by_tensor.setdefault((arrival.node, arrival.slot), {})[arrival.terms] = norms.get(arrival, 0.0)
-        places: dict[_Place, list[tuple[int, int]]] = {}
+        places: dict[_Meeting, list[tuple[int, int]]] = {}
         of_weights = weights(self._graph) if by_tensor else {}
         for (node, slot), sizes in by_tensor.items():
             if len(sizes) > 1:
-                places.setdefault(_Place(frozenset(sizes), node in of_weights), []).append((node, slot))
+                places.setdefault(_Meeting(frozenset(sizes), node in of_weights), []).append((node, slot))
         ranked = sorted(places, key=lambda place: _rank(place, places[place]))
         shared = list(terms)
         for bit, term in enumerate(terms):

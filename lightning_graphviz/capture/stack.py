@@ -20,7 +20,7 @@ from .inventory import class_name
 from .user_code import Owner, is_trainer, owner_of, source_text
 
 
-class Role(Enum):
+class FrameRole(Enum):
     """What a function on the stack is to us."""
 
     OWN = auto()  # the user's code
@@ -78,31 +78,37 @@ class RunningCall:
 
 
 # An enum's members are slow to look up, and these are wanted for each frame of each op.
-_OWN, _LIBRARY, _TORCH, _SCALER, _OPTIMIZER = Role.OWN, Role.LIBRARY, Role.TORCH, Role.SCALER, Role.OPTIMIZER
-_TRAINER, _CALL, _INNER_CALL = Role.TRAINER, Role.CALL, Role.INNER_CALL
+_OWN, _LIBRARY, _TORCH, _SCALER, _OPTIMIZER = (
+    FrameRole.OWN,
+    FrameRole.LIBRARY,
+    FrameRole.TORCH,
+    FrameRole.SCALER,
+    FrameRole.OPTIMIZER,
+)
+_TRAINER, _CALL, _INNER_CALL = FrameRole.TRAINER, FrameRole.CALL, FrameRole.INNER_CALL
 _BY_MODULE = {
-    "torch.nn.functional": Role.FUNCTIONAL,
-    "torch.amp.grad_scaler": Role.SCALER,
-    "torch.distributed.fsdp.sharded_grad_scaler": Role.SCALER,
+    "torch.nn.functional": FrameRole.FUNCTIONAL,
+    "torch.amp.grad_scaler": FrameRole.SCALER,
+    "torch.distributed.fsdp.sharded_grad_scaler": FrameRole.SCALER,
 }
 _OVERRIDES = ("__torch_function__", "__torch_dispatch__")
 
 
-def _role_of(frame: FrameType) -> Role:
+def _role_of(frame: FrameType) -> FrameRole:
     code, module = frame.f_code, str(frame.f_globals.get("__name__"))
     if code is private.CALL_CODE:
-        return Role.CALL
+        return FrameRole.CALL
     if code is private.INNER_CALL_CODE:
-        return Role.INNER_CALL
+        return FrameRole.INNER_CALL
     if is_trainer(frame):
-        return Role.TRAINER
+        return FrameRole.TRAINER
     if module in _BY_MODULE:
         return _BY_MODULE[module]
     if module.startswith("torch.optim."):
-        return Role.OPTIMIZER
+        return FrameRole.OPTIMIZER
     if module.partition(".")[0] in ("torch", "lightning_graphviz") or code.co_name in _OVERRIDES:
-        return Role.TORCH
-    return {Owner.USER: Role.OWN, Owner.LIBRARY: Role.LIBRARY}.get(owner_of(frame), Role.FRAMEWORK)
+        return FrameRole.TORCH
+    return {Owner.USER: FrameRole.OWN, Owner.LIBRARY: FrameRole.LIBRARY}.get(owner_of(frame), FrameRole.FRAMEWORK)
 
 
 def _is_static_forward(code: CodeType) -> bool:
@@ -113,7 +119,7 @@ def _no_module() -> None:
     return None
 
 
-Location = tuple[RunningCall | None, Site | None, Role]  # the last is what the site called to make the op
+Location = tuple[RunningCall | None, Site | None, FrameRole]  # the last is what the site called to make the op
 OnCall = Callable[[RunningCall, FrameType], None]
 
 
@@ -121,7 +127,7 @@ class StackReader:
     def __init__(self, on_call: OnCall) -> None:
         """`on_call` hears of each call as its first op runs."""
         self._on_call = on_call
-        self._roles: dict[int, Role] = {}  # by a code's id, as hashing code is slow
+        self._roles: dict[int, FrameRole] = {}  # by a code's id, as hashing code is slow
         self._codes: list[CodeType] = []  # so that their ids stay theirs
         self._sites: dict[tuple[int, int, Site | None], Site] = {}
         self._by_forward: dict[int, tuple[weakref.ref[MethodType], RunningCall]] = {}
@@ -129,7 +135,7 @@ class StackReader:
 
     def place(self, innermost: FrameType, number: int, in_function: bool) -> Location | None:
         """None for an op of one of torch's optimizers. `number` is that of the latest node."""
-        frames: list[tuple[FrameType, Role, object]] = []
+        frames: list[tuple[FrameType, FrameRole, object]] = []
         call, forward, roles = None, None, self._roles
         frame: FrameType | None = innermost
         while frame is not None:  # outwards, up to a call that is known
@@ -164,15 +170,15 @@ class StackReader:
         self._last_call = call
         return call, site, through
 
-    def _learn_role(self, frame: FrameType) -> Role:
+    def _learn_role(self, frame: FrameType) -> FrameRole:
         self._codes.append(frame.f_code)
         role = self._roles[id(frame.f_code)] = _role_of(frame)
         return role
 
-    def _add_site(self, frame: FrameType, role: Role, caller: Site | None) -> Site:
+    def _add_site(self, frame: FrameType, role: FrameRole, caller: Site | None) -> Site:
         site = Site(frame.f_code, frame.f_lasti, frame.f_lineno or 0, caller)
-        if role is Role.LIBRARY and caller:
-            site.own = caller.own or (caller if self._roles[id(caller.code)] is Role.OWN else None)
+        if role is FrameRole.LIBRARY and caller:
+            site.own = caller.own or (caller if self._roles[id(caller.code)] is FrameRole.OWN else None)
         self._sites[id(frame.f_code), frame.f_lasti, caller] = site
         return site
 

@@ -16,11 +16,11 @@ from torch import Tensor, nn
 from ..values.text import clip, printable
 from . import passes, private
 from .addends import Addends
-from .batch_entries import batch_entries, tensors_in
+from .containers import batch_entries, tensors_in
 from .interruptions import forgive, is_interruption
 from .inventory import shape_of
 from .mode import this_thread
-from .stack import Role, RunningCall, StackReader
+from .stack import FrameRole, RunningCall, StackReader
 from .tape_ops import GRAD, FailedOp, Input, Op, Source, Weight
 
 # Ops in a row that make no graph deeper, as those of a rollout don't. A long stretch must not be slowed for long.
@@ -251,7 +251,7 @@ class Tape(passes.PassListener):
             call = call.parent
         if name in _ARITHMETIC and len(args) > 1 and type(args[1]) in (int, float):
             op.number = args[1]
-        if name == "mul" and live and through is Role.SCALER:
+        if name == "mul" and live and through is FrameRole.SCALER:
             self.scales.append((op, args[1]))
         self._note_result(op, result, writes)
         if live and with_gradients and result is not None:

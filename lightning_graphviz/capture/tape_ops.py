@@ -9,7 +9,7 @@ from msgspec import Struct
 from torch import Tensor
 
 from ..values.base import Shape
-from .stack import Role, RunningCall, Site
+from .stack import FrameRole, RunningCall, Site
 
 ITEM, FROM_PYTHON, GRAD = "_local_scalar_dense", "lift_fresh", "autograd.grad"  # names of ops
 _MOST_ANCESTORS = 10_000
@@ -35,7 +35,7 @@ class Op(Struct, gc=False, eq=False):
     next_node: int  # the number that the next node would get. This op's own, if it has one, is just below
     call: RunningCall | None
     site: Site | None
-    through: Role
+    through: FrameRole
     takes: tuple[Op | Input | Weight | None, ...]  # for each tensor whose values it uses; None if that is unknown
     live: int  # a bit for each of those that requires a gradient
     with_gradients: bool  # they were on

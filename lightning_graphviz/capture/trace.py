@@ -9,14 +9,33 @@ from torch import Tensor, nn
 from ..values.errors import GraphError
 from ..values.graph import Graph
 from . import private
+from .containers import find_tensors
 from .edges import edge_of, require_gradient
-from .inventory import Inventory, find_tensors
+from .gradless import find_gradless
+from .interruptions import optional
+from .inventory import Inventory
 from .mode import own_work, this_thread
-from .reading import read_graph
+from .regions.compiled import with_compiled_regions
 from .settings.modules import read_model
 from .tape import Tape
-from .terms.inside import with_inner_terms
+from .terms.finder import FoundTerms, TermFinder, with_inner_terms
 from .walk import Walk
+
+
+def read_graph(
+    walk: Walk, inventory: Inventory, tape: Tape | None, loss: Tensor | None, scale: float = 1.0
+) -> tuple[Graph, FoundTerms]:
+    """It has terms if the `loss` is one real number. `scale` is the trainer's multiplier."""
+    graph, found = with_compiled_regions(walk.graph(), walk.index, inventory), FoundTerms()
+    if loss is not None and type(loss.detach()) is Tensor and loss.numel() == 1 and not loss.is_complex():
+        with optional("the terms of the loss"):
+            finder = TermFinder(graph, walk, tape)
+            found = finder.find(loss, scale)
+            graph = replace(graph, terms=found.terms, varying=finder.constants_from_data() if tape else None)
+    if tape:
+        with optional("the edges without a gradient"):
+            graph = replace(graph, gradless=find_gradless(graph, walk, tape, inventory))
+    return graph, found
 
 
 def require_tensors(outputs: object) -> list[tuple[str, Tensor]]:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..values.graph import Graph
 from ..values.nodes import Call, Kind, Node
 from . import private
-from .attribution import Attribution, Origin
+from .attribution import Attribution, Provenance
 from .edges import Edges, discover
 from .grad_fn_reader import OutputReader, SavedStorages, classes_of, read_constant
 from .inventory import Inventory
@@ -23,7 +23,7 @@ class PlacedNode(Struct):
     """Where an op or a leaf stands in the graph."""
 
     fn: GradFn
-    origin: Origin
+    origin: Provenance
     inputs: tuple[int | None, ...] = ()
     slots: tuple[int, ...] = ()
 
@@ -33,7 +33,7 @@ def _place(edges: Edges, index: dict[GradFn, int], first: int, attribution: Attr
     numbers = private.op_numbers(edges)
     pending = sorted(edges, key=numbers.__getitem__, reverse=True) if numbers else list(edges)[::-1]
     places: list[PlacedNode] = []
-    positions, origin = count(first), Origin()
+    positions, origin = count(first), Provenance()
     while pending:
         fn = pending.pop()
         if fn in index:

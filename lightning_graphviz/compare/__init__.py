@@ -42,17 +42,10 @@ def _origin(given: Comparable, capture: Capture) -> Origin:
     of_model = f" of {model}" if model else ""
     if isinstance(given, Graph):
         return Origin(f"graph {given.name!r}{of_model}")
-    step = capture.step if _has_step(capture) else None
+    step = capture.step if capture.observed else None  # a graph that was saved by itself has none
     if isinstance(given, Capture):
         return Origin(f"a capture{of_model}", step)
     return Origin(run_name(Place(os.fspath(given))), step)
-
-
-def _has_step(capture: Capture) -> bool:
-    """A graph that was saved by itself has no step, though its record says 0."""
-    if capture.observed is not None:
-        return True
-    return capture.model.optimizers is not None and not any(graph.measured for graph in capture.graphs)
 
 
 def _only_in(capture: Capture, other: Capture) -> tuple[Finding, ...]:

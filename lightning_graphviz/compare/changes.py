@@ -19,7 +19,7 @@ from .edits import (
     Hiding,
     Inputs,
     LoopLength,
-    Loss,
+    LossPresence,
     LossTerm,
     ModuleClass,
     Move,
@@ -67,7 +67,7 @@ def gather(edits: Iterable[Edit]) -> list[Change]:
 
 
 _KINDS: dict[type, ChangeKind] = {
-    Loss: "loss",
+    LossPresence: "loss",
     ModuleClass: "replaced",
     Depth: "depth",
     Rename: "renamed",
@@ -86,7 +86,7 @@ _KINDS: dict[type, ChangeKind] = {
     Precision: "precision",
 }
 # These speak of whole modules, which the subject lists. Any other may happen many times under one path.
-_OF_MODULES = (Loss, Presence, Move, Freezing, OptimizerChange, Reach, AbsentFromBatch, Hiding)
+_OF_MODULES = (LossPresence, Presence, Move, Freezing, OptimizerChange, Reach, AbsentFromBatch, Hiding)
 _MOST_TITLES = 8
 # Torch keeps a word such as "mean" as a number. A `mode` is listed under its op.
 _WORDS: dict[str, dict[object, str]] = {
@@ -146,7 +146,7 @@ def phrase(what: What) -> str:
     match what:
         case Presence() | Reach() | AbsentFromBatch():
             return _said_of_modules(what, several=False)
-        case Loss(came):
+        case LossPresence(came):
             return f"this loss is {'new' if came else 'gone'}"
         case ModuleClass(before, after):
             return f"{before} → {after}" if before != after else "other parameters"

@@ -13,7 +13,7 @@ from .pair import SideName
 Titles = tuple[str, ...]  # of ops, in running order
 
 
-class Loss(Value, frozen=True):
+class LossPresence(Value, frozen=True):
     came: bool
 
 
@@ -160,13 +160,13 @@ class Precision(Value, frozen=True):
 
 
 What = (
-    Loss | Presence | ModuleClass | Depth | Rename | Move | Renumbering | Resize | Freezing | OptimizerChange | Tie
+    LossPresence | Presence | ModuleClass | Depth | Rename | Move | Renumbering | Resize | Freezing | OptimizerChange | Tie
     | Reach | AbsentFromBatch | Hiding | LossTerm | TermGradient | LoopLength | SkipConnection | Ops | Detach | Inputs
     | Reordering | Attributes | Precision
 )  # fmt: skip
 
 
-class Spot(NamedTuple):
+class SideNode(NamedTuple):
     """A node of one side of one pair of graphs."""
 
     pair: int
@@ -189,5 +189,5 @@ class Edit:
     subject: str
     what: What
     parts: tuple[ModelPart, ...] = ()
-    spots: list[Spot] = field(default_factory=list)
+    spots: list[SideNode] = field(default_factory=list)
     beside: list[str] = field(default_factory=list)  # ops outside the subject that came or went with it

@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from ..values.base import Showable
 from ..values.flat_settings import setting_texts
 from ..values.graph import Finding
+from ..values.showable import Showable
 from ..values.text import plural
 from .changes import Change
 from .pair import Pair

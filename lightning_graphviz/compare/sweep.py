@@ -90,7 +90,7 @@ class Sweep(NamedTuple):
 
 def _is_whole(capture: Capture) -> bool:
     """One that a NaN called for, or that an exception ended, may lack a part of its batch."""
-    return not (capture.observed and (capture.observed.trouble.alarm or capture.observed.trouble.cut_short))
+    return not capture.is_partial
 
 
 def _later_change(run: Run, fingerprints: FingerprintCache) -> int | None:

@@ -9,18 +9,18 @@ from ..values.graph import Graph, Model
 from ..values.nodes import Call, Node
 from ..values.text import shape_text
 from .changes import phrase
-from .edits import AbsentFromBatch, Detach, Edit, Freezing, Hiding, Presence, Reach, Resize, Spot, TermGradient, Tie
+from .edits import AbsentFromBatch, Detach, Edit, Freezing, Hiding, Presence, Reach, Resize, SideNode, TermGradient, Tie
 from .pair import Pair, Side, SideName
 from .result import Diff
 
 
-def _in_drawing_order(number: int, pair: Pair) -> list[Spot]:
+def _in_drawing_order(number: int, pair: Pair) -> list[SideNode]:
     """Leaves first, then the new nodes as they ran. A removed node follows the last matched one before it."""
-    order = {Spot(number, "new", b): (label != LEAF, b, -1) for b, label in pair.new.labels.items()}
+    order = {SideNode(number, "new", b): (label != LEAF, b, -1) for b, label in pair.new.labels.items()}
     after = -1
     for a, label in pair.old.labels.items():
         if a not in pair.pairs:
-            order[Spot(number, "old", a)] = (label != LEAF, after, a)
+            order[SideNode(number, "old", a)] = (label != LEAF, after, a)
         elif label != LEAF:
             after = pair.pairs[a]
     return sorted(order, key=order.__getitem__)
@@ -35,7 +35,7 @@ def _shown(side: Side) -> dict[int, Node]:
     return shown
 
 
-def _label_in_place(edit: Edit, pair: Pair, spot: Spot) -> str:
+def _label_in_place(edit: Edit, pair: Pair, spot: SideNode) -> str:
     """For a node that both sides have. A parameter tells of its own shape, whatever else shares its edit."""
     if not isinstance(edit.what, Resize):
         return phrase(edit.what)
@@ -47,7 +47,7 @@ def _is_one_parameter(edit: Edit) -> bool:
     return isinstance(edit.what, Presence) and any(part.parameters == [edit.subject] for part in edit.parts)
 
 
-def _label_of_unmatched(edit: Edit, side: Side, spot: Spot) -> str:
+def _label_of_unmatched(edit: Edit, side: Side, spot: SideNode) -> str:
     """A node that is out of one graph's sight was not added or removed."""
     node, came = side.nodes[spot.node], spot.side == "new"
     match edit.what:
@@ -69,7 +69,7 @@ class MergedGraph:
 
     def __init__(self, diff: Diff) -> None:
         self.marks = Marks(quiet=True)
-        self.index: dict[Spot, int] = {}
+        self.index: dict[SideNode, int] = {}
         self._nodes: list[Node] = []
         self._calls = [Call()]
         edits = [edit for change in diff.changes for edit in change.edits]
@@ -85,7 +85,7 @@ class MergedGraph:
         parameters = tuple(p for p in models[0].parameters if p.name in reached) if models else ()
         self.graph = Graph(tuple(self._nodes), calls=tuple(self._calls), model=Model(parameters=parameters))
 
-    def _mark(self, edit: Edit, pair: Pair, spot: Spot) -> None:
+    def _mark(self, edit: Edit, pair: Pair, spot: SideNode) -> None:
         side, partner = (pair.new, pair.back) if spot.side == "new" else (pair.old, pair.pairs)
         if spot.node in partner:
             mark = Mark("changed", _label_in_place(edit, pair, spot))
@@ -98,7 +98,7 @@ class MergedGraph:
     def _add(self, number: int, pair: Pair) -> None:
         spots = _in_drawing_order(number, pair)
         self.index.update((spot, len(self._nodes) + offset) for offset, spot in enumerate(spots))
-        self.index.update((Spot(number, "old", a), self.index[Spot(number, "new", b)]) for a, b in pair.pairs.items())
+        self.index.update((SideNode(number, "old", a), self.index[SideNode(number, "new", b)]) for a, b in pair.pairs.items())
         calls = self._merge_calls(pair)
         sides: dict[SideName, Side] = {"old": pair.old, "new": pair.new}
         shown = {name: _shown(side) for name, side in sides.items()}
@@ -110,7 +110,7 @@ class MergedGraph:
             call = calls[spot.side][side.call(spot.node)]
             self._nodes.append(replace(node, name=name, inputs=earlier, slots=(), saved=(), call=call))
 
-    def _inputs(self, pair: Pair, side: Side, spot: Spot) -> list[int | None]:
+    def _inputs(self, pair: Pair, side: Side, spot: SideNode) -> list[int | None]:
         """Those of both sides. It marks the edges that only one has."""
         here = self.index[spot]
         inputs = [None if s is None else self.index[spot._replace(node=s)] for s in side.core.sources[spot.node]]
@@ -118,7 +118,7 @@ class MergedGraph:
             word = "removed" if spot.side == "old" else "added"
             self.marks.edges.update(((source, here), word) for source in inputs if source is not None)
         elif rewiring := pair.rewired.get(pair.back[spot.node]):
-            lost = [self.index[Spot(spot.pair, "old", source)] for source, _, _ in rewiring.lost]
+            lost = [self.index[SideNode(spot.pair, "old", source)] for source, _, _ in rewiring.lost]
             gained = [self.index[spot._replace(node=source)] for source, _, _ in rewiring.gained]
             self.marks.edges.update(((source, here), "removed") for source in lost)
             self.marks.edges.update(((source, here), "added") for source in gained)

@@ -11,7 +11,7 @@ from ..values import paths
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding
 from ..values.measurements import Observed
-from ..values.regions import Place, inner_of, splice
+from ..values.regions import StoredNode, inner_of, splice
 from ..values.text import listing
 from .rule import Confirmation, Needs, Rule, Suspicion
 from .rules import CODES, RULES
@@ -27,7 +27,7 @@ class Inside:
         graphs = (self._spliced[graph.name].graph if graph.regions else graph for graph in capture.graphs)
         self.capture = replace(capture, graphs=tuple(graphs)) if self._spliced else capture
         self._maybe_shifted = {
-            (graph.name, Place(region.node, inner))
+            (graph.name, StoredNode(region.node, inner))
             for graph in capture.graphs
             for region in graph.regions
             for inner in region.maybe_shifted
@@ -36,7 +36,9 @@ class Inside:
     def stored(self, finding: Finding, rule: Rule) -> Finding:
         """With the places of the stored graphs."""
         names = [name for name, _ in finding.places]
-        places = [self._spliced[name].places[at] if name in self._spliced else Place(at) for name, at in finding.places]
+        places = [
+            self._spliced[name].places[at] if name in self._spliced else StoredNode(at) for name, at in finding.places
+        ]
         if rule.needs_no_shift and (names[0], places[0]) in self._maybe_shifted:
             message = f"Unless the compiled code adds something to it, which can't be seen: {finding.message}"
             finding = replace(finding, severity="note", message=message)

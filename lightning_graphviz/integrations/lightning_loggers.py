@@ -11,7 +11,7 @@ from ..capture.interruptions import let_through
 from ..outputs.loggers import Delivery, MLflowSink, Sink, TensorBoardSink, WandbSink
 from ..outputs.tensorboard.eventfile import EventFile, shared_file
 from ..storage.files import Place
-from ..storage.versions import versions_before
+from ..storage.resumes import versions_before
 from ..values.errors import GraphError, explain
 
 

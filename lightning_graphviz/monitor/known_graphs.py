@@ -8,9 +8,9 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ..capture.ledger import Pass
-from ..capture.loss_names import loss_names
 from ..values.base import as_size
 from ..values.graph import Capture, Graph
+from ..values.loss_names import loss_names
 from ..values.measurements import BadLoss, Gradient, Measured, Observed
 from ..values.near_loss import Signature, near_loss, signature_of, which_loss
 from ..values.nodes import Node
@@ -19,7 +19,7 @@ from ..values.opaque import opaque
 _MOST = 16  # graphs that vary at random must not fill the memory
 
 
-class _Known(NamedTuple):
+class _KnownGraph(NamedTuple):
     graph: Graph
     step: int
 
@@ -62,17 +62,17 @@ def _borrowed(name: str, step: int) -> str:
 
 class KnownGraphs:
     def __init__(self) -> None:
-        self._by_signature: dict[Signature, _Known] = {}
-        self._by_loss: dict[Signature, _Known] = {}
+        self._by_signature: dict[Signature, _KnownGraph] = {}
+        self._by_loss: dict[Signature, _KnownGraph] = {}
 
     def add(self, capture: Capture) -> None:
         for graph in capture.graphs:
-            signature, known = signature_of(graph), _Known(_unmeasured(graph), capture.step)
+            signature, known = signature_of(graph), _KnownGraph(_unmeasured(graph), capture.step)
             for table, key in ((self._by_signature, signature), (self._by_loss, which_loss(signature))):
                 if key in table or len(table) < _MOST:
                     table[key] = known
 
-    def _like(self, signature: Signature) -> _Known | None:
+    def _like(self, signature: Signature) -> _KnownGraph | None:
         return self._by_signature.get(signature) or self._by_loss.get(which_loss(signature))
 
     def _with_modules(self, graph: Graph) -> Graph:

@@ -15,9 +15,8 @@ from ..outputs.loggers import Sink
 from ..storage.files import Place
 from ..storage.folders import GRAPHS, rank_folder
 from ..storage.load import locate, read
-from ..storage.resumes import Resume
+from ..storage.resumes import Resume, previous_capture
 from ..storage.runs import run_name
-from ..storage.versions import previous_capture
 from ..values import paths
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding

@@ -7,12 +7,13 @@ from functools import cached_property
 from typing import Literal
 
 from . import paths
-from .base import Count, Shape, Showable, Size, Value
+from .base import Count, Shape, Size, Value
 from .errors import GraphError
 from .fingerprint import digest, graph_fingerprint
 from .measurements import Measured, Observed
 from .nodes import LEAF_KINDS, Call, Gradless, Node, Region, Term
 from .settings import Settings
+from .showable import Showable
 
 
 class Parameter(Value, frozen=True, gc=False):

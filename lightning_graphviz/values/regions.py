@@ -20,7 +20,7 @@ from .ops import op_name
 Output = tuple[int | None, int]  # a node, and which of its outputs
 
 
-class Place(NamedTuple):
+class StoredNode(NamedTuple):
     """A node of the stored graph, or one of the nodes of its region."""
 
     node: int
@@ -31,11 +31,11 @@ class Spliced(NamedTuple):
     """An ordinary graph, and how its nodes go with those that are stored."""
 
     graph: Graph
-    places: Sequence[Place]  # of each of its nodes
-    indices: dict[Place, int]  # a region's own node is its last result. What does not reach the loss is missing
+    places: Sequence[StoredNode]  # of each of its nodes
+    indices: dict[StoredNode, int]  # a region's own node is its last result. What does not reach the loss is missing
 
     def nodes_at(self, nodes: Sequence[int], inner: Sequence[int | None] = ()) -> tuple[int, ...]:
-        places = (Place(node, within) for node, within in zip_longest(nodes, inner))
+        places = (StoredNode(node, within) for node, within in zip_longest(nodes, inner))
         return tuple(self.indices[place] for place in places if place in self.indices)
 
     def finding(self, stored: Finding) -> Finding:
@@ -50,7 +50,7 @@ class Spliced(NamedTuple):
         return replace(term, nodes=tuple(place.node for place in places), inner_nodes=inner_of(places))
 
 
-def inner_of(places: Sequence[Place]) -> tuple[int | None, ...]:
+def inner_of(places: Sequence[StoredNode]) -> tuple[int | None, ...]:
     """As it is stored: empty if no place is in a region."""
     return tuple(place.inner for place in places) if any(place.inner is not None for place in places) else ()
 
@@ -77,9 +77,9 @@ class _Splicer:
     def __init__(self, graph: Graph) -> None:
         self._graph, self._members = graph, _members(graph)
         self.nodes: list[Node] = []
-        self.places: list[Place] = []
+        self.places: list[StoredNode] = []
         self.calls = list(graph.calls)
-        self.indices: dict[Place, int] = {}
+        self.indices: dict[StoredNode, int] = {}
         self._results: dict[int, dict[int, Output]] = {}  # of each region, by its node's output
         self._parameters: dict[str, int] = {}  # a checkpoint has leaves of its own, which others may have too
         regions = {region.node: region for region in graph.regions}
@@ -88,19 +88,19 @@ class _Splicer:
             if index in regions:
                 self._add_region(regions[index], node, inputs)
             else:
-                self._add(_with_inputs(node, inputs, node.call), Place(index))
+                self._add(_with_inputs(node, inputs, node.call), StoredNode(index))
 
     def _output(self, source: int | None, slot: int) -> Output:
         if source is None:
             return None, 0
         if source not in self._results:
-            return self.indices[Place(source)], slot
+            return self.indices[StoredNode(source)], slot
         found = self._results[source].get(slot, (None, 0))
         if found[0] is not None:
-            self.indices[Place(source)] = max(found[0], self.indices.get(Place(source), 0))
+            self.indices[StoredNode(source)] = max(found[0], self.indices.get(StoredNode(source), 0))
         return found
 
-    def _add(self, node: Node, place: Place) -> None:
+    def _add(self, node: Node, place: StoredNode) -> None:
         index = len(self.nodes)
         if node.kind == "parameter" and node.name:
             index = self._parameters.setdefault(node.name, index)
@@ -113,12 +113,14 @@ class _Splicer:
         def output(source: int | None, slot: int) -> Output:
             if source is None:
                 return None, 0
-            return arguments[source] if source < len(arguments) else (self.indices[Place(region.node, source)], slot)
+            return (
+                arguments[source] if source < len(arguments) else (self.indices[StoredNode(region.node, source)], slot)
+            )
 
         calls = self._add_calls(region, hiding)
         for inner, node in enumerate(region.nodes[len(arguments) :], len(arguments)):
             inputs = [output(source, node.slot_of(at)) for at, source in enumerate(node.inputs)]
-            self._add(_with_inputs(node, inputs, calls[node.call]), Place(region.node, inner))
+            self._add(_with_inputs(node, inputs, calls[node.call]), StoredNode(region.node, inner))
         self._results[region.node] = {slot: output(source, at) for slot, source, at in region.outputs}
 
     def _add_calls(self, region: Region, hiding: Node) -> list[int]:
@@ -149,7 +151,7 @@ def _reaching_outputs(nodes: Sequence[Node]) -> list[int]:
     return sorted(reached)
 
 
-def _measured(measured: Measured, places: Sequence[Place]) -> Measured:
+def _measured(measured: Measured, places: Sequence[StoredNode]) -> Measured:
     """What pictures and the rules on structure use. Nothing is measured inside a region."""
     flow = (measured.flow[node] if inner is None else () for node, inner in places) if measured.flow else ()
     return Measured(measured.gradients, tuple(flow), joint=measured.joint, discarded=measured.discarded)
@@ -202,7 +204,7 @@ def with_modules_around_regions(graph: Graph) -> Graph:
 def splice(graph: Graph) -> Spliced:
     """The graph as it would be without compiling and checkpointing, as nearly as is known."""
     if not graph.regions:
-        same = [Place(index) for index in range(len(graph.nodes))]
+        same = [StoredNode(index) for index in range(len(graph.nodes))]
         return Spliced(graph, same, {place: place.node for place in same})
     whole = _Splicer(graph)
     moved = {old: new for new, old in enumerate(_reaching_outputs(whole.nodes) or range(len(whole.nodes)))}

@@ -1,11 +1,8 @@
 """The numbers and switches that a run was given. They stand beside the fingerprint, never in it (docs/settings.md)."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
 from hashlib import blake2b
 from typing import Any
-
-from msgspec.structs import replace
 
 from .base import Count, Value
 
@@ -66,32 +63,3 @@ def safe_name(name: str) -> str:
     match = _PLAIN_NAME.match(name + ".")
     words = match[0] if match else ""
     return name if len(words) > len(name) else words + text_digest(name[len(words) :])
-
-
-def _all_entries(settings: Settings) -> Iterator[Entries]:
-    yield from (settings.hyperparameters, settings.trainer, *(module.entries for module in settings.modules))
-    for optimizer in settings.optimizers or ():
-        yield from (*optimizer.groups, *(scheduler.entries for scheduler in optimizer.schedulers or ()))
-
-
-def _changed(settings: Settings, change: Callable[[Entries], Entries]) -> Settings:
-    optimizers = []
-    for optimizer in settings.optimizers or ():
-        schedulers = optimizer.schedulers and tuple(replace(s, entries=change(s.entries)) for s in optimizer.schedulers)
-        optimizers.append(replace(optimizer, groups=tuple(map(change, optimizer.groups)), schedulers=schedulers))
-    modules = tuple(replace(module, entries=change(module.entries)) for module in settings.modules)
-    stored = None if settings.optimizers is None else tuple(optimizers)
-    return Settings(modules, change(settings.hyperparameters), stored, change(settings.trainer))
-
-
-def comparable(sides: Iterable[Settings]) -> list[Settings]:
-    """Where one side has a digest, all get one. So a text that was kept equals its digest, and is not shown."""
-    sides = list(sides)
-    stored = (entry for side in sides for entries in _all_entries(side) for entry in entries)
-    private = {name for name, value in stored if has_digest(value)}
-
-    def conceal(entries: Entries) -> Entries:
-        named = ((safe_name(name), value) for name, value in entries)
-        return tuple((name, with_digests(value) if name in private else value) for name, value in named)
-
-    return [_changed(side, conceal) for side in sides]

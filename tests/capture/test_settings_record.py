@@ -9,12 +9,12 @@ import loops
 import numpy as np
 import pytest
 import torch
-from helpers import Lit, mlp
+from helpers import Lit, fit, mlp
 from msgspec import json
 from msgspec.structs import replace
 from torch import nn
 
-from lightning_graphviz import Capture, GraphError, diff, load, trace, watch
+from lightning_graphviz import Capture, GraphCallback, GraphError, diff, load, trace, watch
 from lightning_graphviz.cli import main
 from lightning_graphviz.values.flat_settings import flat_settings
 from lightning_graphviz.values.settings import text_digest
@@ -127,28 +127,35 @@ def test_a_credential_that_is_not_logged_leaves_no_digest_either():
     assert stored(logged=False, password="a", db_pass="a", secret_key="a", auth={"user": "a"}, pin_code=1234) == {}
 
 
-USERS = {"users": {"alice_smith": 1, "db.corp.internal": 2, "bob": {"city": "Oslo"}}}
+USERS = {"users": {"alice smith": 1, "db.corp.internal": 2, "first": {"city": "Oslo"}}}
 
 
-def test_the_keys_of_a_dict_are_as_private_as_its_texts():
-    assert not re.search("alice|corp|bob|city|Oslo", str(found := stored(logged=False, **USERS)))
-    assert found[f"users.{text_digest('alice_smith')}"] == 1
-    assert len(found) == 3
-    assert stored(**USERS).keys() == {"users.alice_smith", f"users.{text_digest('db.corp.internal')}", "users.bob.city"}
+def test_a_key_that_is_no_plain_word_is_as_private_as_a_text():
+    assert not re.search("alice|corp|Oslo", str(found := stored(logged=False, **USERS)))
+    assert found.keys() == {f"users.{key}" for key in (*map(text_digest, list(USERS["users"])[:2]), "first.city")}
+    assert "corp" not in str(stored(**USERS))
+
+
+@pytest.mark.parametrize("logger", [True, False])
+def test_hyperparameters_are_public_only_if_there_is_a_logger(logger):
+    model = Lit()
+    model.save_hyperparameters({"patient": "Jane Doe"})
+    fit(model, GraphCallback(dirpath="run"), logger=logger)
+    assert ("Jane Doe" in Path("run/step=0/capture.json").read_text()) == logger
 
 
 def test_a_record_with_plain_keys_and_no_secret_sounding_names_shows_only_real_changes():
     net = nn.Linear(4, 1)
     net.config = {"secret_dim": 8, "use_auth": True, "sort_key": "len", "net": {"secret_dim": 2}, **USERS}
     new = capture_of(net)
-    released = {"config.users.alice_smith": 1, "config.users.db.corp.internal": 2, "config.users.bob.city": "Oslo"}
+    released = {"config.users.alice smith": 1, "config.users.db.corp.internal": 2, "config.users.first.city": "Oslo"}
 
     def with_config(entries):
         settings = replace(new.model.settings, hyperparameters=tuple(entries.items()))
         return replace(new, model=replace(new.model, settings=settings))
 
     assert diff(with_config(released), new).settings == ()
-    changes = diff(with_config(released | {"config.users.alice_smith": 5, "config.secret_dim": 4}), new).settings
+    changes = diff(with_config(released | {"config.users.alice smith": 5, "config.secret_dim": 4}), new).settings
     assert {(change.before, change.after) for change in changes} == {(5, 1), (4, 8)}
     assert "alice" not in str(changes)
 

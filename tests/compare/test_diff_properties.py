@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_graphviz import diff, record, trace
-from lightning_graphviz.compare.edits import Spot
+from lightning_graphviz.compare.edits import SideNode
 
 X = torch.randn(3, 4)
 ACTIVATIONS = [nn.ReLU, nn.Tanh, nn.GELU, nn.Sigmoid]
@@ -156,7 +156,7 @@ def assert_each_node_is_told_once(changes):
     told = Counter(spot for _, edit in edits_of(changes) for spot in edit.spots)
     for number, pair in enumerate(changes.pairs):
         for side, nodes in (("old", pair.removed), ("new", pair.added)):
-            assert [node for node in nodes if told[Spot(number, side, node)] != 1] == []
+            assert [node for node in nodes if told[SideNode(number, side, node)] != 1] == []
 
 
 OPPOSITES = {"added": "removed", "frozen": "unfrozen", "reached": "unreached", "tied": "untied"}

@@ -13,7 +13,7 @@ from torch import nn
 from lightning_graphviz import GraphCallback, load
 from lightning_graphviz.cli import main
 from lightning_graphviz.compare.sweep import FingerprintCache, Group, SweepRun, varying_settings
-from lightning_graphviz.values.measurements import Observed
+from lightning_graphviz.values.measurements import Observed, Trouble
 
 OLD_RUN = DATA / "release-1" / "runs" / "thawed"
 
@@ -111,7 +111,7 @@ def test_only_another_graph_at_a_later_step_is_marked(runs):
         save(name, lambda y: y**2, step=3)
     save("changed", torch.sin, step=7)
     save("changed", torch.cos, step=12)
-    save("partial", torch.sin, step=7, observed=Observed(cut_short=True))
+    save("partial", torch.sin, step=7, observed=Observed(trouble=Trouble(cut_short=True)))
     save("respelled", lambda y: y**2.0, step=7)
     Path("logs/damaged/graphs/step=3/capture.json").write_text("{")
     status, found = runs("--json")

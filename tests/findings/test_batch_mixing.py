@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_graphviz import check, trace
-from lightning_graphviz.capture.batch_entries import describe_batch
+from lightning_graphviz.capture.containers import describe_batch
 from lightning_graphviz.findings import axes
 from lightning_graphviz.values.measurements import BatchEntry
 

@@ -101,6 +101,8 @@ def test_the_plugin_imports_nothing_until_it_is_used():
         "lightning_graphviz.outputs",
         "lightning_graphviz.outputs.tensorboard",
         "lightning_graphviz.outputs.tensorboard.plugin",
+        "lightning_graphviz.values",
+        "lightning_graphviz.values.showable",
     ]
 
 

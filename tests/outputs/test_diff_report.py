@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 from werkzeug.test import Client
 
 from lightning_graphviz import GraphCallback, GraphError, diff
-from lightning_graphviz.compare.result import Origin
-from lightning_graphviz.compare.settings import SettingChange
+from lightning_graphviz.compare.result import Origin, SettingChange
 from lightning_graphviz.outputs.page.app import App
 from lightning_graphviz.outputs.page.source import FileSource
 from lightning_graphviz.picture.engine import Engine

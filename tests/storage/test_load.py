@@ -102,8 +102,8 @@ def test_a_record_in_a_code_fence():
 
 
 def test_version_1_opens_whole():
-    capture = load(VERSION_1)
-    assert json.loads(record.encode(capture))["capture"] == json.loads(VERSION_1.read_bytes())["capture"]
+    capture, stored = load(VERSION_1), json.loads(VERSION_1.read_bytes())["capture"]
+    assert json.loads(record.encode(capture))["capture"] == stored | {"observed": {"final": True}}
     assert [(graph.name, graph.ops, graph.leaves) for graph in capture.graphs] == [("loss", 8, 4)]
     assert sorted(finding.code for finding in capture.warnings) == ["double-activation", "no-gradient", "not-optimized"]
     assert capture.model.optimizers == ("Adam",)
@@ -133,7 +133,7 @@ def test_every_path_into_a_run():
         (b"digraph {\n a [label=AddBackward0] -> ; }", "damaged: unexpected '->' on line 2"),
         (b"digraph {" + b"{" * 100_000, "nested more than 2,000"),
         (b'{"format":"lightning-graphviz","version":1,"capture":{"graphs":[{"no', "damaged or cut off"),
-        (b'{"format":"lightning-graphviz","version":2,"capture":7}', "version is 2.*upgrade"),
+        (b'{"format":"lightning-graphviz","version":9,"capture":7}', "version is 9.*upgrade"),
         (b'{"format":"lightning-graphviz","version":1,"capture":{"graphs":[]}}', "at least one graph"),
         (
             b'{"format":"lightning-graphviz","version":1,"capture":{"graphs":[{"nodes":[{"kind":"op","inputs":[0]}]}]}}',
@@ -173,8 +173,9 @@ def test_a_huge_dot_file_is_refused_without_being_parsed(line, lines, cause, mon
 @pytest.mark.parametrize("zipped", [True, False])
 def test_a_checkpoint_is_refused_by_its_first_bytes(zipped, monkeypatch):
     torch.save({"weight": torch.randn(2**19)}, "model.pt", _use_new_zipfile_serialization=zipped)
-    monkeypatch.delattr(Place, "read")
-    with pytest.raises(GraphError, match="binary file"):
+    read = Place.read
+    monkeypatch.setattr(Place, "read", lambda place, most: read(place, most))  # never the whole of it
+    with pytest.raises(GraphError, match="neither a capture's record nor a DOT"):
         load("model.pt")
 
 

@@ -98,7 +98,9 @@ def test_every_parameter_is_followed(name):
     assert codes(first) == ["stale-gradient"]
     run = open_run("runs").run
     assert {"0", "2"} <= set(run.history.modules)
-    assert set(run.captures[0].observed.leftovers[0].parameters) == {p.name for p in load("runs").model.parameters}
+    assert set(run.captures[0].observed.episodes_of("reused")[0].names) == {
+        p.name for p in load("runs").model.parameters
+    }
 
 
 @pytest.mark.parametrize("name", ALL)

@@ -6,7 +6,7 @@ Settings are told from state by a class's code: what a method assigns after the 
 import dis
 import math
 import re
-from collections.abc import Iterator, Set
+from collections.abc import Iterator, Mapping, Set
 from functools import lru_cache
 from types import CodeType, FunctionType
 from typing import Any, NamedTuple
@@ -71,7 +71,7 @@ def read_model(inventory: Inventory) -> Settings:
             read[key] = alike.setdefault(repr((found, training)), (found, training, []))[2]
         read[key].append(index)
         for name in layout.configs:
-            is_logged = name == "_hparams" and own.get("_log_hyperparams") is True
+            is_logged = name == "_hparams" and own.get("_log_hyperparams") is True and _may_have_logger(own)
             config = _Config(paths.join(path, name.lstrip("_")), own[name], is_logged or is_model_config(own[name]))
             configs.setdefault(id(own[name]), config)
     modules = tuple(ModuleSettings(tuple(indices), found, training) for found, training, indices in alike.values())
@@ -122,6 +122,11 @@ def _is_square_root(number: float) -> bool:
     square = number * number
     whole = max(square, 1 / square) if square else math.inf
     return whole <= 1024 and math.isclose(whole, round(whole), rel_tol=1e-9)
+
+
+def _may_have_logger(own: Mapping[str, object]) -> bool:
+    """Not if it is being trained without one."""
+    return bool(getattr(own.get("_trainer"), "loggers", True))
 
 
 def _hyperparameters(configs: dict[int, _Config]) -> Entries:

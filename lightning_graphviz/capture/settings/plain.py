@@ -114,19 +114,17 @@ def entries(
 
 
 def _fields_in(outer: _Field, members: list[tuple[object, object]]) -> Iterator[_Field]:
-    """The names of a config's fields are code. A dict's keys are texts like any other, and may be people or hosts."""
+    """A key that is a plain word names a setting. Any other is a text, and may be a person or a host."""
     is_public = outer.is_public or is_model_config(outer.value)
-    has_private_keys = not is_public and not is_config(type(outer.value))
     for key, value in _named(members):
         private_from = outer.private_from
-        is_index = key.isdecimal() and len(key) < 4
-        if private_from is None and ((has_private_keys and not is_index) or _is_address(key, is_public)):
+        if private_from is None and _is_address(key, is_public):
             private_from = len(outer.name) + 1
         yield _Field(clip(f"{outer.name}.{key}", MOST_CHARACTERS), value, is_public, outer.depth + 1, private_from)
 
 
 def _is_address(key: str, is_public: bool) -> bool:
-    return bool(_LOCATION.search(key)) or (not is_public and "." in key)
+    return bool(_LOCATION.search(key)) or not (is_public or re.fullmatch(r"[\w-]+", key))
 
 
 def _named(members: Iterable[tuple[object, object]]) -> Iterator[tuple[str, object]]:

@@ -11,10 +11,11 @@ from ...values.base import Size, as_size
 from ...values.graph import Graph
 from ...values.nodes import Term
 from ...values.ops import op_name
+from ...values.regions import Spliced, splice
 from ..expressions import is_loop_variable, name_of, names_given, operand
 from ..norms import read_all
 from ..private import is_freed, saved_tensors
-from ..stack import Role
+from ..stack import FrameRole
 from ..tape import Tape
 from ..tape_ops import Op, Source
 from ..walk import Walk
@@ -81,7 +82,7 @@ class TermFinder:
         return self._taped[node].site if node in self._taped else None
 
     def _is_in_functional(self, node: int) -> bool:
-        return node in self._taped and self._taped[node].through is Role.FUNCTIONAL
+        return node in self._taped and self._taped[node].through is FrameRole.FUNCTIONAL
 
     def _elements(self, node: int) -> int | None:
         shape = self._taped[node].shape if node in self._taped else None
@@ -95,7 +96,7 @@ class TermFinder:
         key = made and made.site, used and (used.site, used.name), part.position
         if key not in self._names:
             names = names_given(made)[::-1] if made else []
-            if used and used.through is not Role.FUNCTIONAL:
+            if used and used.through is not FrameRole.FUNCTIONAL:
                 expressions = operand(used, 0 if used.number is not None else part.position)
                 names += [name_of(one) for one in expressions if len(expressions) == 1 and not is_loop_variable(one)]
             self._names[key] = next(filter(is_telling, names), "")
@@ -219,3 +220,52 @@ class TermFinder:
                 value, source = _stored(_numbers([addend.value])[0]), str(addend.cut.site or "")
                 term = Term(addend.name, part.weight * factor * addend.factor, value, source=source, cut=addend.how)
                 yield None if corrects_a_live_term(addend, live) else term
+
+
+def _parts_of(graph: Graph, root: int) -> list[list[LossPart]]:
+    def factor_of(index: int) -> Factor | None:
+        node = graph.nodes[index]
+        if not isinstance(node.constant, float):
+            return None
+        if op_name(node.name) == "Mul":
+            return Factor(node.constant)
+        return Factor(1 / node.constant) if node.constant and node.inputs[0] is not None else None
+
+    return group_turns(graph, Splitter(graph, Known(factor_of)).split(root).terms, lambda _: None)
+
+
+def _terms_in(spliced: Spliced, whole: Term, root: int) -> list[Term]:
+    """With the nodes of the spliced graph. There are none unless it is a sum."""
+    graph = spliced.graph
+    groups = _parts_of(graph, root)
+    if len(groups) < 2:
+        return []
+    terms = []
+    for group, trains in zip(groups, trained_by(graph, terms_by_node(graph, groups), len(groups))):
+        nodes = tuple(dict.fromkeys(part.node for part in group))
+        inner = weight_of(group)
+        weight = None if inner is None or whole.weight is None else inner * whole.weight
+        terms.append(Term("", weight, None, nodes, trains, source=graph.nodes[nodes[-1]].source))
+    return terms
+
+
+def _outputs_taken(graph: Graph, index: int) -> set[int]:
+    return {node.slot_of(at) for node in graph.nodes for at, source in enumerate(node.inputs) if source == index}
+
+
+def with_inner_terms(graph: Graph) -> Graph:
+    """A term that stands for several results of one region stays whole."""
+    in_regions = {(region.node,) for region in graph.regions} & {term.nodes for term in graph.terms}
+    lone_outputs = {nodes for nodes in in_regions if len(_outputs_taken(graph, nodes[0])) == 1}
+    if not lone_outputs:
+        return graph
+    spliced, terms = splice(graph), list[Term]()
+    for stored, term in zip(graph.terms, spliced.graph.terms):
+        inner = _terms_in(spliced, term, term.nodes[0]) if stored.nodes in lone_outputs and term.nodes else []
+        terms += inner or [term]
+    if len(terms) == len(graph.terms):
+        return graph
+    names = names_for(
+        spliced.graph, [term.nodes[-1] if term.nodes else None for term in terms], [t.name for t in terms]
+    )
+    return replace(graph, terms=tuple(spliced.stored_term(replace(t, name=name)) for t, name in zip(terms, names)))

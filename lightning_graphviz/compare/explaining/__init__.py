@@ -6,7 +6,7 @@ belongs to exactly one edit, and the order is that of the likeliest cause.
 
 from collections.abc import Sequence
 
-from ..edits import Edit, Loss, ModuleClass
+from ..edits import Edit, LossPresence, ModuleClass
 from ..matching.names import Names
 from ..pair import Pair
 from .causes import (
@@ -43,7 +43,7 @@ def explain(names: Names, pairs: Sequence[Pair], more_casts: int) -> list[Edit]:
         old, new = unmatched_of(number, pair, names)
         if not pair.is_on_both_sides:
             here = new if pair.new.nodes else old
-            losses.append(here.give(Edit(pair.title, Loss(came=here.is_new)), here.free()))
+            losses.append(here.give(Edit(pair.title, LossPresence(came=here.is_new)), here.free()))
             continue
         new.mark_parameters(in_place)
         unnamed = list(unnamed_resize_edits(new))

@@ -124,8 +124,9 @@ class _Absence:
         observed = capture.observed
         self._in_graphs = {node.name for graph in capture.graphs for node in graph.nodes if node.kind == "parameter"}
         self._with_gradient = {p.name for p in capture.model.parameters if p.gradient is not None}
-        self._unreached = set(observed.unreached) if observed and observed.batches > 1 and not observed.hidden else None
-        calls = observed.module_calls if observed else None
+        knows_reach = observed is not None and observed.batches > 1 and not observed.loop.hidden
+        self._unreached = set(observed.parameters.unreached) if observed and knows_reach else None
+        calls = observed.forward.calls if observed else None
         self._called = None if calls is None else {step for call in calls for step in paths.lineage(call.path)}
         self._modules = {path for path, _ in capture.model.modules}
 

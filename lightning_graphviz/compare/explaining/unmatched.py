@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 from ...values import paths
-from ..edits import Edit, ModelPart, Spot
+from ..edits import Edit, ModelPart, SideNode
 from ..matching.names import Names
 from ..pair import Pair, SideName
 
@@ -43,7 +43,7 @@ class Unmatched:
 
     def mark(self, edit: Edit, nodes: Iterable[int]) -> Edit:
         """Say where an edit shows. For matched nodes there is no more to do."""
-        edit.spots += [Spot(self._number, self.name, node) for node in nodes]
+        edit.spots += [SideNode(self._number, self.name, node) for node in nodes]
         return edit
 
     def parts_of(self, edit: Edit) -> list[ModelPart]:

@@ -47,12 +47,12 @@ def fuse(left: Draft, right: Draft) -> None:
         call.merge(unknown, tell_hidden)
 
 
-def _find_calls(draft: Draft) -> list["_ModuleCall"]:
+def _find_calls(draft: Draft) -> list["_RecurrentCall"]:
     ops: dict[int, list[int]] = {number: [] for number, call in enumerate(draft.graph.calls) if call.kind in _MODULES}
     for index, node in enumerate(draft.nodes):
         if node.kind == "op" and node.call in ops and not _leaf_behind(draft, NodeOutput(index, 0)):
             ops[node.call].append(index)
-    calls = [_ModuleCall(draft, indices) for indices in ops.values() if indices]
+    calls = [_RecurrentCall(draft, indices) for indices in ops.values() if indices]
     return [call for call in calls if call.is_plain()]
 
 
@@ -62,7 +62,7 @@ def _leaf_behind(draft: Draft, wire: NodeOutput) -> Node | None:
     return draft.nodes[source.node] if source and draft.nodes[source.node].kind in LEAF_KINDS else None
 
 
-class _ModuleCall:
+class _RecurrentCall:
     def __init__(self, draft: Draft, indices: list[int]) -> None:
         self._draft = draft
         self._nodes = {index: draft.nodes[index] for index in indices}

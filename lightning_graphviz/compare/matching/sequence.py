@@ -16,7 +16,7 @@ _GRAM = 8  # equal nodes in a row, which show that a difference is over
 _UNALIGNED = -1
 
 
-class _Stretch(NamedTuple):
+class _Window(NamedTuple):
     """Old nodes, and as many new ones that have the same labels."""
 
     old: list[int]
@@ -67,7 +67,7 @@ def _equal_runs(old: Sequence[Hashable], new: Sequence[Hashable]) -> Iterator[tu
         i, j = _next_agreement(old, new, i + length, j + length)
 
 
-def _stretches(old: Side, new: Side, leaves: Mapping[int, int]) -> Iterator[_Stretch]:
+def _stretches(old: Side, new: Side, leaves: Mapping[int, int]) -> Iterator[_Window]:
     """Paired leaves are anchors, between which the runs are sought."""
     old_order, new_order = sorted(old.labels), sorted(new.labels)
     old_tokens, new_tokens = [old.labels[a] for a in old_order], [new.labels[b] for b in new_order]
@@ -77,13 +77,13 @@ def _stretches(old: Side, new: Side, leaves: Mapping[int, int]) -> Iterator[_Str
         ours, theirs = old_tokens[i:old_stop], new_tokens[j:new_stop]
         if ours != theirs:
             for a, b, length in _equal_runs(ours, theirs):
-                yield _Stretch(old_order[i + a : i + a + length], new_order[j + b : j + b + length], _MARGIN)
+                yield _Window(old_order[i + a : i + a + length], new_order[j + b : j + b + length], _MARGIN)
         elif ours:
-            yield _Stretch(old_order[i:old_stop], new_order[j:new_stop], 0)
+            yield _Window(old_order[i:old_stop], new_order[j:new_stop], 0)
         i, j = old_stop + 1, new_stop + 1
 
 
-def _alignment(old: Side, new: Side, stretches: list[_Stretch], leaves: Mapping[int, int]) -> dict[int, int]:
+def _alignment(old: Side, new: Side, stretches: list[_Window], leaves: Mapping[int, int]) -> dict[int, int]:
     """The likely partners of old nodes. Leaves go by their names, and by their places only if they have none."""
     aligned: dict[int, int] = {}
     for stretch in stretches:

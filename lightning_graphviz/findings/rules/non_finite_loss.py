@@ -27,7 +27,7 @@ _POLE_ADVICE = "Keep its input in range: clamp it, or add a small number."
 _LABEL_ADVICE = "Check how the labels are masked or cut off, or skip such batches."
 
 
-class _Origin(NamedTuple):
+class _NanSource(NamedTuple):
     text: str  # goes on from "is NaN or infinite"
     advice: str
     ops: list[int]
@@ -76,10 +76,10 @@ def _is_mask(node: Node) -> bool:
     return op_name(node.name) == "MaskedFill" or None in node.inputs
 
 
-def _by_ops(graph: Graph, ops: list[int], advice: str, *, sure: bool = True) -> _Origin:
+def _by_ops(graph: Graph, ops: list[int], advice: str, *, sure: bool = True) -> _NanSource:
     if not are_few(graph, ops):
-        return _Origin(f", made by one of {len(ops):,} ops whose values were not saved", advice, [])
-    return _Origin(f", {'first' if sure else 'most likely'} made by {one_of(graph, ops)}", advice, ops)
+        return _NanSource(f", made by one of {len(ops):,} ops whose values were not saved", advice, [])
+    return _NanSource(f", {'first' if sure else 'most likely'} made by {one_of(graph, ops)}", advice, ops)
 
 
 def _empty_input(graph: Graph, node: Node) -> Shape | None:
@@ -94,7 +94,7 @@ def _empty_input(graph: Graph, node: Node) -> Shape | None:
     return None
 
 
-def _from_no_targets(graph: Graph, bad: BadLoss, stretch: list[int]) -> _Origin | None:
+def _from_no_targets(graph: Graph, bad: BadLoss, stretch: list[int]) -> _NanSource | None:
     """A mean over nothing is 0 / 0, whatever the model gave."""
     for index in stretch:
         node = graph.nodes[index]
@@ -118,14 +118,16 @@ def _from_no_targets(graph: Graph, bad: BadLoss, stretch: list[int]) -> _Origin 
     return None
 
 
-def _from_data(graph: Graph, bad: BadLoss, stretch: list[int]) -> _Origin | None:
+def _from_data(graph: Graph, bad: BadLoss, stretch: list[int]) -> _NanSource | None:
     takers = [index for index in stretch if index in bad.bad_data]
     is_proved = not set(bad.makers).isdisjoint(stretch)
     if bad.batch and (takers or (not is_proved and any(_takes_unseen_data(graph.nodes[index]) for index in stretch))):
-        return _Origin(f": the batch held it, in {listing(bad.batch)}", "Clean the data, or skip such batches.", [], [])
+        return _NanSource(
+            f": the batch held it, in {listing(bad.batch)}", "Clean the data, or skip such batches.", [], []
+        )
     if takers:
         path = graph.call_of(graph.nodes[takers[0]]).path
-        return _Origin(
+        return _NanSource(
             f": a tensor without a gradient held it as it entered {path or 'the loss'}",
             "It is from the batch, from a buffer or from a frozen module, or is computed from these: check them.",
             takers[:1],
@@ -133,7 +135,7 @@ def _from_data(graph: Graph, bad: BadLoss, stretch: list[int]) -> _Origin | None
     return None
 
 
-def _from_ops(graph: Graph, bad: BadLoss, stretch: list[int]) -> _Origin:
+def _from_ops(graph: Graph, bad: BadLoss, stretch: list[int]) -> _NanSource:
     is_large = _takes_large(graph, bad, stretch)
     if proved := [index for index in stretch if index in bad.makers]:
         return _by_ops(graph, proved[:1], OVERFLOW_ADVICE if _takes_large(graph, bad, proved[:1]) else _POLE_ADVICE)
@@ -153,24 +155,24 @@ def _from_ops(graph: Graph, bad: BadLoss, stretch: list[int]) -> _Origin:
         )
     if poles:
         return _by_ops(graph, poles, _POLE_ADVICE)
-    return _Origin(
+    return _NanSource(
         ", though no op with a pole is on its way",
         "Look for a mean of nothing, a target that is masked, or a tensor without a gradient that is added in.",
         [],
     )
 
 
-def _origin(graph: Graph, bad: BadLoss, modules: Modules) -> _Origin:
+def _origin(graph: Graph, bad: BadLoss, modules: Modules) -> _NanSource:
     if bad.weights:
         holders = modules.holding(bad.weights)
-        return _Origin(
+        return _NanSource(
             f": the weights of {paths.summary(holders)} already were",
             "Look before this step, or at the checkpoint that was loaded.",
             [],
             holders,
         )
     if not bad.peaks:
-        return _Origin("", "It was read after its backward pass, too late to tell which op made it.", [])
+        return _NanSource("", "It was read after its backward pass, too late to tell which op made it.", [])
     stretch = _first_stretch(graph, bad)
     return _from_no_targets(graph, bad, stretch) or _from_data(graph, bad, stretch) or _from_ops(graph, bad, stretch)
 

@@ -147,7 +147,7 @@ class _Target(NamedTuple):
     copies: int  # the twins that feed only this side
 
 
-class _Loss:
+class _TwinsInLoss:
     """One graph's comparisons that have a module on one side and its copy on the other."""
 
     def __init__(self, graph: Graph, twins: Twins, trained: Set[str]) -> None:
@@ -231,7 +231,7 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     targets: list[_Target] = []
     rightly_trained = 0
     for graph in capture.graphs:
-        loss = _Loss(graph, twins, trained)
+        loss = _TwinsInLoss(graph, twins, trained)
         targets += (own := list(loss.targets()))
         rightly_trained |= loss.rightly_trained(own)
     for target in targets:

@@ -7,8 +7,8 @@ from msgspec.structs import replace
 
 from ...compare import Diff
 from ...compare.changes import Change
-from ...compare.edits import Edit, Loss, Move, Rename
-from ...compare.settings import SettingChange
+from ...compare.edits import Edit, LossPresence, Move, Rename
+from ...compare.result import SettingChange
 from ...compare.union import MergedGraph
 from ...findings import judge_saved
 from ...picture import wording
@@ -33,7 +33,7 @@ _MOST_TURN_NAMES = 200  # more are no use in a menu
 
 def _is_from_training(capture: Capture) -> bool:
     """The first release stored no observations, but it did store the optimizers."""
-    return capture.observed is not None or capture.model.optimizers is not None
+    return capture.observed is not None
 
 
 def judged(capture: Capture) -> Capture:
@@ -145,7 +145,7 @@ def _path_of(graph: Graph, node: Node) -> str:
 def _nodes_of(edit: Edit, union: MergedGraph) -> list[int]:
     """Those that show it best: a whole loss's output, or else what is inside its subject. Ops go before leaves."""
     graph, nodes = union.graph, sorted(union.index[spot] for spot in edit.spots)
-    if isinstance(edit.what, Loss):
+    if isinstance(edit.what, LossPresence):
         return nodes[-1:]
     nodes = [at for at in nodes if paths.within(_path_of(graph, graph.nodes[at]), edit.subject)] or nodes
     return [at for at in nodes if graph.nodes[at].kind == "op"] or nodes

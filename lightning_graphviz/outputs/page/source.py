@@ -32,7 +32,7 @@ class CaptureHeader(msgspec.Struct, frozen=True):
 
 def header_of(capture: Capture) -> CaptureHeader:
     losses = tuple(graph.name for graph in capture.graphs)
-    is_partial = capture.observed is not None and (capture.observed.alarm or capture.observed.cut_short)
+    is_partial = capture.is_partial
     return CaptureHeader(capture.fingerprint, capture.step, losses, len(capture.warnings), not is_partial, capture.run)
 
 

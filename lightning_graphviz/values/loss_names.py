@@ -3,8 +3,8 @@
 import re
 from collections.abc import Sequence
 
-from ..values import paths
-from ..values.graph import Graph
+from . import paths
+from .graph import Graph
 
 _RESERVED = frozenset({"diff", "con", "prn", "aux", "nul"})  # our own files, and Windows' devices
 _MOST_WORDS, _MOST_LETTERS = 3, 60  # a name must fit a picture's title and a file's name

@@ -1,7 +1,7 @@
-"""Looks at what the graph has saved, once a loss is NaN or infinite. No hook runs, and none of the user's code."""
+"""Looks at what the graph has saved, for a loss's NaN and for zeros. No hook runs, and none of the user's code."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor
@@ -10,9 +10,9 @@ from ..values.base import as_size
 from ..values.graph import Graph
 from ..values.measurements import BadLoss
 from ..values.nodes import Node
-from ..values.ops import CLASS_LOSSES, MEAN_REDUCTION, op_name
+from ..values.ops import CLASS_LOSSES, LAYOUT, MEAN_REDUCTION, op_name
 from . import private
-from .batch_entries import batch_entries
+from .containers import batch_entries
 from .interruptions import let_through
 from .inventory import Inventory
 from .norms import local_values, norm_of, read_all
@@ -146,3 +146,43 @@ def survey_bad_loss(
         ruled_out=tuple(index for index, met in survey.met_pole.items() if not met),
         bad_data=tuple(index for index, peak in data.items() if not math.isfinite(peak)),
     )
+
+
+# For each product, the position of each input that it saves.
+_POSITIONS = {
+    "Mul": {"self": 0, "other": 1},
+    "Mm": {"self": 0, "mat2": 1},
+    "Bmm": {"self": 0, "mat2": 1},
+    "Addmm": {"mat1": 1, "mat2": 2},
+    "Convolution": {"input": 0, "weight": 1},
+}
+
+
+def _products(graph: Graph) -> Iterator[tuple[int, Node]]:
+    """Those that take a parameter, and gates. The rest, such as attention's, are large and hardly ever zero."""
+    weights: set[int | None] = set()
+    for index, node in enumerate(graph.nodes):
+        name, takes_weight = op_name(node.name), not weights.isdisjoint(node.inputs)
+        if node.kind == "parameter" or (name in LAYOUT and takes_weight):
+            weights.add(index)
+        elif name in _POSITIONS and (takes_weight or (name == "Mul" and None not in node.inputs)):
+            yield index, node
+
+
+def _readable(fn: GradFn) -> dict[str, Tensor]:
+    """Not what a hook packed."""
+    saved = {} if private.is_custom(fn) else private.saved_tensors(fn)
+    if not saved or not private.saves_without_hooks(fn):
+        return {}
+    return {name: tensor for name, tensor in saved.items() if tensor.numel()}
+
+
+def zero_operands(graph: Graph, ops: Mapping[int, GradFn]) -> tuple[tuple[int, int], ...]:
+    """Pairs of an op and the position of its input. Call it before the pass, which frees saved tensors."""
+    norms: dict[tuple[int, int], Tensor | None] = {}
+    for index, node in _products(graph):
+        positions = _POSITIONS[op_name(node.name)]
+        for name, tensor in _readable(ops[index]).items() if index in ops else ():
+            if name in positions:
+                norms[index, positions[name]] = norm_of(tensor, 1)
+    return tuple(operand for operand, norm in zip(norms, read_all(list(norms.values()))) if norm == 0)
