@@ -14,6 +14,7 @@ OLDEST = [
     "graphviz==0.20",
     "fsspec==2023.5.0",
     "charset-normalizer==3.0.1",
+    "fonttools==4.38.0",
     "msgspec==0.18.5",
     "executing==2.1.0",
     "werkzeug==2.2.0",
@@ -28,7 +29,7 @@ OLDEST = [
 ]
 REAL_PROJECTS = "tests/system/real_projects"
 TORCH_OF_REAL_PROJECTS = "torch==2.13.0"
-NEEDED_TO_RENDER = ("charset-normalizer", "fsspec", "msgspec", "pygraphviz", "resvg-py")
+NEEDED_TO_RENDER = ("charset-normalizer", "fonttools", "fsspec", "msgspec", "pygraphviz", "resvg-py")
 A_CAPTURE = "tests/data/devices/attention-learned-mask.cpu.json"
 
 
@@ -49,7 +50,7 @@ def newest(session: nox.Session) -> None:
 
 @nox.session(python="3.11", default=False)
 def real_projects(session: nox.Session) -> None:
-    """Train models of other packages, with and without the callback (docs/real-projects.md)."""
+    """Train models of other packages, with and without the callback (docs/reference/real-projects.md)."""
     session.install(TORCH_OF_REAL_PROJECTS)  # first, so that no package brings a torch of its own choice
     session.install("-e", ".", "-r", f"{REAL_PROJECTS}/requirements.txt", TORCH_OF_REAL_PROJECTS)
     own_settings = ["-c", f"{REAL_PROJECTS}/pytest.ini"]  # without them, pytest would take the main ones

@@ -1,4 +1,4 @@
-"""Times us and our peers side by side, and prints the tables of docs/performance.md.
+"""Times us and our peers side by side, and prints the tables of docs/reference/performance.md.
 
 python benchmarks/run.py [trace] [picture] [callback] [follow] [scaling] [compare] [tab]
 """

@@ -1,4 +1,4 @@
-"""Every private torch API that we use. docs/support.md says what is lost without each."""
+"""Every private torch API that we use. Where one may be missing, its function says what is lost."""
 
 import os
 import re

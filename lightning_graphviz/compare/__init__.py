@@ -1,4 +1,4 @@
-"""`diff`: what changed between two graphs or captures (docs/comparing.md).
+"""`diff`: what changed between two graphs or captures (docs/reference/comparing.md).
 
 `matching` finds what stands for what, `explaining` makes edits of the rest, and `changes` puts them into words.
 """

@@ -160,7 +160,8 @@ class Precision(Value, frozen=True):
 
 
 What = (
-    LossPresence | Presence | ModuleClass | Depth | Rename | Move | Renumbering | Resize | Freezing | OptimizerChange | Tie
+    LossPresence | Presence | ModuleClass | Depth | Rename | Move | Renumbering | Resize | Freezing
+| OptimizerChange | Tie
     | Reach | AbsentFromBatch | Hiding | LossTerm | TermGradient | LoopLength | SkipConnection | Ops | Detach | Inputs
     | Reordering | Attributes | Precision
 )  # fmt: skip

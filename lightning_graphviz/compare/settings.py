@@ -1,4 +1,4 @@
-"""Which settings differ between two captures (docs/settings.md)."""
+"""Which settings differ between two captures (docs/reference/comparing.md)."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,4 @@
-"""Groups the runs of a sweep by their graphs (docs/sweeps.md)."""
+"""Groups the runs of a sweep by their graphs (docs/reference/commands.md)."""
 
 from collections import defaultdict
 from collections.abc import Callable, Hashable

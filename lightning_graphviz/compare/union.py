@@ -98,7 +98,9 @@ class MergedGraph:
     def _add(self, number: int, pair: Pair) -> None:
         spots = _in_drawing_order(number, pair)
         self.index.update((spot, len(self._nodes) + offset) for offset, spot in enumerate(spots))
-        self.index.update((SideNode(number, "old", a), self.index[SideNode(number, "new", b)]) for a, b in pair.pairs.items())
+        self.index.update(
+            (SideNode(number, "old", a), self.index[SideNode(number, "new", b)]) for a, b in pair.pairs.items()
+        )
         calls = self._merge_calls(pair)
         sides: dict[SideName, Side] = {"old": pair.old, "new": pair.new}
         shown = {name: _shown(side) for name, side in sides.items()}

@@ -1,4 +1,4 @@
-"""One small rule for each fault, in a file named after its code: a record in, findings out (docs/findings.md)."""
+"""Judges a record by the rules: one small file for each fault, named after its code, in `rules/`."""
 
 import re
 from collections.abc import Iterable

@@ -87,6 +87,7 @@ class Publisher:
         self._written: WeakKeyDictionary[Entry, _Written] = WeakKeyDictionary()
         self._version: int | None = None  # the N of `step=S-vN`, which tells this run from others in the folder
         self._first_folder: Place | None = None
+        self._run = ""  # its identity
         self._captures_of_step: Counter[int] = Counter()
         self._warnings: dict[tuple[int, int], tuple[Finding, ...]] = {}  # by each capture's step and `again`
 
@@ -152,7 +153,7 @@ class Publisher:
         if entry not in self._written:
             self._written[entry] = _Written(again=self._captures_of_step[capture.step])
             self._captures_of_step[capture.step] += 1
-        written = self._written[entry]
+        written, self._run = self._written[entry], capture.run
         self._warnings[capture.step, written.again] = capture.warnings
         artifacts = [Artifact("capture", "json", record.encode(capture, record.Fit(capture.run, self._began)))]
         if not written.files:  # these stay as they are when the findings change
@@ -213,7 +214,7 @@ class Publisher:
             self._to_sinks(lambda sink: sink.send_settled_report(*report))
 
     def _write_history(self, history: History, to_sinks: bool) -> None:
-        data = encode_history(history)
+        data = encode_history(history, record.Fit(self._run, self._began))
         try:
             if self._first_folder:
                 (self._first_folder / HISTORY_FILE).write(data)

@@ -28,6 +28,10 @@ from .options import MonitorOptions
 from .pending import PendingCapture
 from .publisher import Entry, Publisher
 
+MOST_STRUCTURES = 32  # of a run: enough to unfreeze a deep model layer by layer
+MOST_CAPTURES = 40  # the rest is for captures that bring a new warning. One of a new code is always written
+_MOST_RETURNS = 1_000  # the latest are kept; each takes 30 bytes of the history
+
 
 class WarningLog:
     """Tells the user each warning once, and takes it back if later steps disprove it."""
@@ -41,6 +45,9 @@ class WarningLog:
 
     def _covers(self, code: str, subject: str) -> bool:
         return not self._subjects.get(code, set()).isdisjoint([subject, *paths.lineage(subject)])
+
+    def has_code(self, finding: Finding) -> bool:
+        return bool(self._subjects.get(finding.code))
 
     def tell(self, capture: Capture) -> list[str]:
         """Warn of what is new, and give the texts."""
@@ -75,11 +82,6 @@ def _only_this_rank_knows(finding: Finding, capture: Capture) -> bool:
     return observed is not None and (observed.loop.ddp == "failed" or (observed.trouble.alarm and made_here))
 
 
-MOST_STRUCTURES = 32  # of a run: enough to unfreeze a deep model layer by layer
-MOST_CAPTURES = 40  # the rest is kept for captures that bring a new warning
-_MOST_RETURNS = 1_000  # the latest are kept; each takes 30 bytes of the history
-
-
 class Destination(NamedTuple):
     folder: Place  # that holds the steps' folders
     sinks: Sequence[Sink] = ()
@@ -112,6 +114,7 @@ class Reporter:
         self._baseline = options.baseline
         self._identity = uuid.uuid4().hex  # from the system's entropy, and so from no generator of the user's
         self._resume: Resume | None = None  # until the first capture shows the model
+        self._folder: Place | None = None  # None in a dry run
         self._publisher: Publisher | None = None
         self._published: WeakKeyDictionary[PendingCapture, _Published] = WeakKeyDictionary()
         self._offered: WeakSet[PendingCapture] = WeakSet()
@@ -135,9 +138,9 @@ class Reporter:
             self._baseline = str(previous) if previous else None
             if previous is None:
                 self._say("there is no earlier run to compare with")
-        if self._speaks and destination.writes:
-            folder = rank_folder(destination.folder, self._rank)
-            self._publisher = Publisher(folder, destination.sinks, self._options, console.say)
+        self._folder = rank_folder(destination.folder, self._rank) if destination.writes else None
+        if self._speaks and self._folder:
+            self._publisher = Publisher(self._folder, destination.sinks, self._options, console.say)
             if first_step > 0:
                 try:
                     self._resume = Resume(destination.folder, self._rank, first_step, destination.resumed_from)
@@ -158,16 +161,19 @@ class Reporter:
         self._join_resumed_run(capture)
         if published := self._published.get(pending):
             self._update(published, pending)
-        elif (is_first_offer and self._is_new_structure(capture)) or (
-            self._count < MOST_CAPTURES and not all(map(self.has_told, capture.warnings))
-        ):
+        elif (is_first_offer and self._is_new_structure(capture)) or self._has_room_for_news(capture):
             self._latest = self._published[pending] = _Published(self._compare(capture), capture)
             self._count += 1
             self._publish(self._latest, capture)
         elif not all(map(self.has_told, capture.warnings)):
-            self._failures.append(GraphError(f"this run has had {MOST_CAPTURES} captures, so later warnings are lost"))
+            problem = f"this run has had {MOST_CAPTURES} captures, so further modules with these faults go untold"
+            self._failures.append(GraphError(problem))
         if self._publisher and pending.closed and pending in self._published:
             self._publisher.settle(self._published[pending].entry)
+
+    def _has_room_for_news(self, capture: Capture) -> bool:
+        is_known = self.has_told if self._count < MOST_CAPTURES else self._warnings.has_code
+        return not all(map(is_known, capture.warnings))
 
     def _join_resumed_run(self, capture: Capture) -> None:
         resume, self._resume = self._resume, None
@@ -208,6 +214,12 @@ class Reporter:
 
     def _publish(self, published: _Published, capture: Capture) -> None:
         capture = replace(capture, run=self._identity)
+        if (
+            self._folder
+            and not self._publisher
+            and any(_only_this_rank_knows(one, capture) for one in capture.warnings)
+        ):
+            self._publisher = Publisher(self._folder, (), self._options, console.say)
         if self._publisher:
             self._publisher.publish(published.entry, capture, redraw=published.is_outdated)
         published.capture, published.is_outdated = capture, False

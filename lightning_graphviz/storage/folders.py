@@ -65,16 +65,12 @@ def natural(name: str) -> list[tuple[int, str]]:
     return [(len(part), part) if part.isdecimal() else (0, part) for part in re.split("([0-9]+)", name)]
 
 
-def files_in(folder: Place) -> list[Place]:
-    return folder.children()
-
-
 def is_event_file(place: Place) -> bool:
     return "tfevents" in place.name and place.is_file()
 
 
 def holds_event_files(root: Place) -> bool:
-    return any(is_event_file(file) for folder, _ in _folders_below(root) for file in files_in(folder))
+    return any(is_event_file(file) for folder, _ in _folders_below(root) for file in folder.children())
 
 
 def _has_capture(folder: Place) -> bool:

@@ -1,4 +1,4 @@
-"""`history.json`: a run's History with a format version (docs/format.md)."""
+"""`history.json`: a run's History with a format version (docs/reference/formats.md)."""
 
 import msgspec
 

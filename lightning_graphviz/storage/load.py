@@ -1,4 +1,4 @@
-"""What a path means: a capture for `load`, and whole runs for `show` and `check` (docs/runs.md)."""
+"""What a path means: a capture for `load`, and whole runs for `show` and `check` (docs/reference/commands.md)."""
 
 import math
 import os

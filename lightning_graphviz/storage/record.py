@@ -1,4 +1,4 @@
-"""`capture.json`: a Capture with a format version (docs/format.md)."""
+"""`capture.json`: a Capture with a format version (docs/reference/formats.md)."""
 
 import re
 

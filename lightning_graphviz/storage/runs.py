@@ -1,4 +1,4 @@
-"""Runs on disk: which captures belong together, and reading them into a `Run` (docs/runs.md)."""
+"""Runs on disk: which captures belong together, and reading them into a `Run` (docs/reference/commands.md)."""
 
 import posixpath
 import re

@@ -1,4 +1,4 @@
-"""The numbers and switches that a run was given. They stand beside the fingerprint, never in it (docs/settings.md)."""
+"""The numbers and switches that a run was given, and the digests that stand for private texts among them."""
 
 import re
 from hashlib import blake2b

@@ -320,3 +320,30 @@ def test_a_latest_run_that_is_all_damaged_is_not_taken_for_the_one_before(cli):
     Path("c/graphs/step=0-v1/capture.json").write_text("")
     status, out, err = cli("check", "c")
     assert (status, out, "step=0-v1/capture.json" in err) == (2, "", True)
+
+
+@pytest.mark.parametrize("step", [0, 3])
+def test_a_record_that_is_gone_is_named(step, cli):
+    train(nan_at(3), max_steps=5)
+    Path(f"c/graphs/step={step}/capture.json").unlink()
+    status, out, err = cli("show", "c", "--json")
+    assert (status, f"step={step}/capture.json: the file is missing" in err) == (2, True)
+    assert steps_of(json.loads(out)) == list(range(5))
+
+
+def test_a_resume_whose_only_record_is_empty_is_still_part_of_its_run(cli):
+    checkpoint = fit(nan_at(1)).checkpoint_callback.best_model_path
+    fit(Lit(), ckpt_path=checkpoint, max_steps=4)
+    (record,) = Path("lightning_logs/version_1").rglob("capture.json")
+    record.write_bytes(b"")
+    status, out, err = cli("check", "lightning_logs/version_1")
+    assert (status, "At step 1 the loss is NaN" in out, "the file is empty" in err) == (1, True, True)
+
+
+@pytest.mark.parametrize("path", ["checkpoint-5", "checkpoint-5/model.safetensors"])
+def test_a_checkpoints_folder_leads_into_the_run_that_wrote_it(path, cli):
+    train(nan_at(4), max_steps=5)
+    Path("c/checkpoint-5").mkdir()
+    Path("c/checkpoint-5/model.safetensors").write_bytes(b"never opened")
+    train(Lit())
+    assert (cli("check", f"c/{path}").status, cli("check", "c").status) == (1, 0)

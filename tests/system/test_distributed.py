@@ -12,15 +12,31 @@ import pytest
 import pytorch_lightning as pl
 import torch
 from accelerate.state import AcceleratorState
-from helpers import QUIET, Lit, Stack, adam, captured, data, files_in, gan, in_child, mlp, op_names, recorded, regress
+from helpers import (
+    QUIET,
+    Lit,
+    Stack,
+    adam,
+    captured,
+    data,
+    files_in,
+    gan,
+    in_child,
+    mlp,
+    op_names,
+    recorded,
+    regress,
+    update,
+)
 from loops import Job, event_tags
 from pytorch_lightning.loggers import TensorBoardLogger
 from pytorch_lightning.strategies import SingleDeviceStrategy
 from torch import distributed, nn
+from torch.nn import functional as F
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 from two_ranks import meeting_point, on_two_ranks
 
-from lightning_graphviz import GraphCallback, TransformersCallback, load
+from lightning_graphviz import GraphCallback, TransformersCallback, load, watch
 from lightning_graphviz.cli import main
 
 needs_fsdp2 = pytest.mark.skipif(not hasattr(pl.strategies, "ModelParallelStrategy"), reason="Lightning has no FSDP2")
@@ -274,3 +290,18 @@ def test_where_gradients_cannot_be_seen_the_findings_are_silent_and_the_report_s
     pl.Trainer(strategy=strategy, callbacks=[GraphCallback(strict=True)], max_steps=2).fit(model, data())
     assert load("lightning_logs").findings == ()
     assert "findings about gradients, optimizers and ownership are off" in next(Path().rglob("report.md")).read_text()
+
+
+def test_a_warning_that_only_rank_1_knows_is_stored_and_fails_the_check(capsys):
+    def work(rank):
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(mlp(4, 8, 3))
+        with watch(model, optimizer := torch.optim.SGD(model.parameters(), 0.1)):
+            for step in range(8):
+                labels = torch.full((8,), -100 if (rank, step) == (1, 5) else 1)
+                update(None, optimizer, F.cross_entropy(model(torch.randn(8, 4)), labels), torch.Tensor.backward)
+
+    first, second = on_two_ranks(work)
+    assert (first.warned, len(second.warned)) == ([], 1)
+    assert main(["check", "runs"]) == 1
+    assert "rank 1\nstep 5: warning [non-finite-loss]" in capsys.readouterr().out

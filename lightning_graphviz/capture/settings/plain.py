@@ -276,7 +276,3 @@ def _shortened(text: str) -> str:
     if len(text) <= MOST_CHARACTERS:
         return text
     return f"{text[: MOST_CHARACTERS // 2]}… #{blake2b(text.encode(), digest_size=4).hexdigest()}"
-
-
-# `pad_token_id`, `num_tokens` and `key_dim` are numbers, and so no secrets.
-# A URL, or a path from a root, a home folder, a drive or a server, also in the middle of a text.

@@ -1,4 +1,4 @@
-"""Devices run the same code with different kernels. This brings two graphs to common terms (docs/devices.md).
+"""Devices run the same code with different kernels. This brings two graphs to common terms.
 
 A GPU's single ops are written here as a CPU runs them. Attention and recurrent modules become one op instead.
 """

@@ -11,7 +11,6 @@ import msgspec
 from ...findings import judge_saved
 from ...storage import history
 from ...storage.files import Place
-from ...storage.folders import files_in
 from ...storage.load import load
 from ...storage.reader import is_dot_file, read_file
 from ...storage.runs import SavedRun, find_runs
@@ -82,6 +81,6 @@ class FileSource:
         named = [(saved.name(root), saved) for saved in find_runs(root)]
         found = [stored for name, saved in named if run in (None, name) for stored in _captures_of(name, saved)]
         if not any(one.file.parent.path == root.path for _, saved in named for one in saved.captures):
-            files = [file for file in files_in(root) if run in (None, file.name) and is_dot_file(file)]
+            files = [file for file in root.children() if run in (None, file.name) and is_dot_file(file)]
             found += [_stored(file.name, file, partial(read_file, file)) for file in files]
         return found

@@ -1,1 +1,1 @@
-"""Models of other packages, trained with and without the callback (docs/real-projects.md)."""
+"""Models of other packages, trained with and without the callback (docs/reference/real-projects.md)."""

@@ -1,4 +1,4 @@
-"""The tables of docs/real-projects.md."""
+"""The tables of docs/reference/real-projects.md."""
 
 import platform
 from collections.abc import Iterable, Iterator, Mapping
