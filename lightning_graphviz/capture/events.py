@@ -33,6 +33,10 @@ class Training:
     options: Callable[[], Mapping[str, object]] = dict  # the trainer's precision, accumulation and clipping
     batch_size: Callable[[], int | None] = lambda: None  # that the loader was given
 
+    @classmethod
+    def of_nothing(cls) -> "Training":
+        return cls(nn.Module())
+
     @property
     def reruns_closure(self) -> bool:
         return any(isinstance(optimizer, LBFGS) for optimizer in self.optimizers or ())

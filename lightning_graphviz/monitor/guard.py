@@ -48,6 +48,7 @@ class Guard:
                 self.stop()
             if self.raises:
                 self.on_raise(error)
+                raise
             self.failed(error, stops_us=was_running)
 
     def failed(self, error: Exception, *, stops_us: bool = False) -> None:

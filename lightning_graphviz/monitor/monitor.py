@@ -4,7 +4,6 @@ import time
 from collections.abc import Callable
 
 from msgspec.structs import replace
-from torch import nn
 
 from ..capture.batch_recorder import BatchRecorder, Recorded
 from ..capture.events import Backward, Batch, Optimizer, Training, is_distributed
@@ -154,7 +153,7 @@ class Monitor(Guard):
         super().stop()
         self.batch_abandoned()
         self._ledger = self._follower = None
-        self._judging, self._training = Judging(self._reporter, None), lambda: Training(nn.Module())
+        self._judging, self._training = Judging(self._reporter, None), Training.of_nothing
 
     def _report(self) -> None:
         for failure in self._reporter.take_failures():

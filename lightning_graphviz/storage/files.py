@@ -11,6 +11,8 @@ from fsspec.implementations.cached import CachingFileSystem
 from fsspec.implementations.local import LocalFileSystem
 
 _CACHES = ("filecache::", "simplecache::", "blockcache::", "cached::")
+# On a shared instance, our writes would join the transaction in which Lightning saves a checkpoint.
+_UNSHARED = {"skip_instance_cache": True}
 
 
 def _absolute(path: str) -> str:
@@ -23,13 +25,13 @@ class Place:
     def __init__(self, path: str, fs: Any = None) -> None:
         if fs is None:
             is_url = "://" in path or path.startswith(_CACHES)  # a local name may well have `::`
-            fs, path = url_to_fs(path) if is_url else (LocalFileSystem(), _absolute(path))
+            fs, path = url_to_fs(path, **_UNSHARED) if is_url else (LocalFileSystem(**_UNSHARED), _absolute(path))
         while isinstance(fs, CachingFileSystem):  # it would serve a record that has since been rewritten
             fs = fs.fs
         self.fs, self.path, self.is_local = fs, path, isinstance(fs, LocalFileSystem)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Place) and (self.fs, self.path) == (other.fs, other.path)
+        return isinstance(other, Place) and (type(self.fs), self.path) == (type(other.fs), other.path)
 
     def __hash__(self) -> int:
         return hash(self.path)

@@ -217,7 +217,7 @@ def test_nothing_of_ours_runs_while_a_cuda_graph_is_recorded(monkeypatch):
                 with Spy() if recording[0] else nullcontext():
                     step(model, optimizer)
 
-    monkeypatch.setattr("lightning_graphviz.monitor.monitor.is_recording_cuda_graph", lambda: recording[0])
+    monkeypatch.setattr("lightning_graphviz.monitor.guard.is_recording_cuda_graph", lambda: recording[0])
     train(watch)
     train(lambda *_: nullcontext())
     assert ops[0] == ops[1] != []

@@ -82,12 +82,12 @@ def test_a_run_without_stored_settings_does_not_differ(runs):
 
 
 def test_a_setting_varies_by_its_value_or_by_its_absence(runs):
-    train("a", kernel=3, scale=1.00001, extra="on")
+    train("a", kernel=3, scale=1.00001, extra=7)
     train("b", kernel=(3, 3), scale=1.00002)
     rows = [line.split() for line in runs()[1].splitlines()[2:5]]
     assert [sorted(row) for row in rows] == [
         ["hparams.extra", "hparams.scale", "run"],
-        ["1.00001", "a", "on"],
+        ["1.00001", "7", "a"],
         ["-", "1.00002", "b"],
     ]
 

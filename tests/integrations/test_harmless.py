@@ -193,7 +193,7 @@ def test_nothing_is_left_behind(ending, manual):
     [
         "capture.walk.Walk.add_ops",
         "capture.batch_recorder.BatchRecorder.finish",
-        "monitor.inquiry.judge",
+        "monitor.pending.judge",
         "integrations.lightning.home_folder",
         "monitor.publisher.complete_dot",
         pytest.param("picture.fold", marks=pytest.mark.pictures),

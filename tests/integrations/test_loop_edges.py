@@ -227,8 +227,8 @@ def test_a_finalizer_on_another_thread_leaves_the_end_to_the_exit(monkeypatch):
         "capture.stack.StackReader.place",
         "capture.private.called_module",
         "capture.ledger.Ledger.backward_ends",
-        "integrations.fabric._Run.__init__",
-        "integrations.fabric._Run.add",
+        "integrations.fabric._FabricRun.__init__",
+        "integrations.fabric._FabricRun.add",
         "integrations.transformers._training_of",
     ],
 )

@@ -359,9 +359,9 @@ def test_the_history_has_each_modules_true_gradient_in_the_folder_and_the_events
 
 @given(st.integers(1, 3000), st.integers(0, 2999), st.integers(1, 3))
 def test_a_thinned_history_is_bounded_covers_every_step_and_keeps_a_spike(steps, spike, stride):
-    keeper, spike = HistoryKeeper(["a.weight"]), spike % steps
+    keeper, spike = HistoryKeeper(), spike % steps
     for step in range(steps):
-        keeper.add(step * stride, ["a.weight"], [9.0 if step == spike else 1.0])
+        keeper.add(step * stride, ["a.weight"], [9.0 if step == spike else 1.0], ["a.weight"])
     spans = keeper.snapshot()().spans
     assert len(spans) <= MOST_SPANS
     assert [span.first for span in spans] == [0, *(span.last + stride for span in spans[:-1])]
@@ -370,17 +370,17 @@ def test_a_thinned_history_is_bounded_covers_every_step_and_keeps_a_spike(steps,
 
 def test_a_large_models_modules_are_taken_together():
     names = [f"layers.{layer}.experts.{expert}.weight" for layer in range(30) for expert in range(64)]
-    keeper = HistoryKeeper(names)
-    keeper.add(0, names, [1.0] * len(names))
+    keeper = HistoryKeeper()
+    keeper.add(0, names, [1.0] * len(names), names)
     assert (len(keeper.snapshot()().modules), set(keeper.snapshot()().spans[0].sizes)) == (30, {8.0})
     assert len(names) > MOST_MODULES
 
 
 def test_the_history_has_each_of_many_siblings():
     names = [f"{number}.weight" for number in range(300)]
-    keeper = HistoryKeeper(names)
+    keeper = HistoryKeeper()
     for step in range(500):
-        keeper.add(step, names, [1.0] * 299 + [float(step)])
+        keeper.add(step, names, [1.0] * 299 + [float(step)], names)
     history = keeper.snapshot()()
     assert (len(history.modules), history.spans[-1].sizes[-1]) == (300, 499)
     assert len(history.spans) * 300 <= MOST_SPANS * MOST_MODULES

@@ -58,3 +58,11 @@ def test_a_run_in_an_archive(memory):
     Place("run/step=0/capture.json").write(VERSION_1.read_bytes())
     memory.put_file(shutil.make_archive("run", "zip", ".", "run"), "/urls/run.zip")
     assert load("zip://run::simplecache::memory://urls/run.zip") == load(VERSION_1)
+
+
+@pytest.mark.parametrize("url", ["file.txt", "memory://transaction/file.txt"])
+def test_a_write_is_no_part_of_the_users_transaction(url):
+    place = Place(url)
+    with fsspec.core.url_to_fs(url)[0].transaction:
+        place.write(b"ours")
+        assert place.read() == b"ours"
