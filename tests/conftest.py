@@ -1,24 +1,31 @@
 import gc
+import json
 import logging
 import os
-import shutil
 import socket
 from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 import torch
+from helpers import SHARED, program
 from hypothesis import HealthCheck, settings
 
 from lightning_graphviz.capture import private
+from lightning_graphviz.cli import main
 from lightning_graphviz.monitor.publisher import Publisher
 
-SHARED = Path(__file__).resolve().parents[2] / "shared" / "graphs"
+SYSTEM = Path(__file__).parent / "system"
 SLOWEST_FIRST = [
     "tab",
+    "op_database",
+    "compiler",
+    "sharding",
     "distributed",
     "faults",
     "following",
-    "undisturbed",
+    "fresh_process",
+    "deep_graphs",
     "findings",
     "loops",
     "harmless",
@@ -42,23 +49,17 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(items):
     """The slow files go first, so that the workers end together."""
     for item in items:
-        if item.path.parent.name == "system":
+        if item.path.is_relative_to(SYSTEM):
             item.add_marker("system")
     places = {f"test_{name}": place for place, name in enumerate(SLOWEST_FIRST)}
     items.sort(key=lambda item: places.get(item.path.stem, len(places)))
 
 
-def pytest_collection_finish():
+@pytest.fixture(autouse=True, scope="module")
+def libraries_frozen():
     """The libraries are millions of objects, which each garbage collection, also in a fork, would go through."""
     gc.collect()
     gc.freeze()
-
-
-def program(*names):
-    path = next(filter(None, map(shutil.which, names)), None)
-    if path is None:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
-    return path
 
 
 @pytest.fixture(autouse=True)
@@ -129,3 +130,24 @@ def firefox(tmp_path_factory):
     driver.set_window_rect(width=1440, height=900)
     yield driver
     driver.quit(in_app=False, clean=True)
+
+
+class Printed(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out)
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run the command line in this process."""
+
+    def run(*words):
+        capsys.readouterr()
+        return Printed(main([str(word) for word in words]), *capsys.readouterr())
+
+    return run

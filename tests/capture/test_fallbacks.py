@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import Lit, Stack, captured, drawn, mlp, recorded, svg_text
+from helpers import Lit, Stack, captured, drawn, mlp, needs_constants, needs_shapes, recorded, svg_text
 
 from lightning_graphviz import diff, make_dot
 from lightning_graphviz.capture import private
@@ -25,14 +25,18 @@ def without(monkeypatch, name):
         monkeypatch.setattr(private, name, lambda fn, *field: real(OLD_NODE, *(["_raw_saved_self"] if field else [])))
 
 
-@pytest.mark.parametrize("name", ["op_numbers", "output_metadata", "saved_storages"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "op_numbers",
+        pytest.param("output_metadata", marks=needs_shapes),
+        pytest.param("saved_storages", marks=needs_constants),
+    ],
+)
 def test_a_node_that_tells_less(name, monkeypatch):
     full = captured(Lit(net=Stack(8)))
     without(monkeypatch, name)
     less = captured(Lit(net=Stack(8)))
-    told = {"output_metadata": full.graph().nodes[-2].shapes, "saved_storages": full.graph().storages}
-    if not told.get(name, True):
-        pytest.skip("this torch lacks it anyway")
     assert less.graph().nodes != full.graph().nodes
     assert (diff(full, less).changes, less.findings) == ((), ())
     assert "×8" in svg_text(drawn(less))

@@ -12,7 +12,6 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_graphviz import GraphWarning, check, load, watch
-from lightning_graphviz.cli import main
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_graphviz.GraphWarning")
 MISMATCH = r"^(addmm: )?mat1 and mat2 shapes cannot be multiplied \(8x5 and 7x1\)$"
@@ -23,7 +22,7 @@ def mismatched():
 
 
 @pytest.mark.pictures
-def test_the_picture_has_the_modules_that_ran_and_marks_the_one_that_failed():
+def test_the_picture_has_the_modules_that_ran_and_marks_the_one_that_failed(cli):
     with pytest.raises(RuntimeError, match=MISMATCH):
         fit(Lit(net=mismatched()))
     (finding,) = load("lightning_logs").warnings
@@ -34,7 +33,7 @@ def test_the_picture_has_the_modules_that_ran_and_marks_the_one_that_failed():
     boxes = svg_boxes(picture.read_bytes())
     assert ["(8, 5)" in box for box in boxes if "forward-error" in box] == [True]
     assert [kind for kind in ("Linear", "ReLU") if kind in str(boxes)] == ["Linear", "ReLU"]
-    assert main(["check", "lightning_logs"]) == 1
+    assert cli("check", "lightning_logs").status == 1
 
 
 def own_check(_, h):

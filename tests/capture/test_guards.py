@@ -5,13 +5,13 @@ import os
 import threading
 import time
 import weakref
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from pathlib import Path
 from queue import Queue
 
 import pytest
 import torch
-from helpers import Lit, captured, fit, in_child, limit_file_size, mlp, no_listener, regress
+from helpers import Lit, captured, fit, in_child, inject_failure, limit_file_size, mlp, no_listener, regress
 from tensorboard.backend.event_processing.event_file_loader import RawEventFileLoader
 from tensorboard.compat.proto.event_pb2 import Event
 from torch import nn
@@ -86,7 +86,7 @@ def test_a_graph_that_the_user_keeps_has_no_hook_of_ours(ending, monkeypatch):
     model = Lit(optimizers=lambda m: torch.optim.SGD([nn.Parameter(torch.ones(1))], 0.1))
     regress(model, X, X[:, :1]).backward()  # accumulators get hooks only where `.grad` is taken
     model.backward = backward
-    with suppress(ZeroDivisionError):
+    with nullcontext() if ending == "normally" else pytest.raises(ZeroDivisionError):
         fit(model, max_steps=1)
     monkeypatch.setattr(torch.linalg, "vector_norm", lambda *arguments, **_: measured.append(arguments))
     losses[0].backward()
@@ -94,8 +94,7 @@ def test_a_graph_that_the_user_keeps_has_no_hook_of_ours(ending, monkeypatch):
 
 
 def test_after_a_failure_of_ours_nothing_more_is_tried(monkeypatch):
-    tries = []
-    monkeypatch.setattr("lightning_graphviz.capture.walk.Walk.add_ops", lambda *_: tries.append(1) or 1 / 0)
+    tries = inject_failure(monkeypatch, "capture.walk.Walk.add_ops")
     assert len(fit(Lit(), GraphCallback(every_n_steps=1)).warned) == len(tries) == 1
 
 
@@ -163,8 +162,10 @@ def test_failures_do_not_pile_up():
 
 def test_we_never_append_while_the_loggers_thread_writes(monkeypatch):
     """Each append is made as Windows makes it: it seeks the end, and later writes there."""
+    appended = []
 
     def append(path, data):
+        appended.append(data)
         end = os.path.getsize(path)
         time.sleep(0.002)
         with open(path, "r+b") as file:
@@ -184,6 +185,7 @@ def test_we_never_append_while_the_loggers_thread_writes(monkeypatch):
     writer.close()
     (path,) = Path("events").iterdir()
     steps = [Event.FromString(raw).step for raw in RawEventFileLoader(str(path)).Load()]
+    assert len(appended) == 50
     assert sorted(steps) == [-1] * 50 + list(range(201))
 
 
@@ -191,7 +193,7 @@ def test_we_never_append_while_the_loggers_thread_writes(monkeypatch):
 def test_check_puts_gradients_back(fails):
     model = mlp()
     model[0].weight.grad = own = torch.ones(8, 4)
-    with suppress(ZeroDivisionError):
+    with pytest.raises(ZeroDivisionError) if fails else nullcontext():
         check(model, lambda: model(X).sum() * (1 / (not fails)))
     assert model[0].weight.grad is own
     assert own.eq(1).all()

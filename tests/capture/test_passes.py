@@ -7,7 +7,6 @@ from torch import nn
 from torch.nn import functional as F
 
 from lightning_graphviz import load, watch
-from lightning_graphviz.cli import main
 
 
 def update(optimizer, loss):
@@ -101,7 +100,7 @@ def test_eval_mode_is_no_fault_in_passes_that_update_nothing():
 
 
 @pytest.mark.parametrize("from_step", [0, 20])
-def test_a_healthy_loss_that_overflows_only_under_a_huge_scale_is_no_bad_loss(from_step):
+def test_a_healthy_loss_that_overflows_only_under_a_huge_scale_is_no_bad_loss(from_step, cli):
     net, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=2.0 ** (127 - from_step), growth_interval=1)
     with watch(net, optimizer := adam(net), strict=True):
         for _ in range(from_step + 6):
@@ -110,4 +109,4 @@ def test_a_healthy_loss_that_overflows_only_under_a_huge_scale_is_no_bad_loss(fr
             scaler.step(optimizer)
             scaler.update()
     assert scaler.get_scale() * 100 > torch.finfo().max
-    assert main(["check", "runs"]) == 0
+    assert cli("check", "runs").status == 0

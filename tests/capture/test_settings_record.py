@@ -15,7 +15,6 @@ from msgspec.structs import replace
 from torch import nn
 
 from lightning_graphviz import Capture, GraphCallback, GraphError, diff, load, trace, watch
-from lightning_graphviz.cli import main
 from lightning_graphviz.values.flat_settings import flat_settings
 from lightning_graphviz.values.settings import text_digest
 
@@ -171,14 +170,14 @@ def test_a_change_of_a_private_text_still_shows(name):
     assert [change for change in changes if change.subject.startswith(f"config.{name}")]
 
 
-def test_a_record_that_kept_its_texts_equals_one_with_their_digests(monkeypatch, capsys):
+def test_a_record_that_kept_its_texts_equals_one_with_their_digests(monkeypatch, cli):
     with monkeypatch.context() as patch:  # as the releases stored them
         for conceal in ("text_digest", "safe_name", "with_private_keys"):
             patch.setattr(f"lightning_graphviz.capture.settings.plain.{conceal}", lambda text, *_: text)
         old = watched(PRIVATE, "logs/old")
     assert "PRIVATE" in str(old.model.settings)
     assert diff(old, watched(PRIVATE, "logs/new")).settings == ()
-    assert main(["runs", "logs", "--settings"]) == 0
+    assert cli("runs", "logs", "--settings").status == 0
     assert "PRIVATE" not in str(diff(old, watched(PRIVATE | {"dbpass": "other"}, "changed")))
 
 

@@ -250,7 +250,7 @@ def test_the_wrapper_is_taken_off_after_runs_in_threads_and_after_an_exception()
             together.wait() if step == 0 else 1 / (index or step - 2)
             return net(X).sum()
 
-        with suppress(ZeroDivisionError):
+        with nullcontext() if index else pytest.raises(ZeroDivisionError):
             train(3 + 20 * index, loss, logdir=str(index))
         return len(load(str(index)).graph().calls)
 
@@ -275,7 +275,10 @@ def test_a_wrapper_that_another_tool_puts_over_ours_stays():
 
 
 def test_a_failed_pass_is_freed_and_its_retry_is_captured():
+    failed = []
+
     def fail(_):
+        failed.append(1)
         raise MemoryError
 
     net, x = mlp(), torch.ones(8, 4)
@@ -289,7 +292,7 @@ def test_a_failed_pass_is_freed_and_its_retry_is_captured():
                 update(optimizer, hidden.sum())
             x = hidden = None
         del batch
-        assert saved() is None
+        assert (failed, saved()) == ([1], None)
     assert (run.capture.graph().gradless.stand_ins[0].shape, run.capture.limits, run.capture.findings) == (
         (2, 4),
         (),
@@ -326,17 +329,3 @@ def test_on_a_torch_that_would_stop_compiling_the_tape_stays_off_and_the_capture
     capture = train(loss=lambda net, _: modes.append(torch._C._len_torch_dispatch_stack()) or net(X).sum())
     assert (modes, capture.graph().leaves, capture.findings) == ([0] * 3, 4, ())
     assert "can't watch ops beside torch.compile" in capture.limits[0]
-
-
-def test_the_tape_does_not_end_inside_a_compiled_step():
-    def run(context):
-        torch.manual_seed(0)
-        net = mlp()
-        optimizer = adam(net)
-        step = torch.compile(lambda: update(optimizer, net(X).square().mean()), backend="aot_eager")
-        with context(net, optimizer):
-            for _ in range(5):
-                step()
-        return net[0].weight.tolist(), no_listener()
-
-    assert in_child(lambda: run(watch)) == in_child(lambda: run(lambda *_: nullcontext()))

@@ -1,24 +1,20 @@
 import copy
 import gc
-import os
 import pickle
-import subprocess
 import sys
 import threading
 import weakref
-from pathlib import Path
 
 import programs
 import pytest
 import torch
-from helpers import Net, Stack, drawn, mlp, needs_shapes, op_names, recorded, svg_boxes
+from helpers import Net, drawn, mlp, needs_shapes, op_names, recorded, svg_boxes
 from hypothesis import given
 from lightning_fabric import Fabric
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from lightning_graphviz import GraphError, load, make_dot, record, trace
-from lightning_graphviz.capture.edges import discover
+from lightning_graphviz import GraphError, load, record, trace
 from lightning_graphviz.capture.inventory import Inventory
 
 
@@ -101,24 +97,6 @@ def test_double_backward():
     assert op_names(trace(slope.sum())) == ["Tanh", "TanhBackward", "Sum"]
 
 
-@pytest.mark.parametrize("look", ["trace", "make_dot", "give up"])
-def test_200_000_nodes_are_walked_and_then_freed_without_a_crash(look):
-    x = leaf(1)
-    start = weakref.ref(x)
-    for _ in range(200_000 if look == "trace" else 80_000):
-        x = x.neg()
-    if look == "trace":
-        assert trace(x).ops == 200_000
-    elif look == "make_dot":
-        assert len(make_dot(x).body) > 160_000
-    else:
-        with pytest.raises(GraphError, match="max_nodes=70,000"):
-            discover([x.grad_fn], 70_000)
-    del x
-    gc.collect()
-    assert start() is None
-
-
 @pytest.mark.parametrize("layout", [torch.strided, torch.jagged])
 @pytest.mark.filterwarnings("ignore:.*nested")
 def test_nested_and_sparse_tensors(layout):
@@ -199,15 +177,6 @@ def test_a_graph_is_frozen_and_keeps_nothing_alive():
     assert b"torch" not in pickle.dumps(graph)
     with pytest.raises(AttributeError):
         graph.nodes[0].name = "other"
-
-
-def test_dot_is_byte_identical_in_another_process_with_another_seed():
-    script = "import torch, helpers as h; torch.manual_seed(7); torch.ones(1, requires_grad=True).sin(); "
-    script += "h.recorded(h.Stack(3), torch.randn(2, 4)).save('other.dot')"
-    env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "7"}
-    subprocess.run([sys.executable, "-c", script], check=True, env=env)
-    recorded(Stack(3), torch.randn(2, 4)).save("here.dot")
-    assert Path("here.dot").read_bytes() == Path("other.dot").read_bytes()
 
 
 @pytest.mark.parametrize(

@@ -11,7 +11,6 @@ from msgspec.structs import replace
 from torch import nn
 
 from lightning_graphviz import GraphCallback, load
-from lightning_graphviz.cli import main
 from lightning_graphviz.compare.sweep import FingerprintCache, Group, SweepRun, varying_settings
 from lightning_graphviz.values.measurements import Observed, Trouble
 
@@ -32,13 +31,11 @@ def save(name, function, step=0, **fields):
 
 
 @pytest.fixture
-def runs(capsys, monkeypatch):
+def runs(cli, monkeypatch):
     monkeypatch.setenv("COLUMNS", "100")
 
     def run(*flags):
-        capsys.readouterr()
-        status = main(["runs", "logs", *flags])
-        out = capsys.readouterr().out
+        status, out, _ = cli("runs", "logs", *flags)
         return status, json.loads(out) if "--json" in flags else out
 
     return run
@@ -61,13 +58,13 @@ def test_the_table_has_a_row_for_each_run_and_only_the_settings_that_vary(runs):
     assert found["runs"]["b"]["settings"] == {"Adam lr": 0.5, "net.* Dropout p": 0.1}
 
 
-def test_settings_count_in_a_diff_only_on_request(capsys):
+def test_settings_count_in_a_diff_only_on_request(cli):
     train("a")
     train("b", lr=0.5)
     for flags, status in (([], 0), (["--settings"], 1)):
-        capsys.readouterr()
-        assert main(["diff", "logs/a", "logs/b", "--json", *flags]) == status
-        result = json.loads(capsys.readouterr().out)
+        printed = cli("diff", "logs/a", "logs/b", "--json", *flags)
+        assert printed.status == status
+        result = printed.json
         assert result["same"] == (not status)
         assert result["settings"] == [{"subject": "Adam lr", "before": 0.01, "after": 0.5}]
 

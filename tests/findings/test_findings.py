@@ -30,7 +30,6 @@ from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from lightning_graphviz import GraphCallback, GraphError, check, diff, load, trace
-from lightning_graphviz.cli import main
 from lightning_graphviz.findings import CODES, judge
 
 
@@ -476,15 +475,16 @@ def test_ignore(ignore, left):
     assert [finding.subjects for finding in capture.findings] == left
 
 
-def test_strict_check_and_diff(capsys):
+def test_strict_check_and_diff(cli):
     captured(through(lambda m, h: h))
     model = through(lambda m, h: h.detach())
     with pytest.raises(GraphError, match=r"\[no-gradient\] encoder"):
         fit(model, GraphCallback(strict=True), max_steps=100)
     assert model.batch_idx == 11
     runs = ["lightning_logs/version_0", "lightning_logs/version_1"]
-    assert [main(["check", run]) for run in runs] == [0, 1]
-    assert "warning [no-gradient] encoder" in capsys.readouterr().out
+    checks = [cli("check", run) for run in runs]
+    assert [checked.status for checked in checks] == [0, 1]
+    assert "warning [no-gradient] encoder" in checks[1].out
     assert [finding.code for finding in diff(*runs).findings_new] == ["no-gradient"]
     assert [finding.code for finding in diff(*runs[::-1]).findings_gone] == ["no-gradient"]
 
@@ -577,13 +577,13 @@ def test_a_saved_capture_is_judged_again_alike(name):
 
 
 @pytest.mark.parametrize("suffix", ["json", "dot"])
-def test_the_command_judges_a_trace_or_a_dot_file_and_says_what_it_could_not(suffix, capsys):
+def test_the_command_judges_a_trace_or_a_dot_file_and_says_what_it_could_not(suffix, cli):
     net, (x, y) = mlp(4, 2), next(iter(data()))
     trace(F.cross_entropy(net(x).softmax(1), classes(y)), net).save(f"twice.{suffix}")
     trace(F.cross_entropy(net(x), classes(y))).save(f"once.{suffix}")
-    assert main(["check", f"twice.{suffix}"]) == 1
-    said = capsys.readouterr().out
+    status, said, _ = cli("check", f"twice.{suffix}")
+    assert status == 1
     assert "warning [double-activation] Softmax feeds LogSoftmax" in said
     assert "Not judged, as this file lacks what is measured in training: non-finite-loss, no-gradient" in said
     assert ("lacks the model: unregistered-parameter" in said) == (suffix == "dot")
-    assert main(["check", f"once.{suffix}"]) == 0
+    assert cli("check", f"once.{suffix}").status == 0

@@ -3,37 +3,30 @@
 import copy
 import gc
 import io
-import random
 import signal
 import warnings
 import weakref
 
-import numpy as np
 import pytest
 import pytorch_lightning as pl
 import torch
 from helpers import (
     QUIET,
     Lit,
-    Net,
-    captured,
     data,
-    drawn,
     fit,
     gan,
+    inject_failure,
     mlp,
     no_listener,
-    op_names,
     regress,
     scaler_plugin,
-    svg_text,
     update,
 )
-from noisy_models import checkpointed, noisy
+from noisy_models import checkpointed, noisy, outcome
 from pytorch_lightning.callbacks import BackboneFinetuning, LearningRateFinder, StochasticWeightAveraging
 from pytorch_lightning.tuner import Tuner
 from torch import nn
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.nn import functional as F
 
 from lightning_graphviz import GraphCallback, GraphError, load
@@ -124,18 +117,6 @@ SETUPS = {
 }
 
 
-def outcome(build, options, callback):
-    pl.seed_everything(3, workers=False)
-    model = build()
-    trainer = fit(model, callback, **{"max_steps": 6, **options()})
-    return trainer, (model.state_dict(), torch.get_rng_state()), (random.getstate(), np.random.get_state()[1].tolist())
-
-
-@pytest.fixture(autouse=True)
-def forget_the_seed(monkeypatch):
-    monkeypatch.setenv("PL_GLOBAL_SEED", "3")  # so that monkeypatch removes what `seed_everything` sets
-
-
 @pytest.mark.parametrize("name", SETUPS)
 def test_weights_buffers_and_random_state_are_bit_identical(name):
     _, tensors, generators = outcome(*SETUPS[name], False)
@@ -176,10 +157,13 @@ def test_nothing_is_left_behind(ending, manual):
     try:
         fit(model, callback, max_epochs=1, limit_train_batches=3)
     except (ZeroDivisionError, SystemExit):
-        assert ending != "normally"
+        assert ending not in ("normally", "by skipping")
+    else:
+        assert ending in ("normally", "by skipping")
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # Lightning ignores it after one
     gc.collect()
+    assert watched or ending == "by skipping"
     assert not any(ref() for ref in watched)
     assert no_listener()
     assert not any(p._backward_hooks or p._post_accumulate_grad_hooks for p in model.parameters())
@@ -202,8 +186,9 @@ def test_nothing_is_left_behind(ending, manual):
 )
 @pytest.mark.parametrize("build", [plain, lambda: gan(torch.Tensor.backward)])
 def test_a_bug_of_ours_is_one_warning_or_under_strict_an_error(target, build, monkeypatch):
-    monkeypatch.setattr(f"lightning_graphviz.{target}", lambda *_, **__: 1 / 0)
+    calls = inject_failure(monkeypatch, target)
     trainer = fit(build(), GraphCallback(every_n_steps=1), max_steps=4)
+    assert calls
     assert trainer.global_step == 4
     assert trainer.warned == ["ZeroDivisionError: division by zero. Training is not affected."]
     assert no_listener()
@@ -236,54 +221,3 @@ def test_the_tuner_is_not_captured(console):
     trainer.fit(model, data())
     fit(model, callbacks=[LearningRateFinder(num_training_steps=5, update_attr=False)])
     assert len(console) == 2
-
-
-def compiled(how, backend):
-    options = {"backend": backend, "fullgraph": how != "whole"}
-    model = Lit(lambda m, x, y: regress(m, m.first(x), y), first=mlp(4, 4), net=noisy())
-    if how == "whole":
-        return torch.compile(model, **options)
-    if how == "part":
-        model.net = torch.compile(model.net, **options)
-    elif how == "in place":
-        model.net = Net(lambda m, x: m.inner(x), inner=model.net)
-        model.net.compile(**options)
-    else:
-        model.step = torch.compile(model.step, **options)
-    return model
-
-
-@pytest.mark.parametrize(
-    ("how", "backend"),
-    [*((how, "aot_eager") for how in ("whole", "part", "in place", "function")), ("part", "inductor")],
-)
-def test_torch_compile_is_not_disturbed(how, backend):
-    results = []
-    for callback in (False, GraphCallback(every_n_steps=2)):
-        torch.compiler.reset()
-        counter = CompileCounterWithBackend(backend)
-        trainer, tensors, _ = outcome(lambda: compiled(how, counter), dict, callback)  # noqa: B023
-        results.append((counter.frame_count, tensors))
-    assert results[0][0] > 0
-    torch.testing.assert_close(results[1], results[0], rtol=0, atol=0)
-    assert trainer.warned == []
-    assert not [text for text in trainer.caught if "hooks" in text]
-    capture = load(trainer.log_dir)
-    assert "CompiledFunction" in op_names(capture.graph())
-    assert not [p.name for p in capture.model.parameters if "_orig_mod" in p.name]
-    text = svg_text(drawn(capture))
-    assert "compiled" in text
-    if backend == "aot_eager" and capture.graph().storages:  # inductor's cache may be warm; torch 2.4 shows neither
-        assert "2 · ReLU" in text and "hidden" not in text
-
-
-def test_a_deep_graph_is_freed_without_a_crash():
-    def step(m, x, y):
-        loss = regress(m, x, y)
-        for _ in range(60_000):
-            loss = loss.neg()
-        return loss
-
-    capture = captured(Lit(step), max_steps=2, logger=pl.loggers.CSVLogger("logs"))
-    assert capture.graph().ops > 60_000
-    assert "Past 50,000 nodes" in capture.limits[0]

@@ -8,7 +8,7 @@ from pathlib import Path
 import lightning_fabric
 import pytest
 import torch
-from helpers import data, files_in, mlp, needs_shapes, no_listener
+from helpers import data, files_in, inject_failure, mlp, needs_shapes, no_listener
 from loops import LOOPS, Job, adam
 from torch import nn
 from torch.nn import functional as F
@@ -235,9 +235,10 @@ def test_a_finalizer_on_another_thread_leaves_the_end_to_the_exit(monkeypatch):
 def test_a_failure_of_ours_in_the_users_calls_does_not_stop_training(broken, monkeypatch):
     loop = "transformers" if "transformers" in broken else "fabric"
     skip_without_transformers(loop)
-    monkeypatch.setattr(f"lightning_graphviz.{broken}", lambda *_, **__: 1 / 0)
+    calls = inject_failure(monkeypatch, broken)
     LOOPS[loop](Job(batches=3, options={}), "ours")
     gc.collect()
+    assert calls
     assert no_listener()
 
 

@@ -1,8 +1,6 @@
 """Every kind of loop gives what Lightning's Trainer gives, and trains as it would without us."""
 
 import gc
-import subprocess
-import sys
 import warnings
 import weakref
 from dataclasses import replace
@@ -142,18 +140,6 @@ def test_fabric_gives_a_gans_two_losses(first, second):
     assert (callback.capture.findings, load("graphs").fingerprint) == ((), callback.capture.fingerprint)
 
 
-@pytest.mark.pictures
-def test_a_fabric_script_gets_its_files_when_python_ends():
-    script = """
-import torch, lightning_fabric, lightning_graphviz
-fabric = lightning_fabric.Fabric(accelerator="cpu", callbacks=[lightning_graphviz.GraphCallback()])
-model = fabric.setup(torch.nn.Linear(2, 1))
-fabric.backward(model(torch.ones(2)).sum())
-"""
-    subprocess.run([sys.executable, "-c", script], check=True)
-    assert "loss.png" in files_in("graphs/step=0")
-
-
 def test_fabric_does_not_keep_a_dropped_model_alive():
     callback = GraphCallback()
     fabric = lightning_fabric.Fabric(accelerator="cpu", callbacks=[callback])
@@ -245,11 +231,3 @@ def test_a_callback_given_to_the_wrong_trainer_says_which_to_use():
 def test_watch_refuses_bad_input(arguments, options, message):
     with pytest.raises(GraphError, match=message), watch(*arguments, **options):
         pass
-
-
-def test_transformers_is_imported_only_for_its_callback():
-    code = "import sys; sys.modules['transformers'] = None; import lightning_graphviz as g; g.TransformersCallback()"
-    assert (
-        "needs the package transformers"
-        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    )

@@ -3,22 +3,20 @@ import pytest
 import setuptools  # noqa: F401 (it provides the distutils that torchviz imports)
 import torch
 import torchviz
-from helpers import dot_network, isomorphic, svg_text
+from helpers import dot_network, isomorphic, needs_constants, svg_text
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_graphviz import make_dot, trace
-from lightning_graphviz.capture import private
 from lightning_graphviz.picture.complete import complete_dot
 from lightning_graphviz.picture.engine import Engine
 
 pytestmark = pytest.mark.filterwarnings("ignore:distutils")
-SEES_SAVED = private.peek_saved(torch.ones(1, requires_grad=True).sin().grad_fn, "_raw_saved_self") != [private.PACKED]
 
 
-@pytest.mark.skipif(not SEES_SAVED, reason="this torch does not show saved tensors safely")
+@needs_constants
 @given(programs.programs, st.integers(1, 3), st.booleans(), st.booleans(), st.sampled_from([0, 8, 50]), st.booleans())
 def test_the_same_drawing_as_torchviz(program, count, show_attrs, show_saved, width, named):
     params = programs.leaves()

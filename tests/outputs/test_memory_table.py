@@ -1,11 +1,8 @@
-import json
-
-import pytest
 import torch
-from helpers import recorded
+from helpers import needs_constants, recorded
 from torch import nn
 
-from lightning_graphviz import cli, load
+from lightning_graphviz import load
 from lightning_graphviz.outputs.report import report_markdown
 from lightning_graphviz.outputs.tables import memory_json, memory_tables
 from lightning_graphviz.values.graph import Graph
@@ -38,14 +35,13 @@ def test_nothing_is_said_where_no_storage_was_seen():
     assert (memory_tables(graph), memory_json(graph)) == ([], None)
 
 
-def test_show_and_the_report_give_it(capsys):
+@needs_constants
+def test_show_and_the_report_give_it(cli):
     recorded(nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1)), torch.ones(2, 4)).save("capture.json")
     capture = load("capture.json")
-    (table,) = memory_tables(capture.graph()) or pytest.skip("this torch does not show saved tensors safely")
+    (table,) = memory_tables(capture.graph())
     assert table.rows[0][:3] == ("1", "Tanh", "64 B")
     assert table.title in report_markdown(capture)
-    cli.main(["show", "capture.json"])
-    assert table.title in capsys.readouterr().out
-    cli.main(["show", "capture.json", "--json"])
-    saved = json.loads(capsys.readouterr().out)["graphs"][0]["saved_for_backward"]
+    assert table.title in cli("show", "capture.json").out
+    saved = cli("show", "capture.json", "--json").json["graphs"][0]["saved_for_backward"]
     assert (saved["bytes"], saved["largest"][0]) == (96, {"modules": ["1"], "class": "Tanh", "bytes": 64})

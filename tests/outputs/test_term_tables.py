@@ -10,7 +10,6 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 from tensorboard.plugin_util import markdown_to_safe_html
 
-from lightning_graphviz.cli import main
 from lightning_graphviz.outputs.report import report_markdown, run_findings, summary_json
 from lightning_graphviz.outputs.tables import term_tables, training_table
 from lightning_graphviz.values.graph import Capture, Finding, Graph, Model, Parameter
@@ -35,10 +34,11 @@ def capture_of(*terms, **options):
     return Capture((graph,), graph.model)
 
 
-def shown(capture, capsys, *options):
+def shown(capture, cli, *options):
     capture.save("capture.json")
-    assert main(["show", "capture.json", *options]) == 0
-    return capsys.readouterr().out
+    status, out, _ = cli("show", "capture.json", *options)
+    assert status == 0
+    return out
 
 
 def html_rows(page):
@@ -66,8 +66,8 @@ def test_the_terms_and_the_matrix(page):
     ]
 
 
-def test_show_has_them_too(capsys):
-    lines = [" ".join(line.split()) for line in shown(capture_of(RECON, KL), capsys).splitlines()]
+def test_show_has_them_too(cli):
+    lines = [" ".join(line.split()) for line in shown(capture_of(RECON, KL), cli).splitlines()]
     assert "kl 0.1 12 25% the output of encoder encoder vae.py:31" in lines
     start = lines.index("Which term of loss trains which module")
     assert lines[start + 1 : start + 4] == ["modules recon kl", "encoder yes yes", "decoder yes"]
@@ -125,15 +125,15 @@ def test_names_stay_text(page):
     assert ["modules", "recon", name, "accuracy"] in html_rows(text)
 
 
-def test_a_name_cannot_steer_the_terminal_or_shift_a_column(capsys):
-    out = shown(capture_of(RECON, replace(KL, name="\033[2J\n")), capsys)
+def test_a_name_cannot_steer_the_terminal_or_shift_a_column(cli):
+    out = shown(capture_of(RECON, replace(KL, name="\033[2J\n")), cli)
     header, row = (next(line for line in out.splitlines() if line.startswith(start)) for start in ("term", "\\x1b"))
     assert "\033" not in out
     assert header.index("weight") == row.index("0.1")
 
 
-def test_the_json(capsys):
-    (graph,) = json.loads(shown(capture_of(KL, DEAD), capsys, "--json"))["graphs"]
+def test_the_json(cli):
+    (graph,) = json.loads(shown(capture_of(KL, DEAD), cli, "--json"))["graphs"]
     assert graph["terms"][0] == {
         "name": "kl",
         "weight": 0.1,

@@ -16,6 +16,7 @@ from helpers import (
     drawn,
     edited,
     mlp,
+    needs_constants,
     needs_shapes,
     recorded,
     svg_boxes,
@@ -166,11 +167,10 @@ def test_frozen_and_unreached_modules_are_greyed():
     assert svg.count(b'fill="#e6e6e6"') == 4  # and the legend's
 
 
+@needs_constants
 def test_saved_memory_counts_a_storage_once_and_no_parameter():
     inner = Net(lambda m, x: m.fc(x.sin() * x.cos().detach() * 0 + x), fc=nn.Linear(250, 250))
     graph = recorded(nn.Sequential(inner), torch.randn(1, 250, requires_grad=True))
-    if not graph.storages:
-        pytest.skip("this torch does not show saved tensors safely")
     # Sin saves x, Mul the cosine, and Linear its input: 1 kB each. The 250 kB of weights are left out.
     assert "saved for backward: 3.01 kB" in next(tip for tip in tooltips(drawn(graph)) if tip.startswith("0 · Net"))
     x = torch.randn(250, requires_grad=True)
@@ -237,10 +237,9 @@ def test_colour_by_gradient_shows_it_vanish():
     assert {b"#ffffcc", b"#225ea8"} <= set(fills)
 
 
+@needs_constants
 def test_colour_by_memory():
     graph = recorded(mlp(4, 1000, 1), X)
-    if not graph.storages:
-        pytest.skip("this torch does not show saved tensors safely")
     assert [box.rpartition(" | ")[2] for box in svg_boxes(drawn(graph, color="memory"))[1:3]] == [
         "saves 32 B",
         "saves 8 kB",

@@ -4,7 +4,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from conftest import program
+from helpers import program
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 

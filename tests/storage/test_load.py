@@ -6,12 +6,10 @@ from pathlib import Path
 
 import pytest
 import torch
-from conftest import SHARED
-from helpers import DATA, Lit, drawn, fit, mlp, recorded
+from helpers import DATA, SHARED, Lit, drawn, fit, mlp, recorded
 from picture_checks import within_budget
 
 from lightning_graphviz import GraphError, diff, load, make_dot
-from lightning_graphviz.cli import main
 from lightning_graphviz.storage import record
 from lightning_graphviz.storage.dotfile import Tokens
 from lightning_graphviz.storage.files import Place
@@ -144,13 +142,12 @@ def test_every_path_into_a_run():
     ],
     ids=lambda value: str(value)[:30],
 )
-def test_bad_input_is_one_line_and_exit_2(content, cause, capsys):
+def test_bad_input_is_one_line_and_exit_2(content, cause, cli):
     Path("bad").write_bytes(content)
     with pytest.raises(GraphError, match=cause):
         load("bad")
-    assert main(["show", "bad"]) == 2
-    out, err = capsys.readouterr()
-    assert (out, err.count("\n")) == ("", 1)
+    status, out, err = cli("show", "bad")
+    assert (status, out, err.count("\n")) == (2, "", 1)
 
 
 @pytest.mark.parametrize(

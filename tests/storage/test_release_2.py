@@ -7,7 +7,6 @@ from helpers import needs_shapes
 from release_2_runs import DATA, RUNS, train
 
 from lightning_graphviz import GraphError, diff, load
-from lightning_graphviz.cli import main
 from lightning_graphviz.findings import judge
 
 RECORDS = sorted(path.relative_to(DATA).as_posix() for path in DATA.rglob("capture.json"))
@@ -30,9 +29,8 @@ def test_todays_rules_find_in_an_old_record_what_was_found_then(name):
 
 
 @pytest.mark.parametrize("run", RUNS)
-def test_an_old_history_opens_whole(run, capsys):
-    main(["show", str(DATA / run), "--json"])
-    shown = json.loads(capsys.readouterr().out)["history"]
+def test_an_old_history_opens_whole(run, cli):
+    shown = cli("show", DATA / run, "--json").json["history"]
     stored = json.loads((DATA / run / "graphs/step=0/history.json").read_bytes())["history"]
     assert {key: shown[key] for key in stored} == stored
 

@@ -4,7 +4,6 @@ import json
 import random
 import shutil
 from pathlib import Path
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -13,30 +12,14 @@ from pytorch_lightning.callbacks import ModelCheckpoint
 from torch import nn
 
 from lightning_graphviz import GraphCallback, GraphWarning, diff, load
-from lightning_graphviz.cli import main
 from lightning_graphviz.values.history import History, Return, Span, joined_history
 
 OLD = DATA / "release-1" / "runs"
 
 
-class Printed(NamedTuple):
-    status: int
-    out: str
-    err: str
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(*words):
-        capsys.readouterr()
-        return Printed(main(list(map(str, words))), *capsys.readouterr())
-
-    return run
-
-
 @pytest.fixture
 def show(cli):
-    return lambda path: json.loads(cli("show", path, "--json").out)
+    return lambda path: cli("show", path, "--json").json
 
 
 @pytest.fixture

@@ -1,7 +1,10 @@
 """Small models, a real Trainer, and ways to look at what they make."""
 
 import copy
+import gc
 import multiprocessing
+import os
+import shutil
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -19,14 +22,12 @@ from lightning_graphviz import GraphCallback, GraphWarning, load, record
 from lightning_graphviz.storage import dotfile
 from lightning_graphviz.values.ops import op_name
 
-needs_shapes = pytest.mark.skipif(
-    not hasattr(torch.ones(1, requires_grad=True).sin().grad_fn, "_input_metadata"),
-    reason="this torch shows neither an op's shapes nor its constants",
-)
-needs_constants = pytest.mark.skipif(
-    not hasattr(torch._C._autograd.SavedTensor, "data"), reason="this torch does not show saved tensors"
-)
+SHOWS_SHAPES = hasattr(torch.ones(1, requires_grad=True).sin().grad_fn, "_input_metadata")
+needs_shapes = pytest.mark.skipif(not SHOWS_SHAPES, reason="this torch shows neither an op's shapes nor its constants")
+SHOWS_SAVED = hasattr(torch._C._autograd.SavedTensor, "data")
+needs_constants = pytest.mark.skipif(not SHOWS_SAVED, reason="this torch does not show saved tensors")
 ROOT = Path(__file__).resolve().parents[2]
+SHARED = ROOT.parent / "shared" / "graphs"
 DATA = ROOT / "tests" / "data"
 QUIET = {"enable_progress_bar": False, "enable_model_summary": False, "accelerator": "cpu", "log_every_n_steps": 1}
 SVG = "{http://www.w3.org/2000/svg}"
@@ -118,6 +119,7 @@ def in_child(work):
 
 
 def _inherit(work):
+    gc.freeze()  # a collection would copy every page of the parent
     _run_inherited.work = work
 
 
@@ -129,6 +131,18 @@ def no_listener():
     """Is nothing of ours left on this thread: no dispatch mode, and no wrapper around the backward pass?"""
     is_unwrapped = torch.autograd._engine_run_backward is torch.autograd.graph._engine_run_backward
     return is_unwrapped and not torch._C._len_torch_dispatch_stack() and torch._C._is_multithreading_enabled()
+
+
+def inject_failure(monkeypatch, target):
+    """Make the package's function `target` raise ZeroDivisionError. The list that is returned grows with each call."""
+    calls = []
+
+    def fail(*_, **__):
+        calls.append(target)
+        return 1 / 0
+
+    monkeypatch.setattr(f"lightning_graphviz.{target}", fail)
+    return calls
 
 
 def limit_file_size(size):
@@ -241,3 +255,15 @@ def scaler_plugin(**options):
 def logging_step(m, x, y):
     m.log("index", float(m.batch_idx))
     return regress(m, x, y)
+
+
+def save_run(name, model):
+    recorded(model, torch.ones(2, 4)).save(f"logs/{name}/checkpoints/graphs/step=0/capture.json")
+    return f"logs/{name}"
+
+
+def program(*names):
+    path = next(filter(None, map(shutil.which, names)), None)
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+    return path

@@ -252,20 +252,6 @@ def test_a_forked_child_that_exits_neither_waits_nor_writes(monkeypatch):
     assert (status, files_in("runs/graphs")) == (0, ["step=0"])
 
 
-def test_without_lightning_the_console_says_where_the_files_are_and_what_differs():
-    code = """if True:
-        import sys, torch
-        from lightning_graphviz import watch
-        for last in (torch.sum, torch.mean):
-            with watch(net := torch.nn.Linear(2, 2), baseline="previous"):
-                last(net(torch.ones(2))).backward()
-        assert "pytorch_lightning" not in sys.modules
-    """
-    told = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stderr
-    assert "the graph of step 0 is in runs" in told
-    assert "Sum → Mean" in told
-
-
 def test_capturing_on_each_step_keeps_memory_flat():
     sizes = {}
 

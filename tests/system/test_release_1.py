@@ -54,7 +54,6 @@ from lightning_graphviz import (
     record,
     trace,
 )
-from lightning_graphviz.cli import main
 
 FINGERPRINTS = json.loads((DATA / "fingerprints.json").read_text())
 RECORDS = [name for name in FINGERPRINTS if name.endswith(".json")]
@@ -111,17 +110,6 @@ def codes(findings):
 def recorded(model, loss=lambda model: model(X).sum()):
     with record(model) as recording:
         return recording.trace(loss(model))
-
-
-@pytest.fixture
-def cli(capsys):
-    def run(*arguments):
-        capsys.readouterr()
-        status = main([str(argument) for argument in arguments])
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=status, out=out, err=err, json=json.loads(out) if out[:1] == "{" else None)
-
-    return run
 
 
 # What the release stored

@@ -1,6 +1,5 @@
-"""What the callback leaves alone besides the weights: the compiler, loggers, warnings, the console, threads."""
+"""What the callback leaves alone besides the weights: loggers, warnings, the console, threads."""
 
-import gc
 import io
 import logging
 import re
@@ -35,11 +34,8 @@ from pytorch_lightning.callbacks import RichProgressBar, TQDMProgressBar
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator as PluginAccumulator
 from torch import nn
-from torch._dynamo import compiled_autograd, convert_frame
-from torch._dynamo.utils import counters
 from torch.testing._internal.two_tensor import TwoTensor
 
-import lightning_graphviz
 from lightning_graphviz import GraphCallback, load, record
 
 
@@ -79,107 +75,6 @@ def test_a_full_disk_leaves_the_users_event_file_to_the_user(monkeypatch):
     ours, users = sorted(Path("lightning_logs/version_0").glob("events*"))
     assert b"autograd/report" in ours.read_bytes()
     assert b"autograd" not in users.read_bytes()
-
-
-def chain(m, x, length=60_000, cut=lambda h: None):
-    h = first = m.net(x)
-    for _ in range(length):
-        cut(h := h.sin())
-    return first.sum(), h.sum()
-
-
-CHAINS = {
-    "detached": lambda m, x, y: (ends := chain(m, x, cut=torch.detach))[0] + ends[1].detach(),
-    "skipped": lambda m, x, y: chain(m, x) and None,
-    "past max_nodes": lambda m, x, y: chain(m, x)[1],
-}
-
-
-@pytest.mark.parametrize("name", CHAINS)
-def test_a_long_chain_that_is_never_walked_is_freed_without_a_crash(name):
-    def train():
-        trainer = fit(Lit(CHAINS[name]), GraphCallback(source_lines=True, max_nodes=100), max_steps=1, logger=False)
-        gc.collect()
-        return trainer.global_step
-
-    assert in_child(train) == 1
-
-
-def manual(backward=None):
-    return Lit(lambda m, x, y: update(m, m.optimizers(), regress(m, x, y), backward), manual=True)
-
-
-def with_compiled_autograd():
-    backward = torch.compile(lambda m, x, y: m.net(x).pow(2).mean().backward(), backend="aot_eager")
-    return Lit(backward, manual=True)
-
-
-def compiled_backward(loss):
-    enable = getattr(compiled_autograd, "_enable", None) or compiled_autograd.enable
-    with enable(torch.compile(backend="eager")):
-        torch.autograd.backward(loss)
-
-
-def with_compiled_autograd_in_a_hook():
-    model = Lit()
-    model.backward = compiled_backward
-    return model
-
-
-def with_compiled_optimizer():
-    def step(m, x, y):
-        regress(m, x, y).backward()
-        compiled_step(m.optimizers().optimizer)
-
-    compiled_step = torch.compile(lambda optimizer: (optimizer.step(), optimizer.zero_grad()), backend="eager")
-    return Lit(step, lambda m: torch.optim.SGD(m.parameters(), 0.1), manual=True)
-
-
-def exporting(m, x, y):
-    torch.export.export(m.net, (x,), strict=m.batch_idx == 0)
-    return regress(m, x, y)
-
-
-def with_a_break():
-    model = Lit(net=nn.Sequential(mlp(4, 4), mlp()))
-    model.net[0].register_forward_hook(lambda *_: torch._dynamo.graph_break())
-    model.net = torch.compile(model.net, backend="eager")
-    return model
-
-
-COMPILED = {
-    "manual optimization": lambda: torch.compile(manual(), backend="eager"),
-    "raw backward": lambda: torch.compile(manual(torch.Tensor.backward), backend="eager"),
-    "graph break": with_a_break,
-    "compiled autograd": with_compiled_autograd,
-    "compiled autograd in a hook": with_compiled_autograd_in_a_hook,
-    "compiled autograd in a raw backward": lambda: manual(compiled_backward),
-    "compiled optimizer": with_compiled_optimizer,
-    "export": lambda: Lit(exporting),
-}
-
-
-@pytest.mark.parametrize("name", COMPILED)
-def test_the_compiler_sees_none_of_our_code_and_does_the_same_work(name, monkeypatch):
-    compiled, real = [], convert_frame._compile
-    monkeypatch.setattr(convert_frame, "_compile", lambda code, *a, **k: compiled.append(code) or real(code, *a, **k))
-    if not hasattr(compiled_autograd, "_enable") and name.startswith("compiled autograd in"):
-        pytest.skip("this torch turns compiled autograd on in another way")
-    results = []
-    for callback in (pl.Callback(), GraphCallback(every_n_steps=2)):
-        torch.compiler.reset()
-        counters.clear()
-        compiled.clear()
-        torch.manual_seed(0)
-        with torch._dynamo.config.patch(compiled_autograd=name == "compiled autograd"):
-            trainer = fit(model := COMPILED[name](), callback, max_steps=-1, max_epochs=1, limit_train_batches=3)
-        recompiles = len(compiled) - len(set(compiled))
-        counts = counters["stats"]["unique_graphs"], counters["graph_break"].total(), recompiles
-        results.append((counts, [parameter.tolist() for parameter in model.parameters()]))
-    assert results[1] == results[0]
-    assert compiled or name == "export"
-    assert not [code for code in compiled if code.co_filename.startswith(str(Path(lightning_graphviz.__file__).parent))]
-    assert (trainer.warned, load(trainer.log_dir).graph().leaves) == ([], len(list(model.parameters())))
 
 
 def test_one_callback_serves_several_trainers_at_once():
