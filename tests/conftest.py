@@ -1,4 +1,5 @@
 import gc
+import io
 import json
 import logging
 import os
@@ -10,10 +11,12 @@ import pytest
 import torch
 from helpers import SHARED, program
 from hypothesis import HealthCheck, settings
+from PIL import Image
 
 from lightning_graphviz.capture import private
 from lightning_graphviz.cli import main
 from lightning_graphviz.monitor.publisher import Publisher
+from lightning_graphviz.picture.engine import Engine
 
 SYSTEM = Path(__file__).parent / "system"
 SLOWEST_FIRST = [
@@ -25,6 +28,7 @@ SLOWEST_FIRST = [
     "faults",
     "following",
     "fresh_process",
+    "real_graphs",
     "deep_graphs",
     "findings",
     "loops",
@@ -70,9 +74,17 @@ def own_folder(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def pictures_only_if_marked(request, monkeypatch):
-    """Drawing takes most of a short run's time."""
-    if not request.node.get_closest_marker("pictures"):
+    """Drawing takes most of a short run's time. Under `pictures(png=False)` only the SVGs are real."""
+    marker = request.node.get_closest_marker("pictures")
+    if marker is None:
         monkeypatch.setattr(Publisher, "draws_pictures", False)
+    elif not marker.kwargs.get("png", True):
+        blank, render = io.BytesIO(), Engine.render
+        Image.new("RGB", (1, 1)).save(blank, "png")
+        monkeypatch.setattr(Engine, "rasterize", lambda *_: blank.getvalue())
+        monkeypatch.setattr(
+            Engine, "render", lambda self, dot, _: render(self, dot, ["svg"]) | {"png": blank.getvalue()}
+        )
 
 
 @pytest.fixture(autouse=True)

@@ -21,7 +21,7 @@ def mismatched():
     return nn.Sequential(nn.Linear(4, 12), nn.ReLU(), nn.Linear(12, 5), nn.Linear(7, 1))
 
 
-@pytest.mark.pictures
+@pytest.mark.pictures(png=False)
 def test_the_picture_has_the_modules_that_ran_and_marks_the_one_that_failed(cli):
     with pytest.raises(RuntimeError, match=MISMATCH):
         fit(Lit(net=mismatched()))

@@ -8,15 +8,13 @@ from uuid import uuid4
 
 import pytest
 import torch
-from helpers import Lit, Net, captured, mlp, needs_shapes, op_names, recorded, svg_boxes
+from helpers import Lit, Net, captured, drawn, mlp, needs_shapes, op_names, recorded, svg_boxes
 from msgspec.structs import replace
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from lightning_graphviz import GraphError, check, diff
-from lightning_graphviz.capture import private
-from lightning_graphviz.picture import draw
 from lightning_graphviz.values.opaque import Opaque, limits_of
 from lightning_graphviz.values.ops import LAYOUT, op_name
 from lightning_graphviz.values.regions import splice
@@ -84,7 +82,7 @@ def test_blocks_that_share_one_compiled_graph_keep_their_own_names():
     graph = recorded(model, X)
     assert wiring(graph) == wiring(eager)
     assert regions_of(graph) == [("1", "Block", "compiled"), ("2", "Block", "compiled")]
-    assert b"compiled" in draw(graph, ["svg"])["svg"]
+    assert b"compiled" in drawn(graph)
 
 
 @needs_shapes
@@ -117,7 +115,7 @@ def test_a_graph_break_makes_two_frames():
     eager, model.function = recorded(model, X), compiled(run)
     graph = recorded(model, X)
     assert wiring(graph) == wiring(eager)
-    assert draw(graph, ["svg"])["svg"].count(b">compiled code</text>") == 2
+    assert drawn(graph).count(b">compiled code</text>") == 2
 
 
 @needs_shapes
@@ -135,7 +133,7 @@ def test_a_finding_marks_the_very_op_and_the_record_keeps_it():
     (finding,), graph = capture.findings, capture.graph()
     assert (finding.code, finding.subjects) == ("double-activation", ("net.1",))
     assert graph.nodes[finding.places[0][1]].name == "CompiledFunctionBackward"
-    marked = [box for box in svg_boxes(draw(graph, ["svg"], capture.findings)["svg"]) if "double-activation" in box]
+    marked = [box for box in svg_boxes(drawn(capture)) if "double-activation" in box]
     assert len(marked) == 2 and "1 · Softmax" in marked[0]
     assert "read from its backward graph" in "".join(capture.limits) and Opaque.COMPILED.limit not in capture.limits
     with pytest.raises(GraphError, match="region"):
@@ -187,10 +185,10 @@ def test_a_compiled_loss_has_terms_and_reads_as_now_compiled():
 
 
 def test_without_the_private_api_it_stays_one_box(monkeypatch):
-    monkeypatch.setattr(private, "compiled_backward_nodes", lambda _: [])
+    monkeypatch.setattr("lightning_graphviz.capture.private.compiled_backward_nodes", lambda _: [])
     graph = recorded(compiled(mlp()), X)
     assert not graph.regions and list(limits_of(graph)) == [Opaque.COMPILED.limit]
-    assert "compiled: its ops are hidden" in " ".join(svg_boxes(draw(graph, ["svg"])["svg"]))
+    assert "compiled: its ops are hidden" in " ".join(svg_boxes(drawn(graph)))
 
 
 @needs_shapes

@@ -11,6 +11,7 @@ from helpers import (
     adam,
     captured,
     data,
+    drawn,
     edited,
     gan,
     mlp,
@@ -27,8 +28,6 @@ from torch.nn import functional as F
 
 from lightning_graphviz import GraphError, diff, load, record, trace
 from lightning_graphviz.compare.union import MergedGraph
-from lightning_graphviz.outputs.diff_report import diff_picture
-from lightning_graphviz.picture.engine import Engine
 
 X = torch.randn(2, 4)
 
@@ -174,7 +173,7 @@ def test_one_edit_in_a_deep_model_is_one_sentence(message):
     assert changes.ops_added - changes.ops_removed == b.ops - a.ops
     assert a.fingerprint != b.fingerprint
     assert len(diff(b, a).changes) == len(diff(traced(model, X), traced(other, X)).changes) == 1
-    boxes = svg_boxes(diff_picture(changes, Engine()).full(["svg"])["svg"])
+    boxes = svg_boxes(drawn(changes))
     assert len(boxes) <= 16
     assert any(sign in box for box in boxes for sign in ("| + ", "| − ", "| ~ "))
 

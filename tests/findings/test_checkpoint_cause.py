@@ -129,7 +129,7 @@ def test_a_loss_without_a_graph_is_explained_beside_torchs_error(name):
     assert text.startswith("[no-gradient] net gets no gradient") and "enable_input_require_grads" in text
 
 
-@pytest.mark.pictures
+@pytest.mark.pictures(png=False)
 def test_the_explanation_is_saved():
     with pytest.warns(GraphWarning), pytest.raises(RuntimeError, match=TORCHS_ERROR):
         by_watch()

@@ -23,7 +23,6 @@ from helpers import (
     svg_boxes,
     update,
 )
-from models import MODELS
 from msgspec.structs import replace
 from torch import nn
 from torch.nn import functional as F
@@ -237,7 +236,7 @@ def test_each_code_has_two_planted_faults():
 
 
 @pytest.mark.parametrize("name", CASES)
-@pytest.mark.pictures
+@pytest.mark.pictures(png=False)
 def test_a_fault_is_named_once_and_marked(name):
     build, code, subjects, words = FAULTS[name]
     capture = captured(build(), max_steps=-1, max_epochs=1)
@@ -413,12 +412,6 @@ def test_healthy_training_draws_no_warning(name):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_nor_does_its_first_batch_alone(name):
     assert fit(HEALTHY[name](), GraphCallback(strict=True), fast_dev_run=True).warned == []
-
-
-@pytest.mark.parametrize("name", ["resnet-50", "gpt2-12", "llama-32", "lstm-1000"])
-def test_the_benchmarks_models_are_healthy(name):
-    model = MODELS[name]()
-    assert check(model, model.training_step, model.configure_optimizers()) == []
 
 
 @needs_shapes

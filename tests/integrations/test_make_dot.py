@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import programs
 import pytest
 import setuptools  # noqa: F401 (it provides the distutils that torchviz imports)
@@ -10,8 +12,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from lightning_graphviz import make_dot, trace
-from lightning_graphviz.picture.complete import complete_dot
-from lightning_graphviz.picture.engine import Engine
 
 pytestmark = pytest.mark.filterwarnings("ignore:distutils")
 
@@ -32,7 +32,8 @@ def test_the_complete_dot_has_torchvizs_look(program):
     model = nn.ParameterDict(programs.leaves())
     output = programs.run(program, model.values())[-1].sin().view(9)
     theirs = torchviz.make_dot(output, dict(model.named_parameters()))
-    assert isomorphic(dot_network(complete_dot(trace(output, model))), dot_network(theirs.source))
+    trace(output, model).save("complete.dot")
+    assert isomorphic(dot_network(Path("complete.dot").read_text("utf-8")), dot_network(theirs.source))
 
 
 def test_it_does_not_rerun_a_checkpointed_block():
@@ -56,7 +57,7 @@ def test_it_needs_no_recursion_and_works_after_backward():
 
 def test_names_stay_text():
     name, w = '<b>"a:b" \\N &lt;', torch.ones(1, requires_grad=True)
-    assert name in svg_text(Engine().render(make_dot(w.sin(), {name: w}).source, ["svg"])["svg"])
+    assert name in svg_text(make_dot(w.sin(), {name: w}).pipe(format="svg"))
 
 
 def test_a_subclass_that_rewraps_its_results():

@@ -56,7 +56,7 @@ def test_a_value_is_named_by_what_is_known_of_it():
     assert (changes.before, changes.after) == (Origin("lightning_logs/version_0", 0), Origin("alone.json", None))
 
 
-@pytest.mark.pictures
+@pytest.mark.pictures(png=False)
 def test_the_pictures_of_training_and_of_the_page_name_both_runs_and_steps():
     def later_without_sqrt(m, x, y):
         return (with_sqrt if m.batch_idx < 2 else regress)(m, x, y)

@@ -9,10 +9,9 @@ from hypothesis import strategies as st
 from markdown_it import MarkdownIt
 from tensorboard.plugin_util import markdown_to_safe_html
 
-from lightning_graphviz import diff
+from lightning_graphviz import Capture, Graph, diff
 from lightning_graphviz.outputs.diff_report import to_markdown
 from lightning_graphviz.outputs.report import report_markdown
-from lightning_graphviz.values.graph import Capture, Graph
 from lightning_graphviz.values.nodes import Node
 from lightning_graphviz.values.text import markdown
 

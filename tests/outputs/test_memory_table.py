@@ -2,10 +2,9 @@ import torch
 from helpers import needs_constants, recorded
 from torch import nn
 
-from lightning_graphviz import load
+from lightning_graphviz import Graph, load
 from lightning_graphviz.outputs.report import report_markdown
 from lightning_graphviz.outputs.tables import memory_json, memory_tables
-from lightning_graphviz.values.graph import Graph
 from lightning_graphviz.values.nodes import Call, Node
 
 

@@ -5,9 +5,10 @@ import re
 import pytest
 from msgspec.structs import replace
 
+from lightning_graphviz import Capture, Graph
 from lightning_graphviz.outputs.tables import training_table
 from lightning_graphviz.picture import engine
-from lightning_graphviz.values.graph import Capture, Finding, Graph, Model, Parameter
+from lightning_graphviz.values.graph import Finding, Model, Parameter
 from lightning_graphviz.values.nodes import Node
 
 NODES = (Node("parameter", "used"), Node("op", "SinBackward0", (0,)), Node("output", inputs=(1,)))

@@ -10,9 +10,10 @@ from markdown_it import MarkdownIt
 from msgspec.structs import replace
 from tensorboard.plugin_util import markdown_to_safe_html
 
+from lightning_graphviz import Capture, Graph
 from lightning_graphviz.outputs.report import report_markdown, run_findings, summary_json
 from lightning_graphviz.outputs.tables import term_tables, training_table
-from lightning_graphviz.values.graph import Capture, Finding, Graph, Model, Parameter
+from lightning_graphviz.values.graph import Finding, Model, Parameter
 from lightning_graphviz.values.measurements import Measured
 from lightning_graphviz.values.nodes import Node, Term
 

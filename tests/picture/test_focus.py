@@ -1,6 +1,6 @@
+from lightning_graphviz import Graph
 from lightning_graphviz.picture.marks import Marks
 from lightning_graphviz.picture.prepare import focus
-from lightning_graphviz.values.graph import Graph
 from lightning_graphviz.values.measurements import Gradient, Measured
 from lightning_graphviz.values.nodes import Call, Node
 

@@ -6,10 +6,9 @@ from msgspec.structs import replace
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_graphviz import record
+from lightning_graphviz import Capture, record
 from lightning_graphviz.outputs.page.scene import Scene
 from lightning_graphviz.picture.engine import Engine
-from lightning_graphviz.values.graph import Capture
 from lightning_graphviz.values.nodes import Gradless, Link, StandIn
 
 

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_graphviz import diff, record
+from lightning_graphviz import Capture, diff, record
 from lightning_graphviz.compare.union import MergedGraph
 from lightning_graphviz.outputs.page.scene import Scene
 from lightning_graphviz.picture.dot import to_dot
@@ -19,7 +19,7 @@ from lightning_graphviz.picture.fold import Budget, fold
 from lightning_graphviz.picture.marks import Mark, Marks
 from lightning_graphviz.picture.outline import Outline
 from lightning_graphviz.picture.view import make_view
-from lightning_graphviz.values.graph import Capture, Finding
+from lightning_graphviz.values.graph import Finding
 from lightning_graphviz.values.nodes import Gradless, Term
 
 X = torch.randn(2, 4)

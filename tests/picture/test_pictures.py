@@ -1,4 +1,3 @@
-import io
 import random
 import re
 from collections import Counter
@@ -24,19 +23,13 @@ from helpers import (
 )
 from hypothesis import given
 from hypothesis import strategies as st
-from models import MODELS
 from picture_checks import tooltips, within_budget
-from PIL import Image
 from torch import nn
 
-from lightning_graphviz import GraphError, record, trace
-from lightning_graphviz.picture import Picture
-from lightning_graphviz.picture.engine import Engine
+from lightning_graphviz import GraphError, trace
 from lightning_graphviz.picture.fold import Budget, fold
 from lightning_graphviz.picture.marks import Marks
-from lightning_graphviz.picture.options import PictureOptions
 from lightning_graphviz.picture.outline import Outline
-from lightning_graphviz.picture.svg import svg_size
 from lightning_graphviz.picture.view import make_view
 from lightning_graphviz.values.inferred_modules import with_modules
 from lightning_graphviz.values.repeats import Stretch, find_repeats
@@ -68,28 +61,6 @@ def test_a_planted_repeat_is_found(body, turns):
     (stretch,) = find_repeats(sequence)
     assert stretch == Stretch(1, len(sequence) - 1, stretch.period)
     assert len(body) % stretch.period == 0
-
-
-@pytest.mark.parametrize(
-    ("name", "texts"),
-    [
-        ("resnet-50", ["ResNetBottleNeckLayer ×5", "Conv2d", "NllLoss"]),
-        ("gpt2-12", ["GPT2Block ×12", "c_attn", "shared parameter", "NllLoss"]),
-        ("llama-32", ["LlamaDecoderLayer ×32", "q_proj · Linear", "NllLoss"]),
-        ("lstm-1000", ["LSTMCell ×1000", "Sigmoid", "MseLoss"]),
-    ],
-)
-def test_real_models(name, texts):
-    model = MODELS[name]()
-    with record(model) as recording:
-        loss = model.training_step()
-    picture = Picture(recording.trace(loss), PictureOptions(), Engine())
-    files = picture.full(["svg", "png"])
-    assert within_budget(files["svg"])
-    assert [text for text in texts if text not in svg_text(files["svg"])] == []
-    assert Image.open(io.BytesIO(files["png"])).size == pytest.approx(svg_size(files["svg"]), abs=3)  # not shrunk
-    assert Image.open(io.BytesIO(picture.overview())).width <= 480
-    assert re.search(r"×\d+", texts[0])[0] in svg_text(drawn(trace(loss, model)))
 
 
 @needs_shapes

@@ -10,7 +10,7 @@ from helpers import DATA
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from lightning_graphviz import GraphError, diff, load
+from lightning_graphviz import Capture, GraphError, diff, load
 from lightning_graphviz.cli import main
 from lightning_graphviz.compare.union import MergedGraph
 from lightning_graphviz.outputs.report import report_markdown
@@ -22,7 +22,7 @@ from lightning_graphviz.picture.options import PictureOptions
 from lightning_graphviz.picture.view import make_view
 from lightning_graphviz.storage import record
 from lightning_graphviz.values import paths
-from lightning_graphviz.values.graph import Capture, Model, Parameter
+from lightning_graphviz.values.graph import Model, Parameter
 from lightning_graphviz.values.ops import op_name
 from lightning_graphviz.values.text import markdown
 

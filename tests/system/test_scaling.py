@@ -10,9 +10,9 @@ from helpers import Net, needs_shapes, recorded
 from torch import nn
 from torch.nn import functional as F
 
-from lightning_graphviz import check, diff
+from lightning_graphviz import Capture, Graph, check, diff
 from lightning_graphviz.cli import main
-from lightning_graphviz.values.graph import Capture, Graph, Model, Parameter
+from lightning_graphviz.values.graph import Model, Parameter
 from lightning_graphviz.values.nodes import Node
 
 X = torch.ones(4, 4)

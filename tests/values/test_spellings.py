@@ -4,8 +4,7 @@ import pytest
 import torch
 from helpers import needs_shapes
 
-from lightning_graphviz import diff, trace
-from lightning_graphviz.values.graph import Graph
+from lightning_graphviz import Graph, diff, trace
 from lightning_graphviz.values.nodes import Node
 
 SPELLINGS = [(2, 2.0), (1, True), (0.0, -0.0)]
