@@ -30,7 +30,7 @@ def test_the_same_drawing_as_torchviz(program, count, show_attrs, show_saved, wi
 @given(programs.programs.map(lambda program: [step for step in program if step[0] != len(programs.OPS) - 1]))
 def test_the_complete_dot_has_torchvizs_look(program):
     model = nn.ParameterDict(programs.leaves())
-    output = programs.run(program, model.values())[-1].sin().view(9)
+    output = programs.run(program, model.values())[-1].sin().contiguous().view(9)
     theirs = torchviz.make_dot(output, dict(model.named_parameters()))
     trace(output, model).save("complete.dot")
     assert isomorphic(dot_network(Path("complete.dot").read_text("utf-8")), dot_network(theirs.source))
