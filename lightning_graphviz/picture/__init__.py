@@ -103,12 +103,13 @@ class Picture:
     def full(self, formats: Sequence[str]) -> dict[str, bytes]:
         if self._options.complete:
             return self._complete(formats)
-        drawing = self.within_budget().drawing
+        drawing = self.within_budget(tooltips=set(formats) != {"png"}).drawing
         return {suffix: drawing.file(suffix) for suffix in ("svg", "dot", *formats)}
 
     def within_budget(self, labels: Callable[[Part], Labels] = Labels, *, tooltips: bool = True) -> Fitted:
         options = self._options
-        budget = Budget(options.boxes, options.pixels, options.pixels, options.depth, options.color != "gradient")
+        detail = options.color != "gradient"
+        budget = Budget(options.boxes, options.pixels, options.pixels, options.depth, detail, options.module)
         return self._fit(budget, labels, tooltips=tooltips)
 
     def overview(self) -> bytes:

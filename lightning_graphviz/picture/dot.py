@@ -63,6 +63,7 @@ GRADLESS_EDGES = {
 }
 ROLES = {
     "trained": Paint("#D3E8F7", "#0072B2", "trained"),
+    "partly": Paint("#EEF5FA", "#0072B2", "partly trained"),
     "op": Paint("#FFFFFF", "#7B848E", "no parameters"),
     "untrained": Paint("#E6E6E6", "#8F8F8F", "gets no gradient", MUTED, dashed=True),
     "discarded": Paint("#EEF5FA", "#0072B2", "reached, not updated", dashed=True),
@@ -151,6 +152,10 @@ _EDGES = {
     "removed": f'color="{MARKS["removed"].line}" penwidth=2.2 style=dashed',
 }
 _EDGE_LEGEND |= {kind: (edge.colour, edge.legend) for kind, edge in GRADLESS_EDGES.items()}
+_EDGE_LEGEND |= {
+    "added": (MARKS["added"].line, "—— edge added"),
+    "removed": (MARKS["removed"].line, "– – edge removed"),
+}
 
 
 def _text(text: str, size: float, colour: str, *, bold: bool = False) -> str:
@@ -186,7 +191,7 @@ def _overview_lines(box: Box) -> tuple[list[str], list[str]]:
     if not name and not is_list_of_names:
         name = labels.contents
     hiding = "ops hidden" if labels.hiding else labels.region_note
-    return wrap(kind, 26, _LINE), [*wrap(name, 26, _LINE), labels.untrained, hiding]
+    return wrap(kind, 26, _LINE), [*wrap(name, 26, _LINE), labels.untrained or labels.trains_only, hiding]
 
 
 def _spacer(width: float) -> str:

@@ -81,6 +81,7 @@ class Budget(NamedTuple):
     height: int
     depth: int | None = None
     detail: bool = True  # may runs of plain ops be opened?
+    module: str | None = None  # the one that was asked for
 
 
 class Folding(NamedTuple):
@@ -122,6 +123,8 @@ def _ends_the_step(item: Item, tree: PartTree, most: int) -> bool:
 def _need(part: Part, budget: Budget) -> _Need:
     if part.is_atom or (part.is_module and budget.depth and part.depth + 1 >= budget.depth):
         return _Need.NONE
+    if part.is_module and part.tree.outline.is_recurrent(part.body[0]) and part.body[0].path != budget.module:
+        return _Need.NONE  # its ops are torch's own, and another device has others
     hides_names = part.kind == "span" and any(item.path for item in part.body) and not part.tree.outline.marks.quiet
     if hides_names and part.depth == 0:
         return _Need.TOP_NAMES

@@ -21,7 +21,10 @@ from .wording import ConstantLabels
 
 Number = TypeVar("Number", int, float)
 
+_NOT_UPDATED = "reached, not updated by this loss"
+
 _MOST_NAMES = 12  # on one box
+_MOST_OWN_GRADIENTS = 8  # of a box's parameters; more are only pooled
 _MOST_BESIDE_SIZES = 24  # characters; a longer remark gets a line of its own
 
 
@@ -169,9 +172,10 @@ class Labels:
         if self._part.is_terms:
             return [self.untrained]
         sizes = joined(clip(self.shape, 40), self.size)
+        uses = f"uses {paths.summary((p.name for p in self.borrowed), 2)}" if self.borrowed else ""
         if len(self.untrained) > _MOST_BESIDE_SIZES:
-            return [sizes, self.constants.note, self.untrained]
-        return [joined(sizes, self.untrained), self.constants.note]
+            return [sizes, self.constants.note, uses, self.untrained]
+        return [joined(sizes, self.untrained), self.constants.note, uses, self.trains_only]
 
     @property
     def shape(self) -> str:
@@ -184,19 +188,34 @@ class Labels:
 
     def _taken(self, items: Sequence[Item]) -> list[int]:
         """The leaves that the items' ops take."""
-        leaf_of, nodes = self._outline.leaf_of, self._graph.nodes
-        inputs = (source for item in items for node in item.nodes for source in nodes[node].inputs)
-        return list(dict.fromkeys(leaf_of[source] for source in inputs if source in leaf_of))
+        return list(dict.fromkeys(leaf for item in items for leaf in self._outline.leaves_taken_by(item)))
+
+    def _parameter_of(self, leaf: Node) -> Parameter:
+        return self._outline.parameters.get(leaf.name) or Parameter(leaf.name, leaf.shape)
+
+    def _is_foreign(self, leaf: Node, item: Item) -> bool:
+        """Is it a parameter that another module holds than the item's?"""
+        names = (leaf.name, *leaf.aliases)
+        return bool(item.path and leaf.name) and not any(paths.within(name, item.path) for name in names)
 
     def _parameters(self, items: Sequence[Item]) -> list[Parameter]:
-        """Those that the items own, frozen or not, and those that their ops take."""
+        """Those that modules hold, frozen or not, and those that loose ops take."""
         found: dict[object, Parameter] = {}
         for path in dict.fromkeys(item.path for item in items):
             found.update((parameter.name, parameter) for parameter in self._outline.owned.get(path, ()))
-        for leaf in self._taken(items):
-            if (node := self._graph.nodes[leaf]).kind == "parameter":
-                found[node.name or leaf] = self._outline.parameters.get(node.name) or Parameter(node.name, node.shape)
+        for item in items:
+            for leaf in self._outline.leaves_taken_by(item):
+                node = self._graph.nodes[leaf]
+                if node.kind == "parameter" and node.name not in found and not self._is_foreign(node, item):
+                    found[node.name or leaf] = self._parameter_of(node)
         return list(found.values())
+
+    @cached_property
+    def borrowed(self) -> list[Parameter]:
+        """Those that its modules use, and others hold."""
+        own = {parameter.name for parameter in self.parameters}
+        leaves = (self._graph.nodes[leaf] for leaf in self._taken(self._part.all_items))
+        return [self._parameter_of(leaf) for leaf in leaves if leaf.kind == "parameter" and leaf.name not in own]
 
     @cached_property
     def parameters(self) -> list[Parameter]:
@@ -247,12 +266,25 @@ class Labels:
         if not self.parameters or self._part.is_terms:
             return ""
         if self.discarded:
-            return "reached, not updated by this loss"
+            return _NOT_UPDATED
         if not self._nodes:
             return "not reached"
         if self.hiding or self._taken(self._part.items):
             return ""
         return "no gradient through this call" if self._reached else "not trained by this loss"
+
+    @cached_property
+    def trains_only(self) -> str:
+        """What this loss trains of its parameters, if that is some and not all."""
+        if self.untrained or self.hiding or self._part.is_terms:
+            return ""
+        names = [parameter.name for parameter in self.parameters]
+        trained = self._outline.gradients.trained
+        chosen, others = [name for name in names if name in trained], [name for name in names if name not in trained]
+        if not chosen or not others:
+            return ""
+        scope = paths.common(map(paths.parent, names))
+        return f"trains only {paths.summary((paths.relative(path, scope) for path in paths.cover(chosen, others)), 2)}"
 
     @cached_property
     def _under_no_grad(self) -> bool:
@@ -315,7 +347,7 @@ class Labels:
 
     @cached_property
     def details(self) -> list[Detail]:
-        gradient, discarded = self.gradient_text("{:.3g}".format), self._outline.gradients.discarded
+        discarded = self._outline.gradients.discarded
         rows = [
             *self._term_details(),
             self._module_paths(),
@@ -326,21 +358,42 @@ class Labels:
             Detail("attributes", self._attributes()),
             Detail("constant", self.constants.note),
             _listed("parameters", map(_parameter_text, self.parameters), 8),
+            _listed("uses, and does not hold", map(_parameter_text, self.borrowed), 8),
             _listed("optimizer", self._optimizers()),
-            Detail("gradient passed back (mean absolute)" if self.gradient is None else "gradient (RMS)", gradient),
+            *self._gradient_details(),
             _listed("cleared before use", (p.name for p in self.parameters if p.name in discarded)),
             Detail("saved for backward", self.memory_text if self._graph.storages and self._ops else ""),
             _listed("source", filter(None, (node.source for node in self._ops)), 3),
         ]
         return [row for row in rows if row.value]
 
+    def _gradient_details(self) -> list[Detail]:
+        """Each parameter's own if they are few, and then the box's."""
+        gradients, parameters = self._outline.gradients, self.parameters + self.borrowed
+        rows = []
+        if len(parameters) <= _MOST_OWN_GRADIENTS and (self.gradient is not None or self.borrowed):
+            scope = "" if self.borrowed else paths.common(paths.parent(parameter.name) for parameter in parameters)
+            for parameter in parameters:
+                if (size := gradients.of_parameters([parameter])) is not None:
+                    rows.append(Detail(f"gradient (RMS) of {paths.relative(parameter.name, scope)}", f"{size:.3g}"))
+        text = self.gradient_text("{:.3g}".format)
+        if self.gradient is None:
+            rows.append(Detail("gradient passed back (mean absolute)", text))
+        elif not rows:
+            rows.append(Detail("gradient (RMS)", text))
+        elif len(self.parameters) > 1:
+            rows.append(Detail("gradient (RMS), pooled", text))
+        return rows
+
     def _term_details(self) -> list[Detail]:
         if not (term := self._part.term):
             return []
+        reach = self._outline.gradients.reach_of(term)
         return [
             Detail("term", wording.term_summary(term)),
             Detail("share", wording.share_detail(term)),
-            _listed("trains", term.trains, 8),
+            _listed("trains", reach.trained, 8),
+            _listed(_NOT_UPDATED, reach.discarded, 8),
             Detail("written at", term.source),
         ]
 

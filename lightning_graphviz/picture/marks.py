@@ -6,12 +6,14 @@ from typing import Literal, NamedTuple
 
 from ..values import paths
 from ..values.graph import Finding, Graph
+from ..values.inferred_modules import weights
 
 
 class Mark(NamedTuple):
     kind: Literal["warning", "added", "removed", "changed"]
     text: str
     details: tuple[str, ...] = ()
+    of_parameters: bool = False  # it says nothing of the ops that take none
 
 
 class PartMarks(NamedTuple):
@@ -36,16 +38,33 @@ class Marks:
 
 
 def _mark_nodes_by_path(graph: Graph, marks: Marks) -> None:
-    """Each op and parameter takes the mark of its module."""
+    """A module's mark goes on its parameters and the ops that take or hide them. If it has none, on all its ops."""
+    leaf_of = weights(graph)
     of_call = [marks.of_path(call.path) for call in graph.calls]
     for index, node in enumerate(graph.nodes):
-        if mark := of_call[node.call] or (marks.of_path(node.name) if node.kind == "parameter" else None):
+        if node.kind == "parameter":
+            found = [marks.of_path(node.name)]
+        else:
+            found = [marks.nodes.get(leaf_of[source]) for source in node.inputs if source in leaf_of]
+            found += map(marks.of_path, node.hides)
+        if (around := of_call[node.call]) and (node.hides or not around.of_parameters):
+            found.append(around)
+        if mark := next(filter(None, found), None):
             marks.nodes[index] = mark
+
+
+def _marks_of_subjects(graph: Graph, findings: list[Finding]) -> dict[str, Mark]:
+    holders = paths.with_ancestors(parameter.name for parameter in graph.model.parameters if findings)
+    return {
+        subject: Mark("warning", finding.code, of_parameters=subject in holders)
+        for finding in findings
+        for subject in finding.subjects
+    }
 
 
 def mark_findings(graph: Graph, findings: Iterable[Finding]) -> Marks:
     warnings = [finding for finding in findings if finding.severity == "warning"]
-    marks = Marks(paths={subject: Mark("warning", f.code) for f in warnings if not f.places for subject in f.subjects})
+    marks = Marks(paths=_marks_of_subjects(graph, [finding for finding in warnings if not finding.places]))
     if marks.paths:
         _mark_nodes_by_path(graph, marks)
     for finding in warnings:

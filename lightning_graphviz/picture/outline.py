@@ -6,7 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from functools import cached_property
+from typing import Literal, NamedTuple
 
 from ..values import paths
 from ..values.base import Size, numel
@@ -96,16 +97,38 @@ def _own_norms(graph: Graph, reached: set[str]) -> dict[str, Size]:
     return {p.name: p.gradient for p in graph.model.parameters if p.gradient is not None and p.name in reached}
 
 
+class TermReach(NamedTuple):
+    """The fewest paths that cover the parameters that a term reaches."""
+
+    trained: Sequence[str]
+    discarded: Sequence[str]  # their gradient is cleared before any optimizer uses it
+
+
 class Gradients:
     """The gradients of one loss, as its picture shows them."""
 
     def __init__(self, graph: Graph) -> None:
-        self._nodes = graph.nodes
+        self._nodes, self._parameters = graph.nodes, graph.model.parameters
         in_graph = {node.name for node in graph.nodes if node.kind == "parameter"}
         self._norms = _own_norms(graph, in_graph)
         self.reached = in_graph | self._norms.keys()  # a checkpointed block reaches its parameters out of sight
         self._flow = graph.measured.flow if graph.measured else ()
         self.discarded = frozenset(graph.measured.discarded if graph.measured else ())
+        self.trained = self.reached - self.discarded
+
+    @cached_property
+    def _index(self) -> paths.Index:
+        return paths.Index(parameter.name for parameter in self._parameters)
+
+    def reach_of(self, term: Term) -> TermReach:
+        covered = set(term.trains)
+        names = [parameter.name for parameter in self._parameters if self.discarded]
+        names = [name for name in names if "" in covered or not covered.isdisjoint(paths.lineage(name))]
+        discarded = [name for name in names if name in self.discarded]
+        if not discarded:
+            return TermReach([path or "the whole model" for path in term.trains], [])
+        trained = [name for name in names if name in self.trained]
+        return TermReach(self._index.cover(trained), self._index.cover(discarded))
 
     def of_parameters(self, parameters: Iterable[Parameter]) -> float | None:
         """The root mean square over all their elements."""
@@ -213,6 +236,7 @@ class Outline:
         self.rank: dict[int, int] = {}  # an op's place in the order of running, weights apart
         self._keys: dict[Hashable, int] = {}
         self._owned_keys: dict[str, int] = {}
+        self._leaves_taken: dict[Item, list[int]] = {}
         self._times_called = Counter(call.path for call in graph.calls if not call.is_only_region)
         members, arithmetic = self._ops()
         idle = self._idle()
@@ -325,18 +349,39 @@ class Outline:
         path = "" if call.is_only_region else call.path
         return Item("module", key, shaped, nodes, uses, path, index, children, start, constants=constants)
 
+    def leaves_taken_by(self, item: Item) -> list[int]:
+        """Kept, as each label of a box and of the frames around it asks again."""
+        if item not in self._leaves_taken:
+            nodes, leaf_of = self.graph.nodes, self.leaf_of
+            sources = (source for node in item.nodes for source in nodes[node].inputs if source in leaf_of)
+            self._leaves_taken[item] = list(dict.fromkeys(leaf_of[source] for source in sources))
+        return self._leaves_taken[item]
+
     def marks_in(self, items: Iterable[Item]) -> PartMarks:
         if not self.marks.nodes and not self.marks.paths:
             return PartMarks([], uniform=False)
         found: list[Mark | None] = []
+        has_plain_ops = False  # with neither a mark nor a weight
         stack = list(items)
         while stack:
             item = stack.pop()
-            stack += item.children
-            if not item.children:
-                found += [self.marks.nodes[n] for n in item.nodes if n in self.marks.nodes] or [item.mark]
-        distinct = list(dict.fromkeys(found))
-        return PartMarks([mark for mark in distinct if mark], uniform=len(distinct) == 1)
+            if item.children:
+                stack += item.children
+            elif own := [self.marks.nodes[node] for node in item.nodes if node in self.marks.nodes]:
+                found += own
+            elif item.kind == "op" and self.leaf_of.keys().isdisjoint(item.nodes):
+                has_plain_ops = True
+            else:
+                found.append(item.mark)
+        marks = [mark for mark in dict.fromkeys(found) if mark]
+        is_alone = len(marks) == 1 and None not in found
+        return PartMarks(marks, uniform=is_alone and (marks[0].of_parameters or not has_plain_ops))
+
+    def is_recurrent(self, item: Item) -> bool:
+        """Is it torch's RNN, LSTM or GRU? Its weights tell, as users give their own classes those names too."""
+        weight = f"{item.path}.weight_hh_l0"
+        is_named = weight in self.owned or weight in self.gradients.reached
+        return item.kind == "module" and is_named and not any(child.kind == "module" for child in item.children)
 
 
 def factor_of(node: Node) -> Scalar | tuple[Scalar, ...]:

@@ -12,7 +12,7 @@ from .labels import Labels
 from .outline import Outline
 from .parts import Part
 
-Role = Literal["trained", "op", "untrained", "discarded", "hidden", "term", "output", "input"]
+Role = Literal["trained", "partly", "op", "untrained", "discarded", "hidden", "term", "output", "input"]
 _TAGGABLE = ("flow", "gradless", "gradless-indirect")
 
 _LEAST_TAGS = 3  # fewer long edges are skip connections, which are worth seeing
@@ -40,6 +40,8 @@ class Box:
             return "term"
         if self.labels.hiding:
             return "hidden"
+        if self.labels.trains_only:
+            return "partly"
         return "trained" if self.labels.parameters else "op"
 
 

@@ -58,7 +58,8 @@ def test_a_search_lands_on_one_turn_with_its_own_figures():
     assert (turn, view["parts"][repeat]["turns"][7]) == (7, "net.layers.7")
     assert details(view)["parameters"] == "net.layers.7.mlp.0.weight (8, 4), net.layers.7.mlp.0.bias (8)"
     norms = [g.norm for g in capture.graph().measured.gradients if g.parameter.startswith("net.layers.7.mlp.0.")]
-    assert details(view)["gradient (RMS)"] == f"{math.hypot(*norms) / math.sqrt(40):.3g}"
+    assert details(view)["gradient (RMS) of weight"] == f"{norms[0] / math.sqrt(32):.3g}"
+    assert details(view)["gradient (RMS), pooled"] == f"{math.hypot(*norms) / math.sqrt(40):.3g}"
     assert "turn 8 of 12" in svg_text(view["svg"])
     place = {"open": ",".join(view["open"])}
     assert "net.layers.7.mlp.0.weight" in page.get("download", format="svg", turns=f"{repeat}:7", **place).text
