@@ -3,21 +3,23 @@
 import io
 import json
 import re
+import runpy
 from pathlib import Path
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 import pytest
 import torch
-from boards import HOSTILE, board, each_board, get, listed, logs, servers, train, wait_for  # noqa: F401
-from helpers import Lit, mlp, svg_boxes
+from boards import HOSTILE, board, each_board, get, growing, listed, logs, servers, train, wait_for  # noqa: F401
+from helpers import ROOT, Lit, Net, Stack, mlp, regress, svg_boxes
 from marionette_driver import By, Wait
 from marionette_driver.keys import Keys
 from PIL import Image
 from playwright.sync_api import expect
 from servers import opened, tensorboard, viewer
+from torch import nn
 
-from lightning_graphviz import trace
+from lightning_graphviz import GraphCallback, load, trace
 from lightning_graphviz.outputs.tensorboard import PLUGIN_NAME
 
 # ruff: noqa: F811
@@ -382,3 +384,163 @@ def test_both_loaders_give_the_page_the_same_answers(servers):
             yield get(f"{routes}view", run=run, capture=runs[run][-1]["id"])
 
     assert list(answers(servers["fast loader"])) == list(answers(servers["Python loader"]))
+
+
+# Under `view`, on runs of their own
+
+
+def with_rate(rate, step=regress, **parts):
+    model = Lit(step, lambda m: torch.optim.Adam(m.parameters(), rate), net=Stack(), **parts)
+    model.hparams["lr"] = rate
+    return model
+
+
+def quantized(m, x, y):
+    return regress(m, m.quantizer(x, m.codebook.weight), y)
+
+
+@pytest.fixture(scope="module")
+def own_logs(tmp_path_factory):
+    logs = tmp_path_factory.mktemp("own")
+    train(logs, "slow", with_rate(0.01))
+    train(logs, "fast", with_rate(0.1, lambda m, x, y: regress(m, x, y).tanh()))
+    train(logs, "growing_" + "long" * 12, Lit(growing), GraphCallback(every_n_steps=1), max_steps=13)
+    quantizer = Net(lambda m, x, codes: x @ codes * m.scale, scale=nn.Parameter(torch.ones(4)))
+    train(logs, "quantized", Lit(quantized, net=mlp(), codebook=nn.Embedding(4, 4), quantizer=quantizer))
+    sac = runpy.run_path(str(ROOT / "examples" / "sac.py"))["SAC"]()
+    train(logs, "sac", sac, loader=sac.train_dataloader(), max_steps=9)
+    (logs / "papers" / "2019").mkdir(parents=True)
+    trace(torch.ones(1, requires_grad=True).exp()).save(logs / "papers" / "2019" / "old.dot")
+    return logs
+
+
+@pytest.fixture(scope="module")
+def own_viewer(own_logs):
+    with viewer(own_logs) as url:
+        yield url
+
+
+@pytest.fixture
+def page(browser, own_viewer):
+    with opened(browser, f"{own_viewer}#autograd.run=slow") as page:
+        expect(box(page, "embed · Linear")).to_be_visible()
+        yield page
+
+
+def detail(page, name):
+    return page.locator(f'.details dt:text-is("{name}") + dd')
+
+
+def compare(page, base):
+    page.get_by_role("button", name="Compare").click()
+    page.get_by_label("From", exact=True).select_option(base)
+    expect(page.locator("svg")).to_contain_text(f"before: {base}")
+
+
+def test_a_weight_has_its_own_gradient(page, own_logs):
+    norms = {one.parameter: one.norm for one in load(own_logs / "slow").graph().measured.gradients}
+    search(page, "layers.7.mlp.2.weight")
+    expect(detail(page, "gradient (RMS) of weight")).to_have_text(f"{norms['net.layers.7.mlp.2.weight'] / 32**0.5:.3g}")
+    expect(detail(page, "gradient (RMS) of bias")).to_have_text(f"{norms['net.layers.7.mlp.2.bias'] / 2:.3g}")
+
+
+def test_back_and_forward_return_to_the_pan_and_zoom_of_each_view(page):
+    sheet = page.locator(".sheet")
+    for _ in range(3):
+        page.get_by_label("Zoom in").click()
+    before = sheet.get_attribute("style")
+    search(page, "head.weight")
+    is_selected(page, "head · Linear")
+    after = sheet.get_attribute("style")
+    assert after != before
+    page.go_back()
+    expect(sheet).to_have_attribute("style", before)
+    page.go_forward()
+    expect(sheet).to_have_attribute("style", after)
+
+
+def test_a_term_trains_neither_what_it_only_reaches_nor_a_call_under_no_grad(page):
+    choose(page, "sac")
+    page.get_by_label("Loss", exact=True).select_option("actor")
+    critic, log_prob = (
+        page.locator(".card.term", has=page.locator(f'b:text-is("{n}")')) for n in ("critic", "log_prob")
+    )
+    expect(critic).to_contain_text("critic: reached, not updated by this loss")
+    expect(critic).not_to_contain_text("trains")
+    critic.click()
+    expect(detail(page, "reached, not updated by this loss")).to_have_text("critic")
+    expect(detail(page, "trains")).to_have_count(0)
+    log_prob.click()
+    expect(box(page, "log_std · Linear")).to_have_class(re.compile("lit"))
+    expect(page.locator(".node", has_text="run under no_grad")).not_to_have_class(re.compile("lit"))
+
+
+def test_a_module_counts_only_the_parameters_that_it_holds(page):
+    choose(page, "quantized")
+    search(page, "quantizer")
+    expect(detail(page, "parameters")).to_have_text("quantizer.scale (4)")
+    page.keyboard.press("Enter")
+    expect(box(page, "quantizer · Net")).to_contain_text(re.compile(r"· 4 params\s*uses codebook.weight"))
+
+
+def test_the_focus_outlasts_a_panel_that_is_drawn_again(page):
+    choose(page, "sac")
+    card = page.locator(".card.loss", has=page.locator('b:text-is("actor")'))
+    card.press("Enter")
+    expect(page.locator("svg")).to_contain_text("SAC · actor")
+    expect(card).to_be_focused()
+    box(page, "log_std · Linear").click()
+    page.get_by_role("button", name="Close parent").press("Enter")  # which leaves no such button
+    expect(page.locator(".details h3")).to_have_text("actor · Actor")
+    expect(page.locator(".details")).to_be_focused()
+
+
+@pytest.mark.parametrize("title", ["Tanh", "net · Stack"])
+def test_swap_keeps_the_selection(page, title):
+    compare(page, "fast")
+    box(page, title).click()
+    page.get_by_role("button", name="Swap").click()
+    expect(page.locator("svg")).to_contain_text("before: slow")
+    is_selected(page, title)
+
+
+def test_the_pickers_keep_to_one_line(page):
+    run = "growing_" + "long" * 12
+    choose(page, run)
+    compare(page, run)
+    for controls in (".choices select:visible", ".list .actions button"):
+        assert len({round(one.bounding_box()["y"]) for one in page.locator(controls).all()}) == 1
+    page.set_viewport_size({"width": 1100, "height": 700})
+    assert page.get_by_label("To", exact=True).bounding_box()["width"] > 70
+
+
+def test_settings_come_before_changes_and_each_is_listed_once(page):
+    expect(page.get_by_title("slow", exact=True).locator("small").last).to_have_text("Adam lr 0.01")
+    compare(page, "fast")
+    expect(page.locator(".list h2")).to_have_text(["Settings", "Changes"])
+
+
+def test_view_finds_torchviz_files_at_any_depth_and_none_of_a_capture(page):
+    expect(page.locator('.run[title$=".dot"]')).to_have_count(1)
+    choose(page, "papers/2019/old.dot")
+    expect(box(page, "Exp")).to_be_visible()
+
+
+def test_a_refresh_shows_a_live_runs_new_warning_and_the_list_counts_them_all(browser, tmp_path):
+    def failing(m, x, y):
+        return regress(m, x, y) * (torch.nan if m.global_step == 6 else 1)
+
+    for name, step in (("live", failing), ("sound", regress)):
+        train(tmp_path, name, Lit(step), max_steps=9)
+    train(tmp_path, "twice", Lit(failing, net=mlp(), spare=mlp()), max_steps=9)
+    late, hidden = tmp_path / "live/graphs/step=6", tmp_path / "live/graphs/.not_yet"
+    late.rename(hidden)
+    with viewer(tmp_path) as url, opened(browser, f"{url}#autograd.run=live") as page:
+        expect(page.locator(".list")).to_contain_text("None.")
+        expect(page.get_by_title("twice").locator(".badge")).to_have_text("2 warnings")
+        hidden.rename(late)
+        page.get_by_role("button", name="Refresh").click()
+        expect(page.locator(".card.elsewhere")).to_contain_text("non-finite-loss · at step 6")
+        expect(page.locator(".run", has_text="live")).to_contain_text(re.compile("1 warning.*non-finite-loss"))
+        page.locator(".card.elsewhere").click()
+        expect(page.locator('.card.warning[aria-current="true"]')).to_contain_text("non-finite-loss")

@@ -6,7 +6,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from msgspec.structs import asdict
+from msgspec import to_builtins
 
 from ...compare.grouping import grouped
 from ...compare.sweep import Group, SweepRun, varying_settings
@@ -15,7 +15,7 @@ from ...values.errors import GraphError, explain
 from ...values.flat_settings import flat_settings, setting_texts
 from ...values.graph import Capture
 from ...values.text import printable
-from .source import CaptureHeader, Stored
+from .source import CaptureHeader, Stored, header_of
 
 _HEADERS_KEPT = 100_000  # they are tiny, and each list of runs needs them all
 
@@ -40,9 +40,14 @@ class ListedRun(NamedTuple):
     damaged: list[Damaged]
 
 
+def _header(stored: Stored) -> CaptureHeader:
+    header = stored.header()
+    return header if len(header.warned) == header.warnings else header_of(stored.capture())
+
+
 class Catalog:
     def __init__(self) -> None:
-        self._header = lru_cache(_HEADERS_KEPT)(lambda stored: stored.header())
+        self._header = lru_cache(_HEADERS_KEPT)(_header)
 
     def _read_header(self, stored: Stored) -> Listed | Damaged:
         try:
@@ -85,16 +90,41 @@ def _changes_of_graph(captures: Sequence[Listed]) -> Iterator[int]:
             yield after.header.step
 
 
+def _warnings_json(run: ListedRun) -> list[dict[str, str]]:
+    """Each from the first capture that has it."""
+    warnings: list[dict[str, str]] = []
+    for stored, header in run.captures:
+        known = {warning["key"] for warning in warnings}
+        warnings += [to_builtins(one) | {"capture": stored.id} for one in header.warned if one.key not in known]
+    return warnings
+
+
+def _header_json(header: CaptureHeader) -> dict[str, Any]:
+    return {**to_builtins(header), "warned": [warning.key for warning in header.warned]}
+
+
 def run_json(run: ListedRun) -> dict[str, Any]:
     label_of = labels(run)
-    facts = [(one.stored.id, asdict(one.header)) for one in run.captures]
+    facts = [(one.stored.id, _header_json(one.header)) for one in run.captures]
     facts += [(one.stored.id, {"step": 0, "error": one.error}) for one in run.damaged]
     return {
         "name": run.name,
         "captures": [{"id": key, "label": label_of[key], **known} for key, known in facts],
         "changes_at": next(_changes_of_graph(run.captures), None),
+        "warnings": _warnings_json(run),
         "fits": len({one.stored.fit for one in run.captures}),
     }
+
+
+def _without_echoes(texts: dict[str, str]) -> dict[str, str]:
+    """A hyperparameter is left out where it shows in its place too, as `hparams.lr` does in `Adam lr`."""
+    in_place = {(word, text) for subject, text in texts.items() if " " in subject for word in subject.lower().split()}
+    kept = {}
+    for subject, text in texts.items():
+        name = subject.rpartition(".")[2].lower().replace("learning_rate", "lr")
+        if not subject.startswith("hparams.") or (name, text) not in in_place:
+            kept[subject] = text
+    return kept
 
 
 class SweepTable:
@@ -127,4 +157,4 @@ class SweepTable:
             values = {name: own[subject] for name, own in settings.items() if subject in own}
             for name, text in zip(values, setting_texts(list(values.values()))):
                 texts[name][subject] = printable(text)
-        return {"varying": varying, "runs": texts}
+        return {"varying": varying, "runs": {name: _without_echoes(own) for name, own in texts.items()}}

@@ -13,6 +13,7 @@ from ...compare.union import MergedGraph
 from ...findings import judge_saved
 from ...picture import wording
 from ...picture.labels import Detail, joined
+from ...picture.outline import Gradients
 from ...picture.parts import Part, Turns, narrowed
 from ...picture.view import Box, View
 from ...values import paths
@@ -96,11 +97,13 @@ class _FindingPlaces:
         return {"loss": best.graph.name, "target": f"path:{path}" if path else "loss:"}
 
 
-def _term_json(term: Term) -> dict[str, object]:
+def _term_json(term: Term, gradients: Gradients) -> dict[str, object]:
+    reach = gradients.reach_of(term)
     return {
         "name": term.name,
         "text": ", ".join(filter(None, [wording.term_summary(term), wording.share_and_place(term)])),
-        "trains": [path or "the whole model" for path in term.trains],
+        "trains": reach.trained,
+        "only_reaches": reach.discarded,
         "source": term.source,
         "target": f"term:{term.name}",
     }
@@ -128,12 +131,12 @@ def _trains_text(graph: Graph, model: Model) -> str:
 
 
 def loss_panel(capture: Capture, graph: Graph) -> dict[str, Any]:
-    places = _FindingPlaces(capture, graph)
+    places, gradients = _FindingPlaces(capture, graph), Gradients(graph)
     return {
         "findings": [dated_json(dated(finding, capture)) | places.of(finding) for finding in capture.findings],
         "judged": _is_from_training(capture),
         "limits": capture.limits,
-        "terms": list(map(_term_json, graph.terms)),
+        "terms": [_term_json(term, gradients) for term in graph.terms],
         "trains": [{"loss": one.name, "text": _trains_text(one, capture.model)} for one in capture.graphs],
     }
 
@@ -217,7 +220,12 @@ def _part_target(part: Part) -> str:
 def _lights(term: Term, boxes: list[Box], trained: set[str]) -> list[str]:
     """The boxes that a term trains. `trained` has the parameters that the whole loss trains."""
     own = set(trained_by([term], trained))
-    return [box.part.id for box in boxes if any(parameter.name in own for parameter in box.labels.parameters)]
+    lit = []
+    for box in boxes:
+        used = (parameter.name for parameter in box.labels.parameters + box.labels.borrowed)
+        if not box.labels.untrained and not own.isdisjoint(used):  # the same module may also run under no_grad
+            lit.append(box.part.id)
+    return lit
 
 
 def _part_json(box: Box, turns: Turns) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def _advice_for_no_graphs(path: str) -> str:
             f"`tensorboard --logdir {shlex.quote(path)}` and open its Autograd tab"
         )
     return (
-        f"there is no capture.json in {path} or below it, and no torchviz file in it. Train with "
+        f"there is no capture.json in {path} or below it, and no torchviz file. Train with "
         "`Trainer(callbacks=[GraphCallback()])`, then view the folder of its logs, such as lightning_logs"
     )
 

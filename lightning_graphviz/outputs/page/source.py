@@ -11,11 +11,19 @@ import msgspec
 from ...findings import judge_saved
 from ...storage import history
 from ...storage.files import Place
+from ...storage.folders import is_step_folder
 from ...storage.load import load
 from ...storage.reader import is_dot_file, read_file
 from ...storage.runs import SavedRun, find_runs
-from ...values.graph import Capture
+from ...values.fingerprint import digest
+from ...values.graph import Capture, Finding
 from ...values.history import History
+
+
+class WarningHeader(msgspec.Struct, frozen=True):
+    key: str  # equal for the same fault in another capture
+    code: str
+    message: str
 
 
 class CaptureHeader(msgspec.Struct, frozen=True):
@@ -27,12 +35,18 @@ class CaptureHeader(msgspec.Struct, frozen=True):
     warnings: int
     whole: bool = True  # False if it may lack a part of its batch, so that its graph says nothing of a change
     run: str = ""  # its run's identity
+    warned: tuple[WarningHeader, ...] = ()  # older event files have only their count
+
+
+def _warning_header(finding: Finding) -> WarningHeader:
+    key = digest([ascii((finding.code, finding.subjects)).encode()]).hex()
+    return WarningHeader(key, finding.code, finding.message)
 
 
 def header_of(capture: Capture) -> CaptureHeader:
     losses = tuple(graph.name for graph in capture.graphs)
-    is_partial = capture.is_partial
-    return CaptureHeader(capture.fingerprint, capture.step, losses, len(capture.warnings), not is_partial, capture.run)
+    warned, is_whole = tuple(map(_warning_header, capture.warnings)), not capture.is_partial
+    return CaptureHeader(capture.fingerprint, capture.step, losses, len(warned), is_whole, capture.run, warned)
 
 
 @dataclass(frozen=True)
@@ -68,8 +82,24 @@ def _captures_of(name: str, saved: SavedRun) -> Iterator[Stored]:
                 yield replace(_stored(name, file, partial(read_file, file)), id=key, history=read_history, fit=fit)
 
 
+def _dot_files(root: Place, run: str | None, ours: set[str]) -> Iterator[tuple[str, Place]]:
+    """Each with its path from the root, which names it as a run. The folders in `ours` hold captures and their DOT."""
+    pending = [("", root)]
+    while pending:
+        prefix, folder = pending.pop()
+        if folder.path in ours or (prefix and is_step_folder(folder)):
+            continue
+        for child in folder.children():
+            name = prefix + child.name
+            is_on_the_way = not child.name.startswith(".") and (run is None or run.startswith(f"{name}/"))
+            if run in (None, name) and is_dot_file(child):
+                yield name, child
+            elif is_on_the_way and child.is_folder() and not child.is_link():
+                pending.append((f"{name}/", child))
+
+
 class FileSource:
-    """The runs below a folder, and the DOT files in it; or one file."""
+    """The runs and the DOT files below a folder; or one file."""
 
     def __init__(self, path: str) -> None:
         self._path, self._root = path, Place(path)
@@ -80,7 +110,5 @@ class FileSource:
             return [_stored(root.name, root, partial(load, self._path))] if root.is_file() else []
         named = [(saved.name(root), saved) for saved in find_runs(root)]
         found = [stored for name, saved in named if run in (None, name) for stored in _captures_of(name, saved)]
-        if not any(one.file.parent.path == root.path for _, saved in named for one in saved.captures):
-            files = [file for file in root.children() if run in (None, file.name) and is_dot_file(file)]
-            found += [_stored(file.name, file, partial(read_file, file)) for file in files]
-        return found
+        ours = {one.file.parent.path for _, saved in named for one in saved.captures}
+        return found + [_stored(name, file, partial(read_file, file)) for name, file in _dot_files(root, run, ours)]

@@ -84,6 +84,14 @@ export class Canvas {
     this.#viewport.wasMoved = false;
   }
 
+  get position() {
+    return this.#viewport.position;
+  }
+
+  set position(position) {
+    this.#viewport.position = position;
+  }
+
   zoom(factor) {
     this.#viewport.zoom(factor);
   }

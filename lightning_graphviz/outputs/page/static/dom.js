@@ -14,12 +14,18 @@ export function fill(node, ...children) {
   return node;
 }
 
-/** As `fill`, and the focus stays on the control with the same name. */
+const lastFocused = new WeakMap(); // by region, the name of a control
+
+/** As `fill`, and the focus stays on the control with the same name. While there is none, the region holds it. */
 export function refill(node, ...children) {
-  const name = (control) => control.getAttribute("value") ?? control.getAttribute("aria-label");
-  const focused = node.contains(document.activeElement) && name(document.activeElement);
+  const name = (control) => control.getAttribute("value") ?? control.getAttribute("aria-label") ?? control.textContent;
+  const hadFocus = node.contains(document.activeElement);
+  if (hadFocus && document.activeElement !== node) lastFocused.set(node, name(document.activeElement));
   fill(node, ...children);
-  if (focused) [...node.querySelectorAll("button, select")].find((control) => name(control) === focused)?.focus();
+  if (!hadFocus) return;
+  const again = [...node.querySelectorAll("button, select, summary")].find((control) => name(control) === lastFocused.get(node));
+  node.tabIndex = -1;
+  (again ?? node).focus();
 }
 
 /** Tab stops at one of a region's buttons, and the arrow keys go to the others. */

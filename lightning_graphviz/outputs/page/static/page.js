@@ -14,6 +14,13 @@ import { Toolbar } from "./toolbar.js";
 
 const same = (one, other) => JSON.stringify(one) === JSON.stringify(other);
 const turnsText = (turns) => Object.entries(turns).map((turn) => turn.join(":")).join(",") || null;
+const sightOf = (place) => JSON.stringify([sceneOf(place), place.open, place.turns, place.selected]);
+
+/** The ids of the parts that have this one's title and module. */
+function alike(view, part) {
+  const name = ({ title, details }) => [title, details.find(([row]) => row === "module")];
+  return Object.keys(view.parts).filter((id) => same(name(view.parts[id]), name(part)));
+}
 
 export class Page {
   #runs = [];
@@ -21,6 +28,7 @@ export class Page {
   #view = null;
   #request = 0; // an answer to an earlier one is dropped
   #isLoading = false;
+  #positions = new Map(); // the pan and zoom at which each place was left, for Back and Forward
 
   #choose = (changes, options) => this.#visit({ ...this.#place, ...FRESH, ...changes }, options);
   #list = new RunList({ onChoose: (run) => this.#chooseRun(run), onRefresh: () => this.refresh() });
@@ -32,7 +40,11 @@ export class Page {
     find: (q) => get("search", { ...sceneOf(this.#place), q }).catch((error) => this.#tell(error)),
     onChoose: (target) => this.#go({ target }).then(() => this.#canvas.focus()),
   });
-  #toolbar = new Toolbar({ onChoose: this.#choose, onColor: (color) => this.#chooseColor(color) });
+  #toolbar = new Toolbar({
+    onChoose: this.#choose,
+    onColor: (color) => this.#chooseColor(color),
+    onSwap: (sides) => this.#swap(sides),
+  });
   #status = el("div", { class: "status", role: "status" });
   #tools = this.#makeTools();
   #sides = new SidePanels(this.#list.node, el("aside", { "aria-label": "Details" }, this.#panel.node, this.#details.node));
@@ -43,7 +55,7 @@ export class Page {
     const stage = el("div", { class: "stage" }, this.#canvas.node, this.#tools, this.#status);
     this.node = el("div", { class: "page" }, left.node, el("main", {}, bar, stage, this.#history.node), right.node);
     addEventListener("keydown", (event) => this.#shortcut(event));
-    onAddressChange((place) => same(place, this.#place) || this.#visit(place, { push: false }));
+    onAddressChange((place) => same(place, this.#place) || this.#visit(place, { push: false, isReturn: true }));
   }
 
   #makeTools() {
@@ -84,18 +96,20 @@ export class Page {
 
   /** Bring everything up to date, and leave the selection and the zoom as they are. */
   async refresh() {
+    const before = this.#runs;
     try {
       this.#runs = await get("runs");
     } catch (error) {
       return this.#tell(error);
     }
     if (this.#isLoading) this.#list.show(this.#runs, this.#place);
-    else await this.#visit(this.#place, { push: false, isRefresh: true });
+    else await this.#visit(this.#place, { push: false, isRefresh: true, hasNews: !same(before, this.#runs) });
     this.#list.loadSettings();
   }
 
   /** `reveal` is a target to select, and `anchor` a part that is to stay where it is on the screen. */
-  async #visit(wanted, { reveal, anchor, push = true, isRefresh = false } = {}) {
+  async #visit(wanted, { reveal, anchor, push = true, isRefresh = false, hasNews = false, isReturn = false } = {}) {
+    if (this.#view) this.#positions.set(sightOf(this.#place), this.#canvas.position);
     const choice = resolve(wanted, this.#runs);
     const { place, problem, hint } = choice;
     const isNewScene = !this.#view || !same(sceneOf(place), sceneOf(this.#place));
@@ -113,6 +127,8 @@ export class Page {
     if (view instanceof Error) return this.#tell(view);
     const arrived = { ...place, selected: isRefresh ? this.#place.selected : place.selected };
     if (!isRefresh || !same(view, this.#view)) this.#show(view, arrived, choice, { reveal, anchor, isNewScene });
+    else if (hasNews) this.#panel.show(view, choice, this.#place.card); // it tells of the run's other steps too
+    if (isReturn) this.#lookAsBefore();
     this.#tell(null);
     writePlace(this.#place, { push: push && !isNewScene });
   }
@@ -135,6 +151,13 @@ export class Page {
     this.#mark(reveal ? view.focus : place.selected);
     if (isNewScene) this.#canvas.fit({ readable: true });
     if (reveal || isNewScene) this.#canvas.bringIntoView(this.#place.selected, { centre: true });
+  }
+
+  #lookAsBefore() {
+    const position = this.#positions.get(sightOf(this.#place));
+    if (position) return void (this.#canvas.position = position);
+    this.#canvas.fit({ readable: true });
+    this.#canvas.bringIntoView(this.#place.selected, { centre: true });
   }
 
   #mark(id) {
@@ -174,6 +197,16 @@ export class Page {
   #chooseColor(color) {
     if (![color, this.#place.color].includes("gradient")) return this.#visit({ ...this.#place, color });
     this.#choose({ color }, { reveal: this.#view?.parts[this.#place.selected]?.target || undefined });
+  }
+
+  /** The ids of parts differ the other way round, so a module is sought by its path, and an op by its name. */
+  async #swap(sides) {
+    const part = this.#view?.parts[this.#place.selected];
+    const nth = part && alike(this.#view, part).indexOf(this.#place.selected);
+    await this.#choose(sides, { reveal: part?.target || undefined });
+    if (!part || part.target || !this.#view) return;
+    this.#select(alike(this.#view, part)[nth]);
+    this.#canvas.bringIntoView(this.#place.selected);
   }
 
   async #reset() {

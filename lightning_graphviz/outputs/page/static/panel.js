@@ -1,5 +1,5 @@
 // The side panel's lists: findings, terms and what trains what; or changes and settings.
-import { button, el, fill, hint, oneTabStop, plural, refill } from "./dom.js";
+import { button, el, hint, oneTabStop, refill } from "./dom.js";
 
 const section = (title, ...content) => el("section", {}, el("h2", {}, title), ...content);
 
@@ -13,7 +13,7 @@ export class Panel {
 
   clear() {
     this.#findings = [];
-    fill(this.node);
+    refill(this.node);
   }
 
   show(view, choice, marked) {
@@ -40,22 +40,31 @@ export class Panel {
     return button(content, () => this.onGo({ loss, target, card }), { class: `card ${kind}`, value: card });
   }
 
+  /** The run's warnings that the step on show does not have. */
+  #elsewhere({ run, capture: shown }) {
+    const others = run.warnings.filter(({ key }) => !shown.warned.includes(key));
+    return others.map(({ key, code, message, capture }) => {
+      const { label } = run.captures.find(({ id }) => id === capture);
+      const content = [el("b", {}, `warning · ${code} · at step ${label}`), el("span", {}, message)];
+      return button(content, () => this.onGo({ capture, code, text: message }), { class: "card elsewhere", value: key });
+    });
+  }
+
   #exploration(view, { to }) {
     const findings = this.#findings.map((finding) => {
       const step = finding.step != null && finding.step !== to.capture.step ? ` · from step ${finding.step}` : "";
       const lines = [el("span", {}, finding.message), finding.source && el("code", {}, finding.source)];
       return this.#card(finding.severity, `${finding.severity} · ${finding.code}${step}`, lines, finding);
     });
-    const terms = view.terms.map(({ name, text, trains, source, target }, at) => {
-      const lines = [text, trains.length > 0 && `trains ${trains.join(", ")}`].map((line) => line && el("span", {}, line));
+    const terms = view.terms.map(({ name, text, trains, only_reaches, source, target }, at) => {
+      const trained = trains.length > 0 && `trains ${trains.join(", ")}`;
+      const reached = only_reaches.length > 0 && `${only_reaches.join(", ")}: reached, not updated by this loss`;
+      const lines = [text, trained, reached].map((line) => line && el("span", {}, line));
       return this.#card("term", name, [...lines, source && el("code", {}, source)], { target, card: `term-${at}` });
     });
     const losses = view.trains.map(({ loss, text }, at) => this.#card("loss", loss, [text], { loss, card: `loss-${at}` }));
-    const warned = to.run.captures.filter((capture) => capture.id !== to.id && capture.warnings > 0);
-    const elsewhere = warned.map(({ id, label, warnings }) =>
-      button(`${plural(warnings, "warning")} at step ${label}`, () => this.onChoose({ capture: id }), { class: "card elsewhere", value: id }),
-    );
-    const none = !findings.length && hint(!view.judged ? "Not judged." : warned.length ? "None at this step." : "None.");
+    const elsewhere = this.#elsewhere(to);
+    const none = !findings.length && hint(!view.judged ? "Not judged." : elsewhere.length ? "None at this step." : "None.");
     return [
       section("Findings", none, findings, elsewhere, view.limits.map(hint)),
       terms.length > 1 && section("Terms of the loss", terms),
@@ -69,15 +78,16 @@ export class Panel {
     const row = (cell, texts) => el("tr", {}, texts.map((text) => el(cell, {}, text)));
     const rows = view.settings.map(({ subject, before, after }) => row("td", [subject, before, after]));
     return [
-      section("Changes", hint(view.headline), changes),
       rows.length > 0 && section("Settings", el("table", { class: "settings" }, row("th", ["setting", "From", "To"]), rows)),
+      section("Changes", hint(view.headline), changes),
     ];
   }
 
   #withItself({ run, id }) {
     const others = run.captures.filter((capture) => capture.id !== id && !capture.error);
-    const steps = others.map(({ id, label }) => button(`Step ${label}`, () => this.onChoose({ capture: id }), { value: id }));
-    const advice = others.length ? "Compare it with one of its other steps:" : "It has no other step. Choose another From run.";
+    const ends = [...new Set([others[0], others.at(-1)])].filter(Boolean); // the toolbar has them all
+    const steps = ends.map(({ id, label }) => button(`Step ${label}`, () => this.onChoose({ capture: id }), { value: id }));
+    const advice = others.length ? "Choose another step above, or one of these:" : "It has no other step. Choose another From run.";
     return section("Changes", hint(`This run is compared with itself. ${advice}`), el("div", { class: "actions" }, steps));
   }
 }

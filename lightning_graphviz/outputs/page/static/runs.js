@@ -64,7 +64,8 @@ export class RunList {
     const sections = groups.map(({ fingerprint, runs, differs }) => {
       const shown = runs.filter((run) => `${run.name} ${fingerprint} ${this.#settingsOf(run)}`.toLowerCase().includes(text));
       const title = [el("code", {}, fingerprint.slice(0, 8) || "not read"), plural(runs.length, "run")];
-      const head = el("h3", {}, title, differs && badge("odd", "differs"));
+      const warned = runs.length > 1 && runs.filter((run) => run.warnings.length > 0).length;
+      const head = el("h3", {}, title, differs && badge("odd", "differs"), warned > 0 && badge("warning", `${warned} warned`));
       return shown.length > 0 && el("section", {}, head, shown.map((run) => this.#row(run, names.get(run.name))));
     });
     if (!this.#runs.length) fill(this.#list);
@@ -72,14 +73,15 @@ export class RunList {
   }
 
   #row(run, { text, folder }) {
-    const warnings = Math.max(...run.captures.map((capture) => capture.warnings ?? 0));
+    const codes = [...new Set(run.warnings.map(({ code }) => code))].join(", ");
     const badges = [
       run.name === this.#marked.from && badge("from", "From"),
       run.fits > 1 && badge("odd", `${run.fits} fits`),
       run.changes_at != null && badge("odd", `changes at step ${run.changes_at}`),
-      warnings > 0 && badge("warning", plural(warnings, "warning")),
+      codes && badge("warning", plural(run.warnings.length, "warning")),
     ];
     const below = [folder, this.#settingsOf(run)].filter(Boolean).map((line) => el("small", { title: line }, line));
+    if (codes) below.unshift(el("small", { class: "codes" }, codes));
     const props = { class: "run", title: run.name, value: run.name, "aria-current": run.name === this.#marked.run && "true" };
     return button([el("span", { class: "name" }, text), ...badges, ...below], () => this.onChoose(run.name), props);
   }

@@ -10,7 +10,7 @@ const stepsOf = (side) => side?.run?.captures.map(({ id, label }) => [id, label]
 export class Toolbar {
   #place;
 
-  constructor({ onChoose, onColor }) {
+  constructor({ onChoose, onColor, onSwap }) {
     this.modes = Object.entries(MODES).map(([mode, text]) => button(text, () => onChoose({ mode }), { value: mode }));
     this.pickers = {
       base_run: picker("From", (base_run) => onChoose({ base_run, base_capture: null })),
@@ -20,10 +20,13 @@ export class Toolbar {
       loss: picker("Loss", (loss) => onChoose({ loss })),
       color: picker("Colour", onColor),
     };
-    this.swap = button("Swap", () => onChoose(this.#swapped()), { title: "Swap From and To" });
+    for (const step of [this.pickers.base_capture, this.pickers.capture]) step.classList.add("step");
+    this.swap = button("Swap", () => onSwap(this.#swapped()), { title: "Swap From and To" });
     const { base_run, base_capture, ...others } = this.pickers;
     const modes = oneTabStop(el("div", { class: "row" }, this.modes));
-    this.node = el("div", { class: "choices", hidden: true }, modes, base_run, base_capture, this.swap, Object.values(others));
+    this.from = el("div", {}, base_run, base_capture);
+    const pickers = el("div", { class: "pickers" }, this.from, el("div", {}, this.swap, Object.values(others)));
+    this.node = el("div", { class: "choices", hidden: true }, modes, pickers);
   }
 
   #swapped() {
@@ -45,7 +48,7 @@ export class Toolbar {
     };
     for (const [key, picker] of Object.entries(this.pickers)) picker.set(options[key], place[key]);
     for (const mode of this.modes) mode.setAttribute("aria-pressed", mode.value === place.mode);
-    this.swap.hidden = !comparing;
+    this.from.hidden = this.swap.hidden = !comparing;
     this.node.hidden = !to;
   }
 }

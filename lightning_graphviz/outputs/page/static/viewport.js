@@ -17,6 +17,15 @@ export class Viewport {
     frame.addEventListener("wheel", (event) => this.#wheel(event), { passive: false });
   }
 
+  get position() {
+    return [this.#x, this.#y, this.#scale];
+  }
+
+  set position(position) {
+    [this.#x, this.#y, this.#scale] = position;
+    this.move(0, 0);
+  }
+
   /** All of the sheet; or, if that would be too small to read, its top at a readable size. */
   fit({ readable = false } = {}) {
     const { clientWidth: width, clientHeight: height } = this.frame;
