@@ -276,3 +276,11 @@ def test_a_transformers_config_is_read_once_and_saving_does_not_change_it(tmp_pa
     ]
     net.save_pretrained(tmp_path)
     assert trace(net(ids).logits, net).model.settings == before
+
+
+def test_a_rank_is_left_out_only_if_it_is_that_of_the_process():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        assert (stored(rank=0, lr=0.1), stored(rank=8)) == ({"lr": 0.1}, {"rank": 8})
+    finally:
+        torch.distributed.destroy_process_group()

@@ -383,3 +383,12 @@ def test_several_terms_add_little_to_the_peak_of_memory(kind, dtype):
             optimizer.zero_grad()
 
     assert peak_bytes(watch(net, optimizer), train) <= 1.02 * peak_bytes(nullcontext(), train)
+
+
+@needs_shapes
+def test_cross_entropy_with_label_smoothing_is_one_term_without_the_tape(monkeypatch):
+    monkeypatch.setattr("lightning_graphviz.capture.private.mode_would_stop_compiling", lambda: True)
+    model = Lit(lambda m, x, y: F.cross_entropy(m.net(x), x.argmax(1), label_smoothing=0.1), net=mlp(4, 4))
+    capture = captured(model, max_steps=1)
+    assert "can't watch ops" in capture.limits[0]
+    assert [term.weight for term in capture.graph().terms] == [1]

@@ -328,3 +328,11 @@ def test_a_graph_pinned_to_a_file():
 
     graph().save("pinned.json")
     assert load("pinned.json").fingerprint == graph().fingerprint
+
+
+@pytest.mark.parametrize(("kind", "is_rename"), [(nn.Linear, True), (type("Dense", (nn.Linear,), {}), False)])
+def test_only_a_module_of_the_same_class_is_renamed(kind, is_rename):
+    body = mlp(4, 4, 4)
+    before = Net(lambda m, x: m.head(m.body(x)), body=body, head=nn.Linear(4, 1))
+    after = Net(lambda m, x: m.out(m.body(x)), body=body, out=kind(4, 1))
+    assert ("head: renamed to out" in between(before, after)) == is_rename

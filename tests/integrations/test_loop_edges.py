@@ -288,3 +288,20 @@ def test_a_mistyped_option_is_refused_with_the_valid_names():
     skip_without_transformers()
     with pytest.raises(GraphError, match=message):
         TransformersCallback(every_n_step=1)
+
+
+def test_a_step_inside_another_optimizers_step_is_not_counted():
+    class Outer(torch.optim.Optimizer):
+        def __init__(self, model):
+            super().__init__(model.parameters(), {})
+            self.inner = adam(model)
+
+        def step(self):
+            self.inner.step()
+
+    model = mlp()
+    optimizer = Outer(model)
+    with watch(model, every_n_steps=1) as run:
+        for last in (torch.sum, torch.sum, torch.mean):
+            update(optimizer, last(model(X)))
+    assert (run.capture.step, run.capture.model.optimizers) == (2, ("Outer",))

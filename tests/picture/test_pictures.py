@@ -27,9 +27,11 @@ from picture_checks import tooltips, within_budget
 from torch import nn
 
 from lightning_graphviz import GraphError, trace
+from lightning_graphviz.picture.engine import Engine
 from lightning_graphviz.picture.fold import Budget, fold
 from lightning_graphviz.picture.marks import Marks
 from lightning_graphviz.picture.outline import Outline
+from lightning_graphviz.picture.quoting import markup
 from lightning_graphviz.picture.view import make_view
 from lightning_graphviz.values.inferred_modules import with_modules
 from lightning_graphviz.values.repeats import Stretch, find_repeats
@@ -221,3 +223,25 @@ def test_a_name_that_looks_like_an_entity_stays_text():
     name = "&nbsp;&unknown;&#1;"
     svg = drawn(recorded(Net(lambda m, x: getattr(m, name)(x), **{name: nn.Linear(4, 4)}), torch.ones(1, 4)))
     assert name in svg_text(svg)
+
+
+@pytest.mark.parametrize("text", ["]", "a]]>"])
+def test_a_bracket_does_not_end_a_label(text, dot):
+    assert "]" not in markup(text)  # not every Graphviz trips over it
+    assert svg_text(Engine().render(f"digraph {{ a [label=<<b>{markup(text)}</b>>] }}", ["svg"])["svg"]) == text
+
+
+@needs_constants
+def test_a_constant_stands_on_its_side_of_a_division():
+    x = torch.ones(2, requires_grad=True)
+    boxes = svg_boxes(drawn(trace(torch.div(3, x / 2).sum())))
+    assert [box.split(" | ")[0] for box in boxes if "÷" in box] == ["÷ 2", "3 ÷"]
+
+
+def test_with_few_boxes_the_module_with_a_finding_is_opened_first():
+    small = Net(lambda m, x: m.inner(x), inner=Net(lambda m, x: m.fc(x).round().sin(), fc=nn.Linear(4, 4)))
+    large = nn.Sequential(*(mlp(4, width, 4) for width in range(5, 15)))
+    capture = captured(Lit(net=nn.Sequential(small, large, nn.Linear(4, 1))))
+    for most in range(14, 19):  # some of these have room for either module, but not for both
+        boxes = svg_boxes(drawn(capture, max_boxes=most))
+        assert [box for box in boxes if box.startswith("Round") and "zero-gradient" in box]

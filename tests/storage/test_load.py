@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import DATA, Lit, fit, mlp
+from helpers import DATA, Lit, fit, mlp, recorded
 
 from lightning_graphviz import GraphError, diff, load, make_dot
 from lightning_graphviz.storage import record
@@ -175,3 +175,12 @@ def test_bad_folders_and_a_huge_file():
     for path, cause in causes.items():
         with pytest.raises(GraphError, match=cause):
             load(path)
+
+
+def test_a_record_of_the_very_next_format_is_refused():
+    recorded(mlp(), torch.ones(1, 4)).save("capture.json")
+    stored = json.loads(Path("capture.json").read_bytes())
+    stored["version"] += 1
+    Path("capture.json").write_text(json.dumps(stored))
+    with pytest.raises(GraphError, match="upgrade lightning-graphviz"):
+        load("capture.json")

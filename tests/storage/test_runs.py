@@ -330,3 +330,11 @@ def test_a_checkpoints_folder_leads_into_the_run_that_wrote_it(path, cli):
     Path("c/checkpoint-5/model.safetensors").write_bytes(b"never opened")
     train(Lit())
     assert (cli("check", f"c/{path}").status, cli("check", "c").status) == (1, 0)
+
+
+def test_the_previous_run_is_never_that_of_another_rank():
+    fit(Lit(), GraphCallback(dirpath="graphs"), logger=False)
+    fit(Lit(net=mlp(4, 1)), GraphCallback(dirpath="later"), logger=False)
+    shutil.move("later", "graphs/rank=1")
+    assert fit(Lit(), GraphCallback(dirpath="graphs", baseline="previous", strict=True), logger=False).warned == []
+    assert "The graphs are the same" in Path("graphs/step=0-v1/diff.md").read_text("utf-8")
