@@ -12,6 +12,7 @@ import torch
 
 from lightning_graphviz import GraphCallback, watch
 from lightning_graphviz.monitor.monitor import Monitor
+from lightning_graphviz.values.history import is_sparse
 
 WARM_UP = 20  # steps: the capture is judged, and every parameter has been seen to move
 
@@ -46,8 +47,11 @@ class Stopwatch(pl.Callback):
         return [after - before for before, after in zip(self.marks[skip:], self.marks[skip + 1 :])]
 
     def share(self):
-        """Two runs differ by more than we cost, so our part is timed inside one run."""
-        return statistics.mean(ours / (step - ours) for ours, step in zip(self.ours[WARM_UP:], self.steps(WARM_UP)))
+        """Over 1,000 steps, of which few are sparse. Two runs differ by more than we cost, so it is timed in one."""
+        shares = {False: [], True: []}
+        for at, (ours, step) in enumerate(zip(self.ours[WARM_UP:], self.steps(WARM_UP)), WARM_UP):
+            shares[is_sparse(at)].append(ours / (step - ours))
+        return statistics.mean(statistics.mean(shares[sparse]) for sparse in map(is_sparse, range(1_000)))
 
 
 def fit(model, steps, *callbacks):
@@ -72,7 +76,7 @@ def anomaly_share(model):
     return statistics.median(step(True) / step(False) - 1 for _ in range(5))
 
 
-def follow_figures(build, steps=WARM_UP + 20):
+def follow_figures(build, steps=WARM_UP + 30):
     """One step's seconds, then the shares of following, of `follow=False` and of `detect_anomaly`."""
     following, not_following = (fit(build(), steps, GraphCallback(follow=follow)) for follow in (True, False))
     step = statistics.median(not_following.steps(WARM_UP))

@@ -41,6 +41,13 @@ def draw_models():
                 found.save(GALLERY / f"{name}-{color}.png", color=color)
 
 
+def draw_spike():
+    torch.manual_seed(0)
+    callback = GraphCallback(dirpath="spike")
+    pl.Trainer(callbacks=[callback], max_epochs=1, enable_progress_bar=False).fit(import_module("spike").Classifier())
+    callback.capture.save(GALLERY / "spike.png")
+
+
 def draw_late_nan():
     callback = GraphCallback(dirpath="late")
     pl.Trainer(callbacks=[callback], max_epochs=1, enable_progress_bar=False).fit(import_module("late_nan").Embedder())
@@ -76,4 +83,5 @@ if __name__ == "__main__":
         os.chdir(folder)
         draw_models()
         draw_late_nan()
+        draw_spike()
         draw_sweep()

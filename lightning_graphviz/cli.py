@@ -62,25 +62,24 @@ def _show(args: argparse.Namespace) -> int:
         whole_run = {
             "run": {"identity": run.identity, "name": opened.name, "note": opened.note},
             "captures": [one.step for one in run.captures],
-            "history": msgspec.to_builtins(run.history),
+            "history": {"series": [], **msgspec.to_builtins(run.history)},
             "damaged_files": {str(file): reason for file, reason in opened.damage},
         }
         print(json.dumps(summary_json(capture, findings) | whole_run, indent=2))
         return status
     if opened.note:
         print_line(opened.note)
+    _print_findings(capture, findings, opened.damage)
+    print_line()
+    whole = run.with_all_losses(capture)
+    for table in filter(None, [history_table(run.history), *capture_tables(whole)]):
+        print_line(table.title, "bold")
+        print_table([table.header, *table.rows])
     print_line(f"step {capture.step}, fingerprint {capture.fingerprint}", "bold")
-    for graph in capture.graphs:
+    for graph in whole.graphs:
         print_line(f"  {graph_line(graph)}")
     if others := [str(one.step) for index, one in enumerate(run.captures) if index != opened.named]:
         print_line(f"  also captured at step {listing(others, 12)}")
-    print_line()
-    for table in capture_tables(capture):
-        print_line(table.title)
-        print_table([table.header, *table.rows])
-    if history := history_table(run.history):
-        print_table(history)
-    _print_findings(capture, findings, opened.damage)
     return status
 
 
@@ -196,7 +195,7 @@ def _parser() -> argparse.ArgumentParser:
     render.add_argument("--max-boxes", type=int, help="the budget (default: 60)")
     render.add_argument("--complete", action="store_true", help="draw every node, as torchviz does")
     render.add_argument("--color", default="kind", help="what the colours show: kind, gradient or memory")
-    compare = command("diff", _diff, "what changed from A to B; exits 1 if anything did", "a", "b", as_json=True)
+    compare = command("diff", _diff, "what changed from A to B; exits 1 if the graph did", "a", "b", as_json=True)
     compare.add_argument("-o", "--output", metavar="FILE", help="a picture (.svg, .png, .pdf) or a report (.html)")
     compare.add_argument("--settings", action="store_true", help="count a changed setting as a difference")
     about = "which runs share a graph, and the settings that vary; exits 1 if the graphs differ"

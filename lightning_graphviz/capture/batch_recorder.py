@@ -24,6 +24,7 @@ from .membership import Membership
 from .optimizers import optimizers_by_tensor
 from .settings.reader import SettingsReader
 from .tape import Tape
+from .terms.later import KnownTerms
 
 MOST_GRAPHS = 16  # each costs a walk, files and pictures; more are the turns of an inner loop
 
@@ -35,6 +36,7 @@ class Recorded(NamedTuple):
     rows: tuple[Pass | None, ...] = ()  # of its last graphs, in the ledger
     leaks: LeakCheck | None = None
     membership: Membership | None = None
+    known_terms: tuple[KnownTerms | None, ...] = ()  # as `rows`
 
 
 def _trainable(inventory: Inventory) -> set[str]:
@@ -104,8 +106,10 @@ class BatchRecorder:
             self._trainable_in_passes.append(_trainable(self._inventory))
             self._settings = self._settings or self._settings_reader.read(training, self._inventory)
             self._entries = self._entries or describe_batch(data())
-            self._tape, self._tape_end = tape if is_first or self._tape else None, tape.end if tape else 0
-            self._scale = self._scale if backward.scale is None else max(float(backward.scale), self._scale or 0)
+            if is_first or self._tape:  # it must have seen the earlier passes too
+                self._tape, self._tape_end = tape, tape.end if tape else 0
+            if backward.scale is not None:
+                self._scale = max(float(backward.scale), self._scale or 0)
 
     def _is_of_model(self, recorder: LossRecorder, backward: Backward, training: Training) -> bool:
         """Also if it trains only a tensor of an optimizer's, or works on a model's outputs that were cut off."""
@@ -162,7 +166,8 @@ class BatchRecorder:
         capture = Capture(graphs, model, limits=self._limits(training), observed=observed)
         leaves = [recorder.unowned_leaves for recorder in self._losses]
         membership = Membership(self._inventory, leaves, reached, self._settings_reader)
-        return Recorded(membership.apply(capture, training), tuple(self._losses.values()), self._leaks, membership)
+        rows, terms = tuple(self._losses.values()), tuple(recorder.known_terms for recorder in self._losses)
+        return Recorded(membership.apply(capture, training), rows, self._leaks, membership, terms)
 
     def _model(self) -> Model:
         """A parameter that a hook freezes as the batch begins is frozen. One that is toggled off for a while is not."""

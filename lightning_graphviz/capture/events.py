@@ -1,7 +1,7 @@
 """What an adapter tells of a training loop, in words that are no trainer's."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -28,6 +28,7 @@ class Training:
     one_loss: bool = False  # a batch's further backward passes are reruns by the optimizer
     hidden_because: str = ""  # why gradients and optimizers can't be seen truly, if so
     ddp_needs_all: bool = False  # DDP will fail if a parameter gets no gradient
+    wrappers: Callable[[], Iterable[object]] = tuple  # modules around the model or its parts, which may be DDP
     # These three are asked for only in a captured batch.
     schedulers: Callable[[], Sequence[object] | None] = lambda: None  # None: unknown
     options: Callable[[], Mapping[str, object]] = dict  # the trainer's precision, accumulation and clipping

@@ -57,6 +57,7 @@ class Inventory:
         self.modules: dict[int, OwnedModule] = {}
         self.parameters: dict[int, OwnedParameter] = {}
         self.kinds: dict[str, str] = {}
+        self.parallel: list[nn.Module] = []  # the wrappers among its modules that train on several devices
         self._aliases: set[tuple[int, str]] = set()  # a parameter's id, with each name after its first
         self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # by id: FSDP2's copy of a parameter, and the parameter
         self._flattened: set[int] = set()  # the ids of what FSDP1 keeps in a flat parameter
@@ -71,6 +72,8 @@ class Inventory:
             if key not in self.modules:
                 self.modules[key] = OwnedModule(path, module)
                 self.kinds[path] = class_name(module)
+                if isinstance(module, _PARALLEL):
+                    self.parallel.append(module)
                 if type(module).__name__.startswith(("FSDP", "FullySharded")):
                     self._meet_sharded(module, prefix)
             children, parameters = private.own_members(module)

@@ -9,21 +9,24 @@ from collections import deque
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..values.history import next_sparse
 from ..values.near_loss import Signature, which_loss
+from ..values.nodes import Term
 from . import private
 from .attendance import Attendance
 from .edges import nearest
 from .events import Backward, Optimizer, Training, is_bad_loss
-from .interruptions import forgive
 from .inventory import Inventory
-from .norms import Readings, can_read, joined, l2_norms, local_values, total_of
+from .norms import Readings, can_read, joined, l2_norms, plain_values, total_of
 from .optimizers import optimizer_names, parameters_of
+from .ranks import DDP, RankCheck
 from .slopes import slopes_near_loss
+from .updates import SAMPLED, Updates
 
 Names = frozenset[str]
 NONE: Names = frozenset()
@@ -41,7 +44,9 @@ class Pass:
     loss_is_finite: bool = True
     slopes: dict[int, bool] = field(default_factory=dict)  # by position in the signature: is it finite?
     scale: float | None = None  # of the gradient scaler
+    loss: float | None = None  # without the trainer's scale. None if the pass is not of one number
     # As it began:
+    in_eval: Names = NONE  # the modules
     present: Names = NONE  # had a gradient
     edited: Names = NONE  # which was written to or replaced since the last row
     kept: Names = NONE  # which was not zero. An edited one is measured only while we look closely
@@ -49,6 +54,7 @@ class Pass:
     written: Names = NONE
     nonzero: Names = NONE
     is_finite: bool = True
+    terms: tuple[Term, ...] = ()  # at sparse steps
 
 
 @dataclass(eq=False, slots=True)
@@ -56,18 +62,24 @@ class Step:
     step: int
     optimizer: int  # its id
     held: Names
+    group_of: Mapping[str, int]  # each that it holds
+    rates: list[float | None]  # of each group
     edited: Names = NONE  # their gradient was written to since the last row, as by clipping
     replaced: Names = NONE  # it is gone, or is another tensor
-    # Only of those that have not moved yet:
-    rates: dict[str, float] = field(default_factory=dict)
-    with_gradient: Names | None = None  # other than zero. None if that was not measured
+    with_gradient: Names | None = None  # other than zero, of those that have not moved yet. None: not measured
+    updates: dict[str, tuple[float, float]] = field(default_factory=dict)  # at sparse steps: ‖Δw‖ and ‖w‖
+
+    def rate_of(self, name: str) -> float | None:
+        group = self.group_of[name]
+        return self.rates[group] if group < len(self.rates) else None
 
 
 @dataclass(eq=False, slots=True)
 class Look:
     """At the weights that had a gradient and were not seen to move."""
 
-    still: Names = NONE
+    step: int
+    still: Names
 
 
 class Norms(NamedTuple):
@@ -80,16 +92,35 @@ class Norms(NamedTuple):
 Row = Pass | Step | Look
 
 
+class ListedOptimizer(NamedTuple):
+    name: str
+    held: Names
+    group_of: dict[str, int]
+
+
+class Reader(Protocol):
+    """Hears of each row as it is entered."""
+
+    def pass_entered(self, row: Pass, norms: Norms, ledger: "Ledger") -> None: ...
+
+    def step_entered(self, row: Step, ledger: "Ledger") -> None: ...
+
+
 class Ledger:
-    def __init__(self, training: Callable[[], Training], on_norms: Callable[[Pass, Norms], None]) -> None:
-        """`on_norms` gets each pass as it is entered."""
+    def __init__(self, training: Callable[[], Training], reader: Reader | None) -> None:
+        """Without a reader, nothing is measured for the history."""
         self.rows: deque[Row] = deque()  # the latest
         self.reached, self.nonzero = Attendance(), Attendance()  # of all batches
         self.moved: set[str] = set()
+        self.still: dict[str, int] = {}  # those that got a gradient and were not seen to move, with the step since when
         self.trained_strangers: set[int] = set()  # ids of tensors with a gradient that only an optimizer holds
         self.parameters: dict[str, Tensor] = {}  # frozen ones too, as they may be unfrozen
-        self.optimizers: dict[int, tuple[str, Names]] = {}  # by id, its name and what it holds
-        self._training, self._on_norms, self._readings = training, on_norms, Readings()
+        self.optimizers: dict[int, ListedOptimizer] = {}  # by id
+        self.ranks: list[RankCheck] | None = None  # one for each DDP, from the first pass on
+        self._training, self._reader, self.readings = training, reader, Readings()
+        self._updates, self._next_sparse, self._step = Updates(), 0, 0
+        self._modules: dict[str, nn.Module] = {}
+        self._modes: tuple[list[bool], Names] = [], NONE  # of those, at the last pass
         self._strangers: list[Tensor] = []
         self._is_listed = self._reruns = self._has_stepped = False
         self._may_wait = True
@@ -99,7 +130,6 @@ class Ledger:
         self._stamps: dict[str, tuple[int, int]] = {}  # of the gradients, as the last row left them; or empty
         self._last = Pass(0)  # that has ended
         self._running: tuple[Pass, float] | None = None  # with the trainer's factor
-        self._still: set[str] = set()
         self._checksums: dict[str, tuple[float, float]] = {}
         self.batch_passes: list[Pass] = []
         self._read_passes: list[Pass] = []  # those that were entered during this batch
@@ -108,7 +138,9 @@ class Ledger:
 
     def _list_model(self) -> None:
         training = self._training()
-        named = {} if training.hidden_because else Inventory(training.model).named()
+        self.inventory = Inventory(training.model)
+        self._modules = dict(self.inventory.modules.values())
+        named = {} if training.hidden_because else self.inventory.named()
         self.parameters = {name: parameter for name, parameter in named.items() if parameter.is_leaf}
         self._list_optimizers(training)
         self._is_listed = True
@@ -118,9 +150,11 @@ class Ledger:
         optimizers = () if training.hidden_because else training.optimizers or ()
         self.optimizers, self._strangers, self._reruns = {}, [], training.reruns_closure
         for optimizer, name in zip(optimizers, optimizer_names(optimizers)):
-            held = list(parameters_of(optimizer))
-            self.optimizers[id(optimizer)] = name, frozenset(name_of[id(one)] for one in held if id(one) in name_of)
-            self._strangers += [one for one in held if id(one) not in name_of and one.is_leaf]
+            group_of: dict[str, int] = {}
+            for index, group in enumerate(optimizer.param_groups):
+                group_of.update((name_of[id(one)], index) for one in group["params"] if id(one) in name_of)
+            self.optimizers[id(optimizer)] = ListedOptimizer(name, frozenset(group_of), group_of)
+            self._strangers += [one for one in parameters_of(optimizer) if id(one) not in name_of and one.is_leaf]
 
     def model_may_have_changed(self) -> None:
         self._is_listed = False
@@ -131,7 +165,7 @@ class Ledger:
 
     def read(self) -> None:
         self._may_wait = False
-        self._readings.read()
+        self.readings.read()
 
     # Backward passes
 
@@ -154,27 +188,45 @@ class Ledger:
         near = nearest(loss.edge[0], self._last_node) if loss.edge[0] is not None else []
         self._last_node = private.op_counter()()
         row = Pass(step, tuple([type(fn).__name__ for fn in near]))
+        self._step = step
         self._note_leftovers(row, closely)
+        if self._reader:
+            self._look_at_model(row)
         slopes: dict[int, Tensor] = {}
         if muted is not None and backward.scale is None:  # under a scaler an infinite gradient is no fault
             positions = {position for which, position in muted if which == which_loss(row.signature)}
             slopes = slopes_near_loss(near, row.signature, positions)
         if backward.scale is not None:
-            self._readings.ask([backward.scale.detach().sum()], lambda numbers: setattr(row, "scale", numbers[0]))
-        self._readings.ask(
-            [*slopes.values(), *map(total_of, backward.tensors)],
-            partial(_note_loss, row, list(slopes), loss.tensor.dtype),
-        )
+            self.readings.ask([backward.scale.detach().sum()], lambda numbers: setattr(row, "scale", numbers[0]))
+        factor = None if backward.passes_gradient_on else loss.scale
+        figures = [*slopes.values(), *map(total_of, backward.tensors)]
+        self.readings.ask(figures, partial(_note_loss, row, list(slopes), loss.tensor.dtype, factor))
         self._running = row, loss.scale
         if self._may_wait:
             self.read()
         return row
 
+    def _look_at_model(self, row: Pass) -> None:
+        modes = [module.training for module in self._modules.values()]
+        if modes != self._modes[0]:
+            self._modes = modes, frozenset(path for path, training in zip(self._modules, modes) if not training)
+        row.in_eval = self._modes[1]
+        if self.ranks is None:
+            modules = (*self._training().wrappers(), *self.inventory.parallel)
+            self.ranks = [RankCheck(one, self.parameters) for one in dict.fromkeys(modules) if isinstance(one, DDP)]
+        for check in self.ranks:
+            check.backward_begins()
+        if row.step >= self._next_sparse:
+            self._next_sparse = next_sparse(row.step)
+            self._updates.begin(self.parameters)
+            for check in self.ranks:
+                check.look(row.step, self.readings)
+
     def _note_leftovers(self, row: Pass, closely: bool) -> None:
         gradients = self._gradients(self.parameters)
         before, self._stamps = self._stamps, {name: private.stamp_of(one) for name, one in gradients.items()}
         # Most loops clear every gradient before each pass. Then there is no need to note what happens to them.
-        self._is_routine = not (gradients or closely or self._assigns_by_hand or self._still)
+        self._is_routine = not (gradients or closely or self._assigns_by_hand or self.still)
         if not gradients:
             return
         row.present = frozenset(gradients)
@@ -187,7 +239,7 @@ class Ledger:
     def _ask_nonzero(self, gradients: Mapping[str, Tensor], row: Row, column: str) -> None:
         names, norms = frozenset(gradients), l2_norms(gradients)
         measured = list(norms)
-        self._readings.ask(list(norms.values()), lambda sizes: setattr(row, column, _nonzero(names, measured, sizes)))
+        self.readings.ask(list(norms.values()), lambda sizes: setattr(row, column, _nonzero(names, measured, sizes)))
 
     def backward_ends(self) -> None:
         """A pass that gave the model no gradient gets no row."""
@@ -203,12 +255,12 @@ class Ledger:
         self._stamps = {} if self._is_routine else {name: private.stamp_of(one) for name, one in gradients.items()}
         if before:
             gradients = {name: one for name, one in gradients.items() if before.get(name) != self._stamps[name]}
-        if not gradients:
+        if not gradients and self.parameters:  # where they are hidden, the loss is still worth a row
             return
         # Rows that are alike share one set, which is then quick to compare.
         row.written = self._last.written if gradients.keys() == self._last.written else frozenset(gradients)
         norms = l2_norms(gradients)
-        self._readings.ask(list(norms.values()), partial(self._enter_pass, row, list(norms), factor, self._has_stepped))
+        self.readings.ask(list(norms.values()), partial(self._enter_pass, row, list(norms), factor, self._has_stepped))
         self._rounds += self._has_stepped
         has_newcomers = row.written is not self._last.written and self._meet(row.written)
         if has_newcomers or self._passes <= _FIRST_LOOKS or (self._has_stepped and self._is_look_due()):
@@ -227,7 +279,9 @@ class Ledger:
         for _ in range(max(excess, len(self.rows) - _MOST_ROWS)):
             self.rows.popleft()
         divisor = factor * (row.scale or 1.0)
-        self._on_norms(row, Norms(names, sizes if divisor == 1 else [size / divisor for size in sizes]))
+        if self._reader:
+            unscaled = sizes if divisor == 1 else [size / divisor for size in sizes]
+            self._reader.pass_entered(row, Norms(names, unscaled), self)
 
     def batch_ends(self) -> None:
         if self.batch_passes:
@@ -245,16 +299,19 @@ class Ledger:
             self._list_optimizers(self._training())
         if id(optimizer) not in self.optimizers:
             return
-        _, held = self.optimizers[id(optimizer)]
-        row, self._has_stepped = Step(step, id(optimizer), held), True
+        _, held, group_of = self.optimizers[id(optimizer)]
+        row, self._has_stepped = Step(step, id(optimizer), held, group_of, []), True
+        self._note_rates(row, optimizer)
         if not self._is_routine:
             self._note_edits(row)
-        if still := held & self._still:
-            self._note_rates(row, optimizer, still)
-            if self._is_look_due():
-                self._ask_nonzero(self._gradients(still), row, "with_gradient")
-        self._readings.ask([], lambda _: self.rows.append(row))
-        if len(self._readings.waiting) > _MOST_ROWS:  # the loop steps without backward passes that we can see
+        if self.still and self._is_look_due():
+            self._ask_nonzero(self._gradients(held.intersection(self.still)), row, "with_gradient")
+        if self._updates.are_awaited:
+            self._note_updates(row)
+        for check in self.ranks or ():
+            check.optimizer_stepped()
+        self.readings.ask([], lambda _: self._enter_step(row))
+        if len(self.readings.waiting) > _MOST_ROWS:  # the loop steps without backward passes that we can see
             self.read()
             self.rows.clear()
 
@@ -267,19 +324,40 @@ class Ledger:
         if assigned:
             self._assigned, self._assigns_by_hand = [assigned.union(*self._assigned)], True
 
-    def _note_rates(self, row: Step, optimizer: Optimizer, names: Set[str]) -> None:
-        name_of = {id(self.parameters[name]): name for name in names}
-        for group in optimizer.param_groups:
-            members, rate = [name_of[id(one)] for one in group["params"] if id(one) in name_of], group.get("lr")
+    def _note_rates(self, row: Step, optimizer: Optimizer) -> None:
+        for index, group in enumerate(optimizer.param_groups):
+            rate = group.get("lr")
+            row.rates.append(float(rate) if isinstance(rate, (int, float)) else None)
             if isinstance(rate, Tensor):
-                self._readings.ask([rate.detach().sum()], partial(_note_rate, row, members))
-            elif isinstance(rate, (int, float)):
-                _note_rate(row, members, [rate])
+                self.readings.ask([rate.detach().sum()], partial(_note_rate, row, index))
+
+    def _note_updates(self, row: Step) -> None:
+        moves = self._updates.take(row.group_of, self.parameters)
+        changes = l2_norms({name: move.change for name, move in moves.items()})
+        sizes = l2_norms({name: moves[name].before for name in changes})
+        scales = {name: math.sqrt(max(1, self.parameters[name].numel() / SAMPLED)) for name in sizes}
+
+        def note(numbers: list[float]) -> None:
+            for (name, scale), change, size in zip(scales.items(), numbers, numbers[len(scales) :]):
+                row.updates[name] = change * scale, size * scale
+
+        self.readings.ask([*(changes[name] for name in sizes), *sizes.values()], note)
+
+    def _enter_step(self, row: Step) -> None:
+        """A weight whose rate is zero is looked at again, as one that has never moved is."""
+        self.rows.append(row)
+        if 0 in row.rates:
+            stopped = [name for name in row.held & self.moved if row.rate_of(name) == 0]
+            self.moved.difference_update(stopped)
+            self.still.update(dict.fromkeys(stopped, row.step))
+        if self._reader:
+            self._reader.step_entered(row, self)
+        row.updates = {}
 
     def _meet(self, written: Names) -> bool:
         """Is any of them new to us?"""
-        new = written - self._still - self.moved
-        self._still |= new
+        new = written.difference(self.still, self.moved)
+        self.still.update(dict.fromkeys(new, self._step))
         return bool(new)
 
     def _is_look_due(self) -> bool:
@@ -287,24 +365,26 @@ class Ledger:
 
     def look_at_weights(self, *, only_unheld: bool = False) -> None:
         """Nearly all move at their first step, and are then never looked at again."""
-        self._still &= self.parameters.keys()
-        names = self._still.difference(*(held for _, held in self.optimizers.values())) if only_unheld else self._still
-        values = {name: found for name in names if (found := _plain_values(self.parameters[name])) is not None}
+        self.still = {name: step for name, step in self.still.items() if name in self.parameters}
+        held = [optimizer.held for optimizer in self.optimizers.values()] if only_unheld else []
+        values = {}
+        for name in set(self.still).difference(*held):
+            if (found := plain_values(self.parameters[name])) is not None and found.element_size() in _INTEGERS:
+                values[name] = found
         norms = l2_norms(values)  # for where two changes cancel in the sum of the bits
         if not norms:
             return
         sums = [_sum_of_bits(values[name]) for name in norms]
         bits = (joined(torch.stack, sums).long() & 0xFFFFFF).float()  # as much as a float holds
         figures = joined(torch.cat, [bits, joined(torch.stack, list(norms.values()))])
-        self._readings.ask(figures, partial(self._enter_look, list(norms)))
+        self.readings.ask(figures, partial(self._enter_look, self._step, list(norms)))
 
-    def _enter_look(self, names: list[str], numbers: list[float]) -> None:
+    def _enter_look(self, step: int, names: list[str], numbers: list[float]) -> None:
         for name, checksum in zip(names, zip(numbers, numbers[len(names) :])):
-            if name in self._still and self._checksums.setdefault(name, checksum) != checksum:
+            if name in self.still and self._checksums.setdefault(name, checksum) != checksum:
                 self.moved.add(name)
-                self._still.remove(name)
-                del self._checksums[name]
-        self.rows.append(Look(frozenset(self._still.intersection(names))))
+                del self.still[name], self._checksums[name]
+        self.rows.append(Look(step, frozenset(self.still.keys() & names)))
 
 
 def _nonzero(names: Names, measured: list[str], sizes: list[float]) -> Names:
@@ -312,22 +392,16 @@ def _nonzero(names: Names, measured: list[str], sizes: list[float]) -> Names:
     return names if all(sizes) else names.difference(name for name, size in zip(measured, sizes) if not size)
 
 
-def _note_loss(row: Pass, positions: list[int], dtype: torch.dtype, numbers: list[float]) -> None:
+def _note_loss(row: Pass, positions: list[int], dtype: torch.dtype, factor: float | None, numbers: list[float]) -> None:
     row.slopes = {position: math.isfinite(number) for position, number in zip(positions, numbers)}
     row.loss_is_finite = not any(is_bad_loss(loss, row.scale or 1.0, dtype) for loss in numbers[len(positions) :])
+    total = sum(numbers[len(positions) :])
+    if factor and (math.isfinite(total) or not row.loss_is_finite):  # a scaler's overflow tells nothing of the loss
+        row.loss = total / factor / (row.scale or 1.0)
 
 
-def _note_rate(row: Step, names: list[str], numbers: list[float]) -> None:
-    row.rates.update(dict.fromkeys(names, numbers[0]))
-
-
-def _plain_values(parameter: Tensor) -> Tensor | None:
-    try:
-        values = local_values(parameter)
-    except (RuntimeError, TypeError) as error:  # of some odd kind
-        forgive(error, "a look at a weight")
-        return None
-    return values if type(values) is Tensor and values.element_size() in _INTEGERS else None
+def _note_rate(row: Step, group: int, numbers: list[float]) -> None:
+    row.rates[group] = numbers[0]
 
 
 def _sum_of_bits(values: Tensor) -> Tensor:

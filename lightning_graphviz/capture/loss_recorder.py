@@ -19,6 +19,7 @@ from .saved_tensors import peak_of, survey_bad_loss, zero_operands
 from .shares import ShareProbe
 from .tape import Tape
 from .terms.finder import with_inner_terms
+from .terms.later import KnownTerms
 from .trace import read_graph
 from .walk import Walk
 
@@ -36,6 +37,7 @@ class LossRecorder(passes.PassListener):
         self._zeros = {index for index, op in walk.taped.items() if op.number == 0}  # older torch hides the factor
         self.caveat = ""  # what could not be measured
         self.has_ended = False
+        self.known_terms: KnownTerms | None = None  # if there are several, and later passes can be measured too
         nodes = self.graph.nodes
         self._ops: dict[int, GradFn] = {index: fn for fn, index in walk.index.items() if nodes[index].kind == "op"}
         self.accumulators = {index: fn for fn, index in walk.index.items() if nodes[index].kind in LEAF_KINDS}
@@ -97,6 +99,8 @@ class LossRecorder(passes.PassListener):
             faint_edges=self._flow.faint_edges() if self._flow else (),
             joint=joint,
         )
+        if self._shares and not joint and len(self._terms.groups) > 1:
+            self.known_terms = KnownTerms.of(self.graph, self._terms)
         terms = self._shares.with_shares(self.graph.terms) if self._shares and not joint else self.graph.terms
         regions = (*self.graph.regions, *(self._checkpoints.regions[::-1] if self._checkpoints else ()))
         self.graph = with_inner_terms(replace(self.graph, measured=measured, terms=terms, regions=regions))

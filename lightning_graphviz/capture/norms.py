@@ -37,6 +37,17 @@ def local_values(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def plain_values(parameter: Tensor) -> Tensor | None:
+    """As `local_values`, or None if they are no ordinary tensor that may be read."""
+    try:
+        values = local_values(parameter)
+    except (RuntimeError, TypeError, ValueError) as error:  # lazy, or of some odd kind
+        forgive(error, "a look at a tensor")
+        return None
+    is_plain = type(values) is Tensor and not values.is_meta and not values.is_quantized
+    return values if is_plain and (not values.numel() or values.untyped_storage().nbytes()) else None
+
+
 def _pieces(values: Tensor) -> list[Tensor]:
     pieces, pending = [], [values]
     while pending:
@@ -80,10 +91,12 @@ def l2_norms(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def total_of(tensor: Tensor) -> Tensor:
-    """It is finite if the tensor is."""
+    """A loss's one number. Of any other tensor, a number that is finite if the tensor is."""
     values = local_values(tensor)
     if values.dtype in _WIDE:
         return values.sum() if values.ndim else values
+    if values.numel() == 1:
+        return values.sum().float()
     norm = norm_of(values, 1)
     return values.sum() if norm is None else norm
 

@@ -190,6 +190,16 @@ def fsdp1_flat_parameter(wrapper: nn.Module) -> tuple[Tensor, set[int]] | None:
     return flat, set(map(id, [*flat._params, *(flat._tensors or ())]))
 
 
+def group_store() -> Any:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def averages_every_gradient(ddp: nn.Module) -> bool:
+    """Not with a hook for local SGD, or one of the user's own."""
+    homes = (str(getattr(hook, "__module__", "")) for hook, _ in getattr(ddp, "_comm_hooks", ()))
+    return all(home.endswith((".default_hooks", ".powerSGD_hook")) for home in homes)
+
+
 def scheduler_parts(scheduler: object) -> list[object]:
     """The schedulers that a chain or a sequence is made of."""
     parts = getattr(scheduler, "__dict__", {}).get("_schedulers")

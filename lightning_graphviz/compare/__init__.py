@@ -65,7 +65,7 @@ def diff(a: Comparable, b: Comparable, *, settings: bool = False) -> Diff:
     names, pairs, kernels_differ = match(old, new)
     matched = [pair for pair in pairs if pair.is_on_both_sides]
     counts = count_ops(pairs)
-    edits = explain(names, pairs, 0 if kernels_differ else counts.more_casts)
+    edits = explain(names, pairs, 0 if kernels_differ else counts.more_casts, in_one_run=old.run == new.run != "")
     notes = [*notes_on_nodes(matched, counts), *notes_on_classes(names, matched)]
     if kernels_differ:
         notes.append(note_on_kernels(counts))

@@ -146,6 +146,8 @@ def phrase(what: What) -> str:
     match what:
         case Presence() | Reach() | AbsentFromBatch():
             return _said_of_modules(what, several=False)
+        case LossPresence(came=False, in_one_run=True):
+            return "this loss is not in this batch"
         case LossPresence(came):
             return f"this loss is {'new' if came else 'gone'}"
         case ModuleClass(before, after):

@@ -15,6 +15,7 @@ Titles = tuple[str, ...]  # of ops, in running order
 
 class LossPresence(Value, frozen=True):
     came: bool
+    in_one_run: bool = False  # whose losses may take turns
 
 
 class Presence(Value, frozen=True):

@@ -39,7 +39,7 @@ class Inside:
         places = [
             self._spliced[name].places[at] if name in self._spliced else StoredNode(at) for name, at in finding.places
         ]
-        if rule.needs_no_shift and (names[0], places[0]) in self._maybe_shifted:
+        if rule.needs_direct_edge and (names[0], places[0]) in self._maybe_shifted:
             message = f"Unless the compiled code adds something to it, which can't be seen: {finding.message}"
             finding = replace(finding, severity="note", message=message)
         stored = tuple((name, place.node) for name, place in zip(names, places))

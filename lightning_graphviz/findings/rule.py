@@ -63,5 +63,5 @@ class Rule:
     needs: Needs
     confirmed_by: Confirmation
     sees_inside: bool = False  # it needs no measurement at an op, and so gets the recovered ops of compiled code
-    needs_no_shift: bool = False  # its first op must feed the next as it is, which compiled code may not show
+    needs_direct_edge: bool = False  # its first op must feed the next as it is, which compiled code may not show
     explains_nan: bool = False  # only these judge a capture that was taken because of a NaN or an error

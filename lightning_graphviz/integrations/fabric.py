@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import Counter
+from collections.abc import Iterable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -106,6 +107,9 @@ class _FabricRun(PlainLoop):
         if all(wrapper() is None for wrapper in self._wrappers):
             self._finalizer()
 
+    def _wrapped_in(self) -> Iterable[object]:
+        return [child for known in self._wrappers if (wrapper := known()) for child in wrapper.children()]
+
     def _whole_model(self) -> nn.Module:
         if not self._modules:
             raise GraphError("no model was given to fabric.setup, so there is none to watch")
@@ -119,7 +123,7 @@ class _FabricRun(PlainLoop):
         self._passes_to_miss = 0
         if not self.monitor.has_begun:
             self.monitor.run_begins(_destination(_calling_fabric(), self._options.dirpath, self._rank), self._step)
-        if self.monitor.capture is None:
+        if not self.monitor.has_captured:
             known = len(self._modules)
             self._add_called_models()
             if self.has_trained and len(self._modules) > known:  # so all names have changed

@@ -59,6 +59,7 @@ class LightningRun:
             one_loss=self._is_automatic,
             hidden_because=why_hidden(trainer.strategy),
             ddp_needs_all=one_pass and ddp_needs_all(trainer.strategy.model),
+            wrappers=lambda: [trainer.strategy.model],
             schedulers=lambda: [config.scheduler for config in trainer.lr_scheduler_configs],
             options=lambda: {name: getattr(trainer, name) for name in _TRAINER_OPTIONS},
             batch_size=lambda: _batch_size(trainer.train_dataloader),

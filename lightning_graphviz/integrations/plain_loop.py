@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Iterable, Sequence, Set
 from types import FrameType
 from typing import NamedTuple
 
@@ -138,9 +138,13 @@ class PlainLoop:
             may_have_more_optimizers=not self._optimizers.were_named,
             hidden_because=why_hidden(self._strategy, *model.modules()),
             ddp_needs_all=one_pass and self._ddp_needs_all(),
+            wrappers=self._wrapped_in,
             schedulers=self._optimizers.schedulers,
             options=self._fabric_options,
         )
+
+    def _wrapped_in(self) -> Iterable[object]:
+        return ()
 
     def _fabric_options(self) -> dict[str, object]:
         """A loop's own accumulation and clipping are code, not options."""

@@ -104,11 +104,10 @@ class _TransformersRun:
         self._calls.listen()
 
     def _backward_begins(self, backward: Backward, _frame: FrameType) -> None:
-        if self._may_need_all and (tape := self.monitor.tape):  # the model that the Trainer calls may be DDP's
-            called = (call.module() for call in tape.calls if call.parent is None)
-            self._training = replace(
-                self._training, ddp_needs_all=any(one and ddp_needs_all_within(one) for one in called)
-            )
+        if tape := self.monitor.tape:  # the model that the Trainer calls may be DDP's
+            called = [module for call in tape.calls if call.parent is None and (module := call.module()) is not None]
+            needs_all = self._may_need_all and any(map(ddp_needs_all_within, called))
+            self._training = replace(self._training, ddp_needs_all=needs_all, wrappers=lambda: called)
         self.monitor.backward_begins(backward)
 
     def batch_ends(self) -> None:

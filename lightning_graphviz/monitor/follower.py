@@ -1,18 +1,20 @@
 """Follows a run by its ledger, and tells when something calls for a capture."""
 
 from collections import Counter
-from collections.abc import Set
+from collections.abc import Sequence, Set
+from functools import reduce
+from operator import and_
 
 from ..capture.attendance import Attendance
 from ..capture.events import Backward
-from ..capture.ledger import Ledger, Norms, Pass
+from ..capture.ledger import NONE, Ledger, Norms, Pass, Step
 from ..findings.rules.non_finite_gradient import MANY_SKIPS, MOST_SKIPS
 from ..values import paths
 from ..values.graph import Capture
-from ..values.measurements import Observed
+from ..values.measurements import Episode, EpisodeKind, Observed
 from ..values.near_loss import Signature, signature_of, which_loss
+from .curves import Curves
 from .gradient_use import GradientUse
-from .history import HistoryKeeper
 from .known_graphs import KnownGraphs
 from .schedule import Reason
 
@@ -67,6 +69,8 @@ MOST_NEW_LOSSES = 6  # a loss whose last ops vary at random must not be captured
 # Each awaited batch is taped. A GAN's generator or a lazy penalty comes round within these.
 _FIRST_WAIT, _LATER_WAIT = 16, 32  # for what the first capture does not reach; for what was trained out of our sight
 _SETTLED = 8  # batches in a row, after as many without, that tell a new block from an expert
+_STEPS_IN_EVAL = 3
+_OF_THE_RUN: tuple[EpisodeKind, ...] = ("reused", "still", "spike", "jumped", "died", "apart")
 _REVIEW_EVERY = 16  # batches, and each of the first so many
 
 
@@ -88,7 +92,11 @@ class Follower:
     def __init__(self, overflows: Overflows, after_nan: AfterNan) -> None:
         self._overflows, self._after_nan, self._use = overflows, after_nan, GradientUse()
         self._known = KnownGraphs()
-        self.history = HistoryKeeper()
+        self.curves = Curves()
+        self._of_run: list[Episode] = []
+        self._spikes: list[Episode] = []
+        self._eval_shown: Set[str] = NONE  # modules that were in eval mode in the last capture
+        self._eval_since: int | None = None  # from which step further ones have been
         self.muted_ops: set[tuple[Signature, int]] = set()  # by loss and position: their poles have proved harmless
         self._op_alarms: Counter[tuple[Signature, int]] = Counter()
         self._loss_alarms = self._new_losses = 0
@@ -138,15 +146,17 @@ class Follower:
     def _reaches_awaited(self, backward: Backward, ledger: Ledger) -> bool:
         return not backward.reached_parameters().isdisjoint(id(ledger.parameters.get(name)) for name in self._awaited)
 
-    def norms_read(self, row: Pass, norms: Norms, ledger: Ledger) -> None:
+    def pass_entered(self, row: Pass, norms: Norms, ledger: Ledger) -> None:
         if row.scale is not None:
             self._overflows.note(row.step, overflowed=not row.is_finite)
         self._after_nan.note_pass(is_finite=row.is_finite and row.loss_is_finite)
         is_fault = not row.loss_is_finite or (not row.is_finite and row.scale is None)
         if is_fault and not (row.is_captured or self._after_nan.lasts or self._missed_nan):
             self._missed_nan = row, dict(zip(*norms))
-        if norms.names and (row.is_finite or row.scale is None):
-            self.history.add(row.step, *norms, ledger.parameters)
+        self.curves.pass_entered(row, norms, ledger)
+
+    def step_entered(self, row: Step, ledger: Ledger) -> None:
+        self.curves.step_entered(row, ledger)
 
     def take_missed_nan(self) -> Capture | None:
         """The capture of an earlier pass, if its gradient has just turned out not to be finite."""
@@ -157,7 +167,9 @@ class Follower:
         """One that began in mid-batch."""
         return self._known.complete(capture, [row.signature for row in ledger.batch_passes if not row.is_captured])
 
-    def captured(self, capture: Capture) -> None:
+    def captured(self, capture: Capture, ledger: Ledger, *, was_due: bool) -> None:
+        if was_due:  # one that began in mid-batch has not seen which dropouts ran
+            self._eval_shown, self._eval_since = _in_eval(ledger.batch_passes), None
         self._known.add(capture)
         self._losses.update(which_loss(signature_of(graph)) for graph in capture.graphs)
         unreached = set(capture.observed.parameters.unreached if capture.observed else ())
@@ -167,9 +179,9 @@ class Follower:
             self._experts = {name for name in unreached if paths.pattern(name) in patterns}
             self._first_unreached = unreached - self._experts
 
-    def batch_ends(self, ledger: Ledger, passes: int) -> bool:
-        """Has the set of trained parameters changed for good?"""
-        self._had_several_passes |= passes > 1
+    def batch_ends(self, ledger: Ledger, passes: Sequence[Pass]) -> bool:
+        """Has the set of trained parameters, or of modules in train mode, changed for good?"""
+        self._had_several_passes |= len(passes) > 1
         if self._first_unreached is None:
             return False
         reached, stopped = ledger.reached, ledger.reached.stopped()
@@ -183,10 +195,40 @@ class Follower:
         self._awaited = late | (self._first_unreached - self._shown if reached.now <= _FIRST_WAIT else set())
         if passes and (reached.now <= _REVIEW_EVERY or reached.now % _REVIEW_EVERY == 0):
             self.review(ledger, final=False)
-        return has_changed and not self._after_nan.lasts
+        has_changed &= not self.curves.has_spike  # the spike's finding tells what has died of it
+        return (self._went_into_eval(passes) or has_changed) and not self._after_nan.lasts
+
+    def _went_into_eval(self, passes: Sequence[Pass]) -> bool:
+        if not passes:
+            return False
+        in_eval, step = _in_eval(passes), passes[0].step
+        if in_eval is self._eval_shown or in_eval <= self._eval_shown:
+            self._eval_shown, self._eval_since = in_eval, None
+        elif self._eval_since is None:
+            self._eval_since = step
+        return self._eval_since is not None and step >= self._eval_since + _STEPS_IN_EVAL
+
+    def episodes_of_capture(self, *, has_nan: bool) -> list[Episode]:
+        """For one that is being taken."""
+        growth = self.curves.growth() if has_nan else None
+        late_eval = None if self._eval_since is None else Episode("eval", (), self._eval_since)
+        return list(filter(None, (growth, late_eval)))
 
     def review(self, ledger: Ledger, *, final: bool) -> None:
         self._use.review(ledger, final=final)
+        self._of_run = list(self._use.episodes)
+        if not self._after_nan.lasts:  # the NaN's finding tells how it came about
+            self._spikes = self.curves.spikes(ledger, final=final)
+        self._of_run += self._spikes
+        for check in ledger.ranks or ():
+            if final:
+                check.compare()
+            self._of_run += filter(None, [check.episode])
 
     def with_episodes_of_run(self, observed: Observed) -> Observed:
-        return observed.with_episodes(["reused", "still"], self._use.episodes)
+        return observed.with_episodes(_OF_THE_RUN, self._of_run)
+
+
+def _in_eval(passes: Sequence[Pass]) -> Set[str]:
+    """In all of a batch's passes, as a loop may switch a network for another's turn."""
+    return reduce(and_, (row.in_eval for row in passes)) if passes else NONE

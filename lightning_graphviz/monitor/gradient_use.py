@@ -1,13 +1,18 @@
 """What the ledger's rows mean: which gradients were stepped on twice, thrown away, or used to no effect."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from ..capture.grad_fn_reader import dtype_name
 from ..capture.ledger import NONE, Ledger, Look, Names, Pass, Row, Step
+from ..values import paths
 from ..values.measurements import Episode
 
 _ENOUGH_STEPS, _FEWEST_STEPS = 8, 2  # for a weight to move in; the second is for the end of a short run
+# A layer behind a small gate or a zero may stand still for a while, so its tiny updates are given longer.
+_STEPS_FOR_TINY, _FEWEST_FOR_TINY = 128, 32
+_LONG_AT_ZERO = 32  # steps
 
 
 class Reuse(NamedTuple):
@@ -85,16 +90,17 @@ class Stillness(NamedTuple):
     cause: str
 
 
-def standstills(rows: Sequence[Row], moved: Set[str], dtypes: Mapping[str, str], steps: int) -> dict[str, Stillness]:
+def standstills(rows: Sequence[Row], ledger: Ledger, steps: int) -> dict[str, Stillness]:
     """The parameters that stayed as they were through so many steps that had a gradient for them."""
     spans: dict[str, tuple[int, int]] = {}  # from the first look at each to the last
     for at, row in enumerate(rows):
-        if isinstance(row, Look):
-            spans.update((name, (spans.get(name, (at,))[0], at)) for name in row.still.difference(moved))
+        for name in row.still if isinstance(row, Look) else ():
+            if row.step >= ledger.still.get(name, math.inf):
+                spans[name] = spans.get(name, (at,))[0], at
     found = {}
     for name, (first, last) in spans.items():
         between = rows[max(0, first - 1) : last] if last > first else []
-        if still := _stillness(name, between, moved, dtypes.get(name, ""), steps):
+        if still := _stillness(name, between, ledger.moved, dtype_name(ledger.parameters[name].dtype), steps):
             found[name] = still
     return found
 
@@ -107,29 +113,24 @@ def _stillness(name: str, rows: Sequence[Row], moved: Set[str], dtype: str, step
         if isinstance(row, Pass) and name in row.written:
             is_fed = row.is_finite and name in row.nonzero
         elif isinstance(row, Step) and name in row.held:
-            if last and _rate(row.rates, name) > _rate(last.rates, name):  # a warm-up
+            if last and (row.rate_of(name) or 0) > (last.rate_of(name) or 0):  # a warm-up
                 chances = 0
-            elif is_fed and row.rates.get(name) != 0:
+            elif is_fed and row.rate_of(name) != 0:
                 chances += 1
-            chances_at_rate_zero += is_fed and row.rates.get(name) == 0
+            chances_at_rate_zero += is_fed and row.rate_of(name) == 0
             if is_fed and row.with_gradient is not None:
                 found_after_step.add(name in row.with_gradient)
             is_fed, last = False, row
     if last is None:
         return None
     if chances < steps:
-        is_off = last.rates.get(name) == 0 and chances_at_rate_zero >= steps
+        is_off = last.rate_of(name) == 0 and chances_at_rate_zero >= steps
         return Stillness(last.optimizer, "zero rate") if is_off else None
     if found_after_step == {False}:
         return Stillness(last.optimizer, "cleared")
     if dtype in ("float16", "bfloat16"):
         return Stillness(last.optimizer, dtype)
-    # In full precision one alone has a gradient of mere rounding noise, as a bias before a batch norm does.
-    return Stillness(last.optimizer, "unknown") if last.held.isdisjoint(moved) else None
-
-
-def _rate(rates: Mapping[str, float], name: str) -> float:
-    return rates.get(name, 0.0)
+    return Stillness(last.optimizer, "unknown" if last.held.isdisjoint(moved) else "tiny")
 
 
 class GradientUse:
@@ -142,7 +143,7 @@ class GradientUse:
         self._still: dict[str, Stillness] = {}
 
     def review(self, ledger: Ledger, *, final: bool) -> None:
-        rows, optimizers = list(ledger.rows), {key: name for key, (name, _) in ledger.optimizers.items()}
+        rows, optimizers = list(ledger.rows), {key: listed.name for key, listed in ledger.optimizers.items()}
         self._reused = self._review_reuses(rows, optimizers) or self._reused  # its optimizer may have been dropped
         self.episodes = self._reused + self._review_stillness(rows, optimizers, ledger, final)
 
@@ -159,17 +160,40 @@ class GradientUse:
     def _review_stillness(
         self, rows: Sequence[Row], optimizers: Mapping[int, str], ledger: Ledger, final: bool
     ) -> list[Episode]:
-        unmoved = ledger.reached.accounts.keys() & ledger.parameters.keys() - ledger.moved
-        if not unmoved:
+        self._still = {name: still for name, still in self._still.items() if name in ledger.still}
+        if not ledger.still or not rows:
             return []
-        dtypes = {name: dtype_name(ledger.parameters[name].dtype) for name in unmoved}
-        self._still |= standstills(rows, ledger.moved, dtypes, _FEWEST_STEPS if final else _ENOUGH_STEPS)
+        self._still |= standstills(rows, ledger, _FEWEST_STEPS if final else _ENOUGH_STEPS)
         groups: dict[Stillness, list[str]] = {}
         for name, still in self._still.items():
-            if name in unmoved and still.optimizer in optimizers:
+            if still.optimizer in optimizers:
                 groups.setdefault(still, []).append(name)
-        episodes = []
+        episodes, now = [], rows[-1].step
         for (optimizer, cause), names in groups.items():
-            step = min(ledger.reached.accounts[name].first_step for name in names)
-            episodes.append(Episode("still", tuple(sorted(names)), step, optimizer=optimizers[optimizer], cause=cause))
+            if cause == "tiny":
+                names = _whole_layers(names, ledger, now - (_FEWEST_FOR_TINY if final else _STEPS_FOR_TINY))
+            if names:
+                step = min(ledger.still[name] for name in names)
+                if cause == "zero rate" and _has_stalled(rows, step, final):
+                    cause = "stalled"
+                episode = Episode("still", tuple(sorted(names)), step, optimizer=optimizers[optimizer], cause=cause)
+                episodes.append(episode)
         return episodes
+
+
+def _whole_layers(names: list[str], ledger: Ledger, since: int) -> list[str]:
+    """A vector alone may have a gradient of mere rounding noise, as a bias before a batch norm does."""
+    old = [name for name in names if ledger.still[name] <= since]
+    layers = {paths.parent(name) for name in old if ledger.parameters[name].ndim > 1}
+    return [name for name in old if paths.parent(name) in layers]
+
+
+def _has_stalled(rows: Sequence[Row], since: int, final: bool) -> bool:
+    """Has nothing at all been learnt, for too long to be a schedule's end or a warm-up's first epoch?"""
+    rates = {row.optimizer: row.rates for row in rows if isinstance(row, Step)}
+    if any(rate != 0 for of_groups in rates.values() for rate in of_groups):
+        return False
+    lasted = rows[-1].step - since
+    if final:
+        return lasted >= max(_LONG_AT_ZERO, since / 2)
+    return since > 0 and lasted > max(_LONG_AT_ZERO, since)

@@ -9,7 +9,7 @@ from ..capture.batch_recorder import BatchRecorder, Recorded
 from ..capture.events import Backward, Batch, Optimizer, Training, is_distributed
 from ..capture.forward_errors import capture_forward_error, capture_graphless
 from ..capture.inventory import Inventory
-from ..capture.ledger import Ledger, Norms, Pass
+from ..capture.ledger import Ledger
 from ..capture.mode import this_thread
 from ..capture.settings.reader import SettingsReader
 from ..capture.tape import Tape
@@ -26,8 +26,7 @@ from .pending import PendingCapture, has_overflowed
 from .reporter import Destination, Reporter
 from .schedule import Reason, Taping, Triggers, what_is_missing
 
-_HISTORY_SECONDS = 60  # a run that is killed loses at most this much of its history
-_FIRST_HISTORY_EVENT = 64  # batches. An event file only grows, so the next comes after twice as many
+HISTORY_SECONDS = 30.0  # between two writings of it
 _NO_GRAPH = "The loss has no graph, so its backward pass fails."
 _NO_BACKWARD = "nothing was captured, as no backward pass through the model was seen. {advice}"
 _ADVICE = "Call loss.backward() on this thread; torch.autograd.grad is not a backward pass."
@@ -58,14 +57,15 @@ class Monitor(Guard):
         self._taping, self._settings = Taping(patient=patient), SettingsReader()
         self._triggers, self._overflows, self._after_nan = Triggers(options), Overflows(), AfterNan()
         self._follower = Follower(self._overflows, self._after_nan) if options.follow else None
-        self._reporter = Reporter(options, rank, self._follower.history if self._follower else None, speaks=speaks)
+        history = self._follower.curves.history if self._follower else None
+        self._reporter = Reporter(options, rank, history, speaks=speaks)
         self._judging = Judging(self._reporter, self._follower)
         self._ledger: Ledger | None = None  # without `follow`, only while a capture is taken or judged
         self._batch: Batch | None = None
         self._recorder: BatchRecorder | None = None
         self._reason = Reason.DUE  # of the recorder
         self._is_last_pass = self._on_cpu = False
-        self._batches = self._step = 0
+        self._step = 0
         self._history_time = time.monotonic()
         self.has_begun = self.has_ended = False
         self.expects_training = False  # then a run that captures nothing is told why
@@ -73,8 +73,13 @@ class Monitor(Guard):
 
     @property
     def capture(self) -> Capture | None:
-        """The last that was published."""
-        return self._reporter.latest
+        """The last that was published, with the history up to now."""
+        latest = self._reporter.latest
+        return latest and replace(latest, history=self._reporter.history()())
+
+    @property
+    def has_captured(self) -> bool:
+        return self._reporter.latest is not None
 
     @property
     def tape(self) -> Tape | None:
@@ -142,7 +147,7 @@ class Monitor(Guard):
         self._explain_missed_nan()
         self._judging.judge(self._ledger, final=True, error=error)
         self._reporter.publish_history(to_sinks=True)
-        if self.expects_training and self.capture is None and error is None:
+        if self.expects_training and not self.has_captured and error is None:
             raise GraphError(_NO_BACKWARD.format(advice=self._advice))
 
     def flush(self) -> None:
@@ -190,7 +195,7 @@ class Monitor(Guard):
         if self._follower is None and self._recorder is None and not self._judging.any_open:
             self._ledger = None
         elif self._ledger is None:
-            self._ledger = Ledger(self._training, self._norms_read)
+            self._ledger = Ledger(self._training, self._follower)
         if self._ledger:
             self._ledger.batch_begins()
 
@@ -212,12 +217,16 @@ class Monitor(Guard):
             self._recorder.backward_begins(backward, self._taping.tape, row)
             if row:
                 row.is_captured = self._recorder.is_in_pass
+        if follower and ledger and row:
+            follower.curves.backward_begins(row, backward, self._batch, ledger)
         self._is_last_pass = self._taping.was_started and backward.announced and self._training().one_loss
         self._raise_objections()
 
     def backward_ends(self) -> None:
         if self._recorder:
             self._recorder.backward_ends()
+        if self._follower:
+            self._follower.curves.backward_ends()
         if self._ledger and self._batch:
             self._ledger.backward_ends()
         self._taping.pass_ended(is_last=self._is_last_pass)
@@ -226,17 +235,18 @@ class Monitor(Guard):
         self._raise_objections()
 
     def backward_failed(self) -> None:
+        self._let_go_of_graph()  # a retry after running out of memory needs it to be freed
+
+    def _let_go_of_graph(self) -> None:
         if self._recorder:
-            self._recorder.close()  # a retry after running out of memory needs the graph to be freed
+            self._recorder.close()
+        if self._follower:
+            self._follower.curves.close()
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self.expects_training = True
         if self._ledger:
             self._ledger.optimizer_stepped(optimizer, self._batch.step if self._batch else self._step)
-
-    def _norms_read(self, row: Pass, norms: Norms) -> None:
-        if self._follower and self._ledger:
-            self._follower.norms_read(row, norms, self._ledger)
 
     def batch_ends(self) -> None:
         self._end_batch()
@@ -256,7 +266,7 @@ class Monitor(Guard):
             self._taping.stop()
         has_changed = False
         if ledger:
-            passes = len(ledger.batch_passes)
+            passes = ledger.batch_passes
             ledger.batch_ends()
             has_changed = follower is not None and follower.batch_ends(ledger, passes)
         self._judging.batch_ends(ledger, error)
@@ -279,7 +289,9 @@ class Monitor(Guard):
             capture = capture if recorder.is_taped else replace(capture, limits=(*capture.limits, what_is_missing()))
         if self._follower and self._ledger:
             capture = capture if self._reason is Reason.DUE else self._follower.complete(capture, self._ledger)
-            self._follower.captured(capture)
+            self._follower.captured(capture, self._ledger, was_due=self._reason is Reason.DUE)
+            for graph, row, terms in zip(recorded.capture.graphs, recorded.rows, recorded.known_terms):
+                self._follower.curves.captured(graph, row, terms)
             self._ledger.model_may_have_changed()
         return recorded._replace(capture=capture)
 
@@ -325,8 +337,7 @@ class Monitor(Guard):
         self._reason = reason
 
     def _drop_batch(self) -> None:
-        if self._recorder:
-            self._recorder.close()
+        self._let_go_of_graph()
         self._batch = self._recorder = None
 
     def _described(self, capture: Capture, step: int, reason: Reason, limit: str = "") -> Capture:
@@ -339,8 +350,10 @@ class Monitor(Guard):
         cut_short = observed.trouble.cut_short or bool(limit)
         trouble = Trouble(alarm=reason is Reason.ALARM, cut_short=cut_short, after_nan=self._after_nan.lasts)
         observed = replace(observed, ignore=self._options.ignore, loop=loop, trouble=trouble)
-        if self._follower and _is_spoilt(capture) and (growth := self._follower.history.growth()):
-            observed = observed.with_episodes(["grew"], [growth])
+        if self._follower:
+            episodes = self._follower.episodes_of_capture(has_nan=_is_spoilt(capture))
+            trouble = replace(trouble, after_spike=self._follower.curves.has_spike)
+            observed = replace(observed.with_episodes([], episodes), trouble=trouble)
         limits = (*capture.limits, limit) if limit else capture.limits
         return replace(capture, step=step, rank=self._rank, observed=observed, limits=limits)
 
@@ -371,8 +384,6 @@ class Monitor(Guard):
         return self._judging.await_accepted_step or self._overflows.look_suspicious
 
     def _keep_history(self) -> None:
-        self._batches += 1
-        to_sinks = self._batches >= _FIRST_HISTORY_EVENT and self._batches.bit_count() == 1
-        if to_sinks or time.monotonic() > self._history_time + _HISTORY_SECONDS:
+        if time.monotonic() > self._history_time + HISTORY_SECONDS:
             self._history_time = time.monotonic()
-            self._reporter.publish_history(to_sinks=to_sinks)
+            self._reporter.publish_history(to_sinks=True)

@@ -59,7 +59,7 @@ class PendingCapture:
     """It looks at each batch until it is `closed`. After that, only the ledger's totals change its findings."""
 
     def __init__(self, recorded: Recorded, training: Callable[[], Training], max_nodes: int | None) -> None:
-        self.capture, self._rows, self._leaks, self._membership = recorded
+        self.capture, self._rows, self._leaks, self._membership, _ = recorded
         self.closed = False
         self.doubts: tuple[Finding, ...] = ()  # the warnings that wait to be confirmed
         self._training = training

@@ -87,7 +87,8 @@ class Publisher:
         self._written: WeakKeyDictionary[Entry, _Written] = WeakKeyDictionary()
         self._version: int | None = None  # the N of `step=S-vN`, which tells this run from others in the folder
         self._first_folder: Place | None = None
-        self._run = ""  # its identity
+        self._first_capture: Capture | None = None  # its report shows the history too
+        self._history = History()
         self._captures_of_step: Counter[int] = Counter()
         self._warnings: dict[tuple[int, int], tuple[Finding, ...]] = {}  # by each capture's step and `again`
 
@@ -153,7 +154,9 @@ class Publisher:
         if entry not in self._written:
             self._written[entry] = _Written(again=self._captures_of_step[capture.step])
             self._captures_of_step[capture.step] += 1
-        written, self._run = self._written[entry], capture.run
+        written = self._written[entry]
+        if self._first_folder in (None, written.folder):
+            self._first_capture = capture
         self._warnings[capture.step, written.again] = capture.warnings
         artifacts = [Artifact("capture", "json", record.encode(capture, record.Fit(capture.run, self._began)))]
         if not written.files:  # these stay as they are when the findings change
@@ -169,6 +172,8 @@ class Publisher:
             written.unsettled_report = capture.step, report
         try:
             self._deliver(entry, capture, artifacts)
+            if capture is self._first_capture and self._history.spans:
+                self._write_first_report()
         finally:  # the loggers still get the pictures
             if self.draws_pictures and (redraw or written.warnings_drawn != capture.warnings):
                 written.warnings_drawn = capture.warnings
@@ -214,14 +219,20 @@ class Publisher:
             self._to_sinks(lambda sink: sink.send_settled_report(*report))
 
     def _write_history(self, history: History, to_sinks: bool) -> None:
-        data = encode_history(history, record.Fit(self._run, self._began))
+        self._history = history
         try:
-            if self._first_folder:
-                (self._first_folder / HISTORY_FILE).write(data)
+            if self._first_folder and self._first_capture:
+                fit = record.Fit(self._first_capture.run, self._began)
+                (self._first_folder / HISTORY_FILE).write(encode_history(history, fit))
+                self._write_first_report()
         finally:
             if to_sinks:
-                self._to_sinks(lambda sink: sink.send_history(data))
+                self._to_sinks(lambda sink: sink.send_history(history))
                 self._to_sinks(lambda sink: sink.rest())
+
+    def _write_first_report(self) -> None:
+        if self._first_folder and self._first_capture:
+            (self._first_folder / "report.md").write(report_markdown(self._first_capture, self._history).encode())
 
     def _queue_pictures(self, entry: Entry, capture: Capture, written: _Written) -> None:
         diff = None

@@ -30,7 +30,7 @@ from .publisher import Entry, Publisher
 
 MOST_STRUCTURES = 32  # of a run: enough to unfreeze a deep model layer by layer
 MOST_CAPTURES = 40  # the rest is for captures that bring a new warning. One of a new code is always written
-_MOST_RETURNS = 1_000  # the latest are kept; each takes 30 bytes of the history
+_MOST_RETURNS = 200  # the latest are kept; each takes 30 bytes of the history
 
 
 class WarningLog:
@@ -79,6 +79,8 @@ def _only_this_rank_knows(finding: Finding, capture: Capture) -> bool:
     made_here = finding.code in ("non-finite-loss", "forward-error") or (
         finding.code == "non-finite-gradient" and bool(finding.places)
     )
+    if finding.code == "ranks-disagree":  # rank 0 may have ended before the other had come so far
+        return True
     return observed is not None and (observed.loop.ddp == "failed" or (observed.trouble.alarm and made_here))
 
 
@@ -228,12 +230,14 @@ class Reporter:
             self._publisher.wait_for_records()  # what the user has seen is on disk, should the run be killed
         self._objections += self._warnings.tell(capture)
 
+    def history(self) -> Callable[[], History]:
+        """As it is now. The writer's thread makes it of this snapshot."""
+        make, returns = self._history.snapshot() if self._history else History, tuple(self._returns)
+        return lambda: replace(make(), returns=returns)
+
     def publish_history(self, *, to_sinks: bool) -> None:
-        """The writer's thread makes the history of the snapshot."""
-        snapshot = self._history.snapshot() if self._history else None
-        history, returns = snapshot or History, tuple(self._returns)
-        if self._publisher and self._latest and (snapshot or returns):
-            self._publisher.publish_history(lambda: replace(history(), returns=returns), to_sinks=to_sinks)
+        if self._publisher and self._latest and (self._returns or (self._history and not self._history.is_empty)):
+            self._publisher.publish_history(self.history(), to_sinks=to_sinks)
 
     def _compare(self, capture: Capture) -> Entry:
         before = self.latest
@@ -242,7 +246,7 @@ class Reporter:
             return Entry()
         try:
             other, against = (before, against) if before else self._read_baseline(against, capture.step)
-            changes = diff(other, capture, settings=self._options.settings)
+            changes = diff(other, replace(capture, run=self._identity), settings=self._options.settings)
         except GraphError as error:
             self._failures.append(error)
             return Entry()
@@ -257,7 +261,7 @@ class Reporter:
         file, note = locate(path, step)
         if note:
             self._say(note)
-        return read(file), str(file.parent) if note else path
+        return read(file, path), str(file.parent) if note else path
 
     def _say(self, text: str) -> None:
         if self._speaks:

@@ -1,47 +1,81 @@
-"""A run's history at a glance: a few modules by a few stretches of steps."""
+"""A run's history at a glance: a few rows by a few stretches of steps."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 
 from ..values import paths
-from ..values.history import History, Span
+from ..values.history import History, Number, Series
+from .tables import Table
 
-_MOST_ROWS = 12
+_MOST_ROWS = 8  # of each kind
 _MOST_COLUMNS = 6  # with the names, they fit 100 characters
 
 
-def _groups(modules: Sequence[str]) -> dict[str, list[int]]:
-    """The modules' positions, taken together at the greatest depth that fits."""
-    groups: dict[str, list[int]] = {}
-    for depth in range(max(module.count(".") for module in modules) + 1, 0, -1):
-        groups = {}
-        for position, module in enumerate(modules):
-            groups.setdefault(".".join(module.split(".")[:depth]), []).append(position)
-        if len(groups) <= _MOST_ROWS:
-            break
-    return groups
+def history_table(history: History) -> Table | None:
+    if len(history.spans) < 2:
+        return None
+    columns, rows = _columns(history), []
+    for loss in history.of_kind("loss"):
+        rows += _loss_rows(loss, columns)
+    for series in [*history.of_kind("rate")[:_MOST_ROWS], *history.of_kind("weight"), *history.of_kind("share")]:
+        if series.kind != "weight" or len(set(series.values) - {None}) > 1:  # a fixed one is in the table of terms
+            form = ".0%" if series.kind == "share" else ".2g"
+            rows.append([f"{series.kind} of {series.name}", *(_last(series.values[one], form) for one in columns)])
+    gradients = dict(zip(history.modules, zip(*(span.sizes for span in history.spans))))
+    updates = {series.name: series.values for series in history.of_kind("update")}
+    for title, by_module, absent in (("gradient", gradients, "none"), ("update", updates, "")):
+        for name, members in _groups(list(by_module)):
+            cells = ([value for module in members for value in by_module[module][one]] for one in columns)
+            rows.append([f"{title} of {name}", *(_largest(values, ".2g") or absent for values in cells)])
+    steps = ((history.spans[one.start].first, history.spans[one.stop - 1].last) for one in columns)
+    header = ["steps", *(str(a) if a == b else f"{a}–{b}" for a, b in steps)]
+    return Table("How the run went", header, rows)
 
 
-def _largest(spans: Sequence[Span], positions: list[int]) -> str:
-    sizes = [size for span in spans for position in positions if (size := span.sizes[position]) is not None]
-    numbers = [size for size in sizes if not isinstance(size, str)]
-    if len(numbers) < len(sizes):
+def _columns(history: History) -> list[slice]:
+    """Of the spans, each with about as many steps."""
+    first = history.spans[0].first
+    width = math.ceil((history.spans[-1].last + 1 - first) / _MOST_COLUMNS)
+    starts = {(span.first - first) // width: at for at, span in reversed(list(enumerate(history.spans)))}
+    bounds = [*sorted(starts.values()), len(history.spans)]
+    return [slice(start, stop) for start, stop in pairwise(bounds)]
+
+
+def _loss_rows(loss: Series, columns: list[slice]) -> list[list[str]]:
+    name = "loss" if loss.name == "loss" else f"loss {loss.name}"
+    means = [_mean(loss.means[one], loss.counts[one]) for one in columns]
+    return [[f"mean {name}", *means], [f"peak {name}", *(_largest(loss.values[one], ".3g") for one in columns)]]
+
+
+def _mean(means: Sequence[Number], counts: Sequence[int]) -> str:
+    if "non-finite" in means:
         return "NaN/inf"
-    return f"{max(numbers):.2g}" if numbers else "none"
+    total = sum(mean * count for mean, count in zip(means, counts) if isinstance(mean, float))
+    return f"{total / sum(counts):.3g}" if sum(counts) else ""
 
 
-def history_table(history: History) -> list[list[str]]:
-    """With a header. Empty if there is no history."""
-    if not history.modules or len(history.spans) < 2:
-        return []
-    width = math.ceil(len(history.spans) / _MOST_COLUMNS)
-    columns = [history.spans[start : start + width] for start in range(0, len(history.spans), width)]
-    steps = ((spans[0].first, spans[-1].last) for spans in columns)
-    header = ["largest gradient, in steps", *(str(a) if a == b else f"{a}–{b}" for a, b in steps)]
-    groups = list(_groups(history.modules).items())
-    if len(groups) > _MOST_ROWS:
-        rest = groups[_MOST_ROWS - 1 :]
-        groups[_MOST_ROWS - 1 :] = [
-            (paths.summary((name for name, _ in rest), 2), [p for _, some in rest for p in some])
-        ]
-    return [header, *([name, *(_largest(spans, positions) for spans in columns)] for name, positions in groups)]
+def _largest(values: Iterable[Number], form: str) -> str:
+    found = [value for value in values if value is not None]
+    numbers = [value for value in found if not isinstance(value, str)]
+    if len(numbers) < len(found):
+        return "NaN/inf"
+    return format(max(numbers, key=abs), form) if numbers else ""
+
+
+def _last(values: Sequence[Number], form: str) -> str:
+    return _largest([value for value in values if value is not None][-1:], form)
+
+
+def _groups(modules: Sequence[str]) -> list[tuple[str, list[str]]]:
+    """The modules, taken together at the greatest depth that fits. Those that still don't share the last row."""
+    groups: dict[str, list[str]] = {}
+    for depth in range(max((module.count(".") for module in modules), default=0) + 1, 0, -1):
+        groups = {}
+        for module in modules:
+            groups.setdefault(".".join(module.split(".")[:depth]), []).append(module)
+        if len(groups) <= _MOST_ROWS:
+            return list(groups.items())
+    rows = list(groups.items())
+    rest = dict(rows[_MOST_ROWS - 1 :])
+    return [*rows[: _MOST_ROWS - 1], (paths.summary(rest, 2), [module for some in rest.values() for module in some])]

@@ -17,6 +17,7 @@ from typing import Any, Literal, NamedTuple
 
 from ..values.errors import GraphError
 from ..values.graph import Capture
+from ..values.history import History
 from .tensorboard.eventfile import EventFile
 from .tensorboard.writer import EventWriter, fenced_dot
 
@@ -62,8 +63,8 @@ class Sink:
     def send_settled_report(self, step: int, report: str) -> None:
         """Called once the findings wait for no more batches. It is for a sink that can't take a report back."""
 
-    def send_history(self, encoded: bytes) -> None:
-        """Called ever more seldom, and at the run's end. Only TensorBoard takes it."""
+    def send_history(self, history: History) -> None:
+        """Called twice a minute, and at the run's end. Only TensorBoard takes it."""
 
     def rest(self) -> None:
         """Called now and then, to free what is not needed between captures. It waits for no service."""
@@ -110,8 +111,8 @@ class TensorBoardSink(Sink):
     def send_settled_report(self, step: int, report: str) -> None:
         self._events.add_report(step, report)
 
-    def send_history(self, encoded: bytes) -> None:
-        self._events.add_history(encoded)
+    def send_history(self, history: History) -> None:
+        self._events.add_history(history)
 
 
 class WandbSink(Sink):

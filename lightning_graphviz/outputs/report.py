@@ -5,8 +5,10 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..values.graph import Capture, Finding, Graph
+from ..values.history import History
 from ..values.nodes import Term
 from ..values.text import listing, markdown, plural
+from .history_table import history_table
 from .tables import TRAINING_HEADER, Table, memory_json, memory_tables, table_markdown, term_tables, training_table
 
 
@@ -98,12 +100,12 @@ def capture_tables(capture: Capture) -> list[Table]:
     return tables + [table for graph in capture.graphs for table in (*term_tables(graph), *memory_tables(graph))]
 
 
-def report_markdown(capture: Capture) -> str:
+def report_markdown(capture: Capture, history: History | None = None) -> str:
     lines = [f"# Autograd graph at step {capture.step}", ""]
     lines += [f"Fingerprint `{capture.fingerprint}`. {markdown(listing(map(graph_line, capture.graphs), 16))}.", ""]
     findings = [f"- **{f.severity}** `{f.code}`: {markdown(f.message)}" for f in capture.findings]
     lines += ["## Findings", "", *(findings or ["None."]), ""]
-    for table in capture_tables(capture):
+    for table in filter(None, [history_table(history or capture.history), *capture_tables(capture)]):
         lines += [table_markdown(table), ""]
     if capture.limits:
         lines += ["## What this capture could not see", "", *(f"- {markdown(limit)}" for limit in capture.limits), ""]

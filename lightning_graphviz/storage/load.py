@@ -8,15 +8,17 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ..values.errors import GraphError, GraphWarning
 from ..values.graph import Capture
 from ..values.run import Run
 from . import history, record
 from .files import Place
-from .folders import GRAPHS, captures_below, home_of, is_step_folder
+from .folders import GRAPHS, captures_below, captures_in, home_of, is_step_folder
 from .reader import read_file
 from .resumes import possible_writers
-from .runs import Damage, SavedRun, find_runs, latest, oldest_first, run_name, whole_runs
+from .runs import Damage, SavedRun, find_runs, latest, oldest_first, run_name, runs_of, whole_runs
 
 _BESIDE_A_RECORD = (".svg", ".png", ".pdf", ".md", ".html", history.FILE_NAME)
 
@@ -30,7 +32,7 @@ def load(path: str | os.PathLike[str]) -> Capture:
     file, note = locate(os.fspath(path))
     if note:
         warnings.warn(note, GraphWarning, stacklevel=2)
-    return read(file)
+    return read(file, os.fspath(path))
 
 
 def locate(path: str, step: int = 0) -> tuple[Place, str]:
@@ -44,9 +46,16 @@ def locate(path: str, step: int = 0) -> tuple[Place, str]:
         return run.at(step), _note(run, len(runs), place)
 
 
-def read(file: Place) -> Capture:
+def read(file: Place, found_at: str) -> Capture:
+    """With the history of its run, as far as that lies below the path at which it was found, or beside the file."""
     with _naming_the_cause(str(file)):
-        return read_file(file)
+        capture, root = read_file(file), Place(found_at)
+        if not is_step_folder(file.parent):
+            return capture
+        is_above = file.parent.parent.path.startswith(root.path)
+        runs = find_runs(root) if is_above else runs_of(captures_in(file.parent.parent))
+        run = next((run for run in runs if any(saved.file == file for saved in run.captures)), None)
+        return replace(capture, history=run.read_history()) if run else capture
 
 
 class Opened(NamedTuple):
@@ -134,7 +143,7 @@ def _runs_at(path: str) -> tuple[Place, list[SavedRun]]:
 
 def _open_file(file: Place) -> Opened:
     capture = read_file(file)
-    return Opened(Run(capture.run, (capture,)), 0, str(file), note="")
+    return Opened(Run(capture.run, (capture,), capture.history), 0, str(file), note="")
 
 
 def _open(saved: SavedRun, folder: Place, note: str) -> Opened:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..values.errors import GraphError, explain
-from ..values.history import joined_history
+from ..values.history import History, joined_history
 from ..values.run import Run
 from ..values.text import listing
 from . import history, record
@@ -97,17 +97,24 @@ class SavedRun:
                         held = by_step.get(back.capture, held)
         return held.file
 
+    def read_history(self) -> History:
+        """As far as it can be read."""
+        return self._read_history([])
+
+    def _read_history(self, damage: list[Damage]) -> History:
+        histories = []
+        for first, *_ in self.fits():
+            with _noting_damage(first.history_file, damage):
+                histories.append(history.read_history(first.history_file))
+        return joined_history(histories)
+
     def read(self) -> tuple[Run, list[Damage]]:
         """All of it that can be read, and the files that can't."""
-        captures, histories = [], []
-        damage: list[Damage] = []
-        for fit in self.fits():
-            for saved in fit:
-                with _noting_damage(saved.file, damage):
-                    captures.append(read_file(saved.file))
-            with _noting_damage(fit[0].history_file, damage):
-                histories.append(history.read_history(fit[0].history_file))
-        return Run(self.identity, tuple(captures), joined_history(histories)), damage
+        captures, damage = [], list[Damage]()
+        for saved in self.captures:
+            with _noting_damage(saved.file, damage):
+                captures.append(read_file(saved.file))
+        return Run(self.identity, tuple(captures), self._read_history(damage)), damage
 
     def name(self, root: Place) -> str:
         """As short as tells it from the others below `root`, such as `version_3` or `version_3 rank 1`."""

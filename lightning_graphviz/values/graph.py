@@ -10,6 +10,7 @@ from . import paths
 from .base import Count, Shape, Size, Value
 from .errors import GraphError
 from .fingerprint import digest, graph_fingerprint
+from .history import History
 from .measurements import Measured, Observed
 from .nodes import LEAF_KINDS, Call, Gradless, Node, Region, Term
 from .settings import Settings
@@ -172,6 +173,7 @@ class Capture(Value, Showable, frozen=True, dict=True):
     rank: Count = 0
     observed: Observed | None = None  # None if it is not from training
     run: str = ""  # the identity of its run; empty if it is of none, or was stored without
+    history: History = History()  # of its run. A run folder keeps that in a file of its own
 
     def __repr__(self) -> str:
         return f"<Capture of step {self.step}: {list(self.graphs)}, {len(self.warnings)} warnings>"
@@ -232,6 +234,7 @@ class Capture(Value, Showable, frozen=True, dict=True):
             raise GraphError("a capture needs at least one graph, and a different name for each")
         for graph in self.graphs:
             graph.lint()
+        self.history.lint()
         if any(node >= sizes.get(name, 0) for finding in self.findings for name, node in finding.places):
             raise GraphError("a finding refers to a node that is not there")
         if any(len(finding.inner_places) > len(finding.places) for finding in self.findings):

@@ -1,7 +1,7 @@
 """Names a batch's backward passes by what each trains."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from . import paths
 from .graph import Graph
@@ -10,11 +10,18 @@ _RESERVED = frozenset({"diff", "con", "prn", "aux", "nul"})  # our own files, an
 _MOST_WORDS, _MOST_LETTERS = 3, 60  # a name must fit a picture's title and a file's name
 
 
+def parameters_in(graph: Graph) -> set[str]:
+    return {node.name for node in graph.nodes if node.kind == "parameter" and node.name}
+
+
 def loss_names(graphs: Sequence[Graph]) -> list[str]:
-    """Names that are safe as file names, and depend on the graphs alone."""
-    if len(graphs) == 1:
+    return names_by_reach([parameters_in(graph) for graph in graphs])
+
+
+def names_by_reach(reached: Sequence[Set[str]]) -> list[str]:
+    """Names that are safe as file names, and depend only on the parameters that each loss reaches."""
+    if len(reached) == 1:
         return ["loss"]
-    reached = [{node.name for node in graph.nodes if node.kind == "parameter" and node.name} for graph in graphs]
     root = paths.common(paths.parent(name) for names in reached for name in names)
     owners = [{paths.relative(name, root).split(".")[0] for name in names} for names in reached]
     names: list[str] = []

@@ -137,6 +137,7 @@ class Trouble(Value, frozen=True):
     alarm: bool = False  # it was captured only because of a NaN or an error
     cut_short: bool = False  # an exception ended it
     after_nan: bool = False  # an earlier capture has explained one
+    after_spike: bool = False  # the loss has jumped, and not come back
     reran_old_graph: bool = False  # a backward pass failed on an earlier batch's graph
 
 
@@ -156,6 +157,11 @@ EpisodeKind = Literal[
     "reused",  # `optimizer` steps on their gradient after it has outlived a step: its own, or that of `cause`
     "still",  # they get gradients from `optimizer`, and do not move. `cause` may be the dtype that rounds updates away
     "grew",  # a module's gradient went from `before` to `after`
+    "spike",  # a loss went from `before` to `peak`, and then to `after`. `cause` is "lasting" if it does not recover
+    "jumped",  # at or just before a spike, something went from `before` to `after`: `cause` is data, rate or gradient
+    "died",  # parameters have had only zeros as their gradient since a spike
+    "eval",  # modules went into eval mode
+    "apart",  # parameters differ from those of the rank that `cause` names
 ]
 
 
@@ -170,6 +176,7 @@ class Episode(Value, frozen=True):
     cause: str = ""
     before: float = 0.0
     after: float = 0.0
+    peak: float = 0.0
 
 
 class Observed(Value, frozen=True):

@@ -1,14 +1,34 @@
 """A run: what one model's training left behind, through any resumes."""
 
+from msgspec.structs import replace
+
 from .base import Value
 from .graph import Capture, Finding
 from .history import History
+from .loss_names import loss_names, parameters_in
 
 
 class Run(Value, frozen=True):
     identity: str  # empty if it was stored without one
     captures: tuple[Capture, ...]  # in the order in which they were taken
     history: History = History()
+
+    def with_all_losses(self, capture: Capture) -> Capture:
+        """One of its captures, with the losses that take turns with that one's, as an actor's does with a critic's."""
+        if len(self.history.of_kind("loss")) < 2:
+            return capture
+        graphs, parameters = list(capture.graphs), {one.name: one for one in capture.model.parameters}
+        for other in self.captures:
+            if other.is_partial or other.model.optimizers != capture.model.optimizers:
+                continue
+            known = [parameters_in(graph) for graph in graphs]
+            graphs += [graph for graph in other.graphs if parameters_in(graph) not in known]
+            for one in other.model.parameters:
+                if one.name in parameters and parameters[one.name].gradient is None and one.gradient is not None:
+                    parameters[one.name] = one
+        model = replace(capture.model, parameters=tuple(parameters.values()))
+        named = (replace(graph, name=name, model=model) for graph, name in zip(graphs, loss_names(graphs)))
+        return replace(capture, graphs=tuple(named), model=model, findings=())
 
     @property
     def warnings(self) -> tuple[Finding, ...]:

@@ -25,8 +25,6 @@ from helpers import (
     scaler_plugin,
     update,
 )
-from hypothesis import given
-from hypothesis import strategies as st
 from nan_runs import train
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 from torch import nn
@@ -34,7 +32,6 @@ from torch.overrides import TorchFunctionMode
 
 from lightning_graphviz import GraphCallback, load, watch
 from lightning_graphviz.cli import main
-from lightning_graphviz.monitor.history import MOST_MODULES, MOST_SPANS, HistoryKeeper
 from lightning_graphviz.monitor.reporter import MOST_STRUCTURES
 
 
@@ -246,7 +243,6 @@ HEALTHY = {
         optimizers=lambda m: torch.optim.SGD(m.parameters(), 1e-3),
         net=nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4), mlp()),
     ),
-    "a gradient that vanishes": lambda: Lit(net=nn.Sequential(*(nn.Linear(4, 4) for _ in range(80)), mlp())),
     "a critic whose last bias cancels": lambda: manual(wasserstein, two_optimizers),
     "a gradient assigned by hand": lambda: manual(assigning, two_optimizers),
     "a hinge that is solved": lambda: Lit(lambda m, x, y: (m.net(x) + 9 - 99 * (m.global_step > 9)).relu().mean()),
@@ -256,8 +252,12 @@ HEALTHY = {
     ),
     "a term with a weight of zero": lambda: warming_up(lambda weight, term: weight * term.mean()),
     "the same, inside the mean": lambda: warming_up(lambda weight, term: (weight * term).mean()),
-    "a tensor rate of zero": lambda: with_rate(torch.tensor(0.0)),
-    "a rate of zero": lambda: with_rate(0.0),
+    "a group with a rate of zero": lambda: Lit(
+        both,
+        lambda m: torch.optim.SGD([{"params": m.encoder.parameters(), "lr": 0}, {"params": m.net.parameters()}], 0.1),
+        encoder=mlp(4, 4),
+        net=mlp(),
+    ),
 }
 
 
@@ -267,7 +267,7 @@ def test_a_healthy_run_draws_no_warning_and_few_folders(name):
     assert len(files_in("out")) <= 3
 
 
-def test_a_rate_of_zero_and_a_weight_of_zero_are_notes():
+def test_a_short_time_at_a_rate_of_zero_and_a_weight_of_zero_are_notes():
     train(with_rate(0.0))
     assert [(f.code, f.severity) for f in load("out").findings] == [("no-update", "note")]
     train(warming_up(lambda weight, term: weight * term.mean()))
@@ -354,36 +354,7 @@ def test_the_history_has_each_modules_true_gradient_in_the_folder_and_the_events
     (*_, event) = events.Tensors(tag)
     assert json.loads(gzip.decompress(event.tensor_proto.string_val[0]))["history"] == history
     main(["show", "lightning_logs"])
-    assert "largest gradient, in steps  0–1" in capsys.readouterr().out
-
-
-@given(st.integers(1, 3000), st.integers(0, 2999), st.integers(1, 3))
-def test_a_thinned_history_is_bounded_covers_every_step_and_keeps_a_spike(steps, spike, stride):
-    keeper, spike = HistoryKeeper(), spike % steps
-    for step in range(steps):
-        keeper.add(step * stride, ["a.weight"], [9.0 if step == spike else 1.0], ["a.weight"])
-    spans = keeper.snapshot()().spans
-    assert len(spans) <= MOST_SPANS
-    assert [span.first for span in spans] == [0, *(span.last + stride for span in spans[:-1])]
-    assert [span.first <= spike * stride <= span.last for span in spans] == [span.sizes == (9.0,) for span in spans]
-
-
-def test_a_large_models_modules_are_taken_together():
-    names = [f"layers.{layer}.experts.{expert}.weight" for layer in range(30) for expert in range(64)]
-    keeper = HistoryKeeper()
-    keeper.add(0, names, [1.0] * len(names), names)
-    assert (len(keeper.snapshot()().modules), set(keeper.snapshot()().spans[0].sizes)) == (30, {8.0})
-    assert len(names) > MOST_MODULES
-
-
-def test_the_history_has_each_of_many_siblings():
-    names = [f"{number}.weight" for number in range(300)]
-    keeper = HistoryKeeper()
-    for step in range(500):
-        keeper.add(step, names, [1.0] * 299 + [float(step)], names)
-    history = keeper.snapshot()()
-    assert (len(history.modules), history.spans[-1].sizes[-1]) == (300, 499)
-    assert len(history.spans) * 300 <= MOST_SPANS * MOST_MODULES
+    assert "gradient of encoder.0" in capsys.readouterr().out
 
 
 def test_a_damaged_history_is_refused_by_name(capsys):
@@ -445,13 +416,13 @@ def test_memory_stays_flat():
     model, x, sizes = nn.Linear(4, 1), torch.ones(2, 4), []
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
     with watch(model, optimizer):
-        for step in range(4001):
+        for step in range(3001):
             optimizer.zero_grad()
             (model(x).square().mean() + 1).log().backward()
             optimizer.step()
-            if step == 2200:
+            if step == 700:
                 tracemalloc.start()
-            if step in (3000, 4000):
+            if step in (1500, 3000):  # the history's spans are then equally many
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()

@@ -1,5 +1,6 @@
 """The page's routes about whole runs, from saved folders and from event files."""
 
+import re
 import shutil
 from pathlib import Path
 from urllib.parse import unquote
@@ -247,7 +248,8 @@ def test_the_text_tab_gets_only_the_settled_report(logs):
     events = loaded(logs / "spare")
     (record,) = events.GetAccumulator(".").PluginTagToContent("lightning_graphviz")
     assert len(events.Tensors(".", record)) > 1
-    assert reports(events, ".") == [(0, (logs / "spare/graphs/step=0/report.md").read_text(encoding="utf-8"))]
+    written = (logs / "spare/graphs/step=0/report.md").read_text(encoding="utf-8")
+    assert reports(events, ".") == [(0, re.sub("(?s)## How the run went.*?(?=## )", "", written))]
 
 
 def test_a_late_revision_says_so_and_costs_no_later_report():

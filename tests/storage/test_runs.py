@@ -177,7 +177,8 @@ def test_histories_are_joined_by_module_and_cut_where_the_later_begins():
         ("a", "b"), (Span(0, 3, (1, 2)), Span(4, 7, (3, 4)), Span(8, 9, (5, 6))), (Return(2, 0), Return(6, 0))
     )
     second = History(("c", "a"), (Span(6, 6, (7, 8)),))
-    spans = (Span(0, 3, (1, 2, None)), Span(4, 5, (3, 4, None)), Span(6, 6, (8, None, 7)))
+    # The span from 4 to 7 goes, as its figures may be of steps that were rolled back.
+    spans = (Span(0, 3, (1, 2, None)), Span(6, 6, (8, None, 7)))
     assert joined_history([first, History(), second]) == History(("a", "b", "c"), spans, (Return(2, 0),))
 
 

@@ -305,3 +305,55 @@ def test_a_warning_that_only_rank_1_knows_is_stored_and_fails_the_check(capsys):
     assert (first.warned, len(second.warned)) == ([], 1)
     assert main(["check", "runs"]) == 1
     assert "rank 1\nstep 5: warning [non-finite-loss]" in capsys.readouterr().out
+
+
+def forgets_ddp(model, x):
+    return model.module(x).square().mean()
+
+
+def keeps_gradients_to_itself(model, x):
+    model.require_backward_grad_sync = False  # as `no_sync` does
+    return model(x).square().mean()
+
+
+def resets_a_layer(model, x):
+    nn.init.normal_(model.module[0].bias)
+    return model(x).square().mean()
+
+
+@pytest.mark.parametrize(
+    ("loss_of", "subjects"),
+    [
+        (forgets_ddp, [()]),
+        (resets_a_layer, [("0.bias",)]),
+        (keeps_gradients_to_itself, []),
+        (lambda model, x: model(x).square().mean(), []),
+    ],
+)
+def test_weights_that_ddp_should_keep_equal(loss_of, subjects):
+    def work(rank):
+        torch.distributed.init_process_group("gloo")
+        found = []
+        for folder in ("first", "second"):  # the store outlives a run
+            model = nn.parallel.DistributedDataParallel(mlp())
+            torch.manual_seed(rank)
+            with watch(model, optimizer := torch.optim.Adam(model.parameters()), folder) as run:
+                for _ in range(8):
+                    update(None, optimizer, loss_of(model, torch.randn(8, 4)), torch.Tensor.backward)
+                torch.distributed.barrier()
+            found.append([finding.subjects for finding in run.capture.findings if finding.code == "ranks-disagree"])
+        return found
+
+    assert [outcome.value for outcome in on_two_ranks(work)] == [[subjects, subjects]] * 2
+
+
+def test_a_rank_that_is_watched_alone_waits_for_no_other():
+    def work(rank):
+        torch.distributed.init_process_group("gloo")
+        model = nn.parallel.DistributedDataParallel(mlp())
+        optimizer = torch.optim.Adam(model.parameters())
+        with nullcontext() if rank else watch(model, optimizer):
+            for _ in range(20):
+                update(None, optimizer, model(torch.randn(8, 4)).square().mean(), torch.Tensor.backward)
+
+    assert [outcome.warned for outcome in on_two_ranks(work)] == [[], []]

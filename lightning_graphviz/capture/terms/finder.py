@@ -56,7 +56,7 @@ class TermFinder:
         """`scale` is the trainer's multiplier."""
         (total,) = _numbers([loss])
         known = Known(
-            self._factor_of, lambda part: bool(self._name(part)), self._is_in_functional, self._elements, self._site
+            self.factor_of, lambda part: bool(self._name(part)), self._is_in_functional, self._elements, self._site
         )
         split = Splitter(self._graph, known).split()
         groups = group_turns(self._graph, split.terms, self._site)
@@ -111,7 +111,7 @@ class TermFinder:
         op = self._taped.get(node)
         return bool(op and self._outside and self._outside.is_data(self._source_of_factor(op)))
 
-    def _factor_of(self, index: int) -> Factor | None:
+    def factor_of(self, index: int) -> Factor | None:
         if index not in self._factors:
             self._factors[index] = self._read_factor(index)
         return self._factors[index]

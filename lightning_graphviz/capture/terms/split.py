@@ -34,6 +34,8 @@ class LossPart:
     parent: LossPart | None = None  # that it is a part of
     position: int = 0  # among the inputs of that
     reduction: LossPart | None = None  # that makes one number of its many
+    factor: float = 1.0  # by which its parent multiplies its weight
+    is_weighed: bool = False  # that factor is a number in a product, which may change from step to step
     parts: list[LossPart] = field(default_factory=list)
 
 
@@ -157,12 +159,13 @@ class Splitter:
                 return []
         elif name not in _PASSING:
             return []
-        return [
-            LossPart(
-                source, part.weight * (1 if is_count else factors[at]), part.scale * factors[at], part, at, reduction
-            )
-            for at, source in live
-        ]
+        parts = []
+        for at, source in live:
+            own = 1.0 if is_count else factors[at]
+            is_weighed = name in ("Mul", "Div") and not is_count and self._known.factor(part.node) is not None
+            scale = part.scale * factors[at]
+            parts.append(LossPart(source, part.weight * own, scale, part, at, reduction, own, is_weighed))
+        return parts
 
     def _keep_unsplit(self, every: list[LossPart]) -> None:
         """What its author named, and a reduction, stays one term, unless there is a named part or a stack inside."""

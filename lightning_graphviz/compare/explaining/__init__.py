@@ -33,7 +33,7 @@ from .unmatched import Unmatched, unmatched_of
 from .wiring import attribute_edits, precision_edits, wiring_edits
 
 
-def explain(names: Names, pairs: Sequence[Pair], more_casts: int) -> list[Edit]:
+def explain(names: Names, pairs: Sequence[Pair], more_casts: int, *, in_one_run: bool) -> list[Edit]:
     causes = [*membership_edits(names), *tie_edits(names), *freezing_edits(names)]
     resizes = list(resize_edits(names))
     in_place = [*resizes, *optimizer_edits(names), *rename_edits(names)]
@@ -43,7 +43,7 @@ def explain(names: Names, pairs: Sequence[Pair], more_casts: int) -> list[Edit]:
         old, new = unmatched_of(number, pair, names)
         if not pair.is_on_both_sides:
             here = new if pair.new.nodes else old
-            losses.append(here.give(Edit(pair.title, LossPresence(came=here.is_new)), here.free()))
+            losses.append(here.give(Edit(pair.title, LossPresence(here.is_new, in_one_run)), here.free()))
             continue
         new.mark_parameters(in_place)
         unnamed = list(unnamed_resize_edits(new))

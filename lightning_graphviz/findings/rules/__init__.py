@@ -6,6 +6,7 @@ from ..rule import Rule
 
 CODES = (
     "non-finite-loss",
+    "loss-spike",
     "no-gradient",
     "not-optimized",
     "unregistered-parameter",
@@ -24,6 +25,7 @@ CODES = (
     "graph-leak",
     "stale-gradient",
     "no-update",
+    "ranks-disagree",
     "forward-error",
 )
 RULES: tuple[Rule, ...] = tuple(import_module(f".{code.replace('-', '_')}", __name__).RULE for code in CODES)

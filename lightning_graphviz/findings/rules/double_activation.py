@@ -28,4 +28,4 @@ def _find(capture: Capture, _observed: Observed) -> Iterator[Suspicion]:
                 yield Suspicion(module_of(graph, first), message, spots)
 
 
-RULE = Rule("double-activation", _find, Needs.GRAPH, Confirmation.PROOF, sees_inside=True, needs_no_shift=True)
+RULE = Rule("double-activation", _find, Needs.GRAPH, Confirmation.PROOF, sees_inside=True, needs_direct_edge=True)

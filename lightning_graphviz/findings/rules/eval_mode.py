@@ -100,16 +100,17 @@ def _largest_in_eval(path: str, in_eval: Set[str]) -> str:
     return path
 
 
-def _message(subjects: list[str], dropouts: list[str], norms: list[str]) -> str:
+def _message(subjects: list[str], dropouts: list[str], norms: list[str], since: int | None) -> str:
     effects = []
     if dropouts:
         effects.append(f"the dropout of {paths.summary(filter(None, dropouts), 2) or 'the model'} is off")
     if norms:
         effects.append(f"the batch norm {paths.summary(norms, 2)} neither uses nor learns the batch's statistics")
-    return (
-        f"{paths.summary(subjects) or 'The model'} is in eval mode during training, so {', and '.join(effects)}. "
-        "Call train() on it after from_pretrained or your own eval(); Lightning does not."
-    )
+    when, cure = "during training", "from_pretrained or your own eval(); Lightning does not"
+    if since is not None:
+        when, cure = f"from step {since} on", "a validation or any other eval()"
+    who = paths.summary(subjects) or "The model"
+    return f"{who} is in eval mode {when}, so {', and '.join(effects)}. Call train() on it after {cure}."
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
@@ -126,7 +127,8 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
         subjects = [] if "" in concerned else list(concerned)
         # Until an optimizer steps, the pass may yet turn out to update nothing, as that of an attack does not.
         proof = Confirmation.PROOF if observed.loop.stepped or not capture.model.optimizers else None
-        yield Suspicion(subjects, _message(subjects, dropouts, norms), confirmed_by=proof)
+        since = next((episode.step for episode in observed.episodes_of("eval")), None)
+        yield Suspicion(subjects, _message(subjects, dropouts, norms, since), confirmed_by=proof, step=since)
 
 
 RULE = Rule("eval-mode", _find, Needs.TRAINING, Confirmation.NO_DISPROOF)

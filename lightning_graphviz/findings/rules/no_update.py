@@ -1,29 +1,48 @@
-"""`no-update`: parameters get a gradient and their optimizer steps, yet they never move."""
+"""`no-update`: parameters get a gradient and their optimizer steps, yet they do not move."""
 
 from collections.abc import Iterator
 
 from ...values import paths
 from ...values.graph import Capture
-from ...values.measurements import Observed
+from ...values.measurements import Episode, Observed
 from ..rule import Confirmation, Needs, Rule, Suspicion
 from ..wording import Modules
 
 _CAUSES = {
     "cleared": "Its gradient is gone by the time of the step. Call zero_grad() after step(), or before backward().",
     "zero rate": "Its learning rate is zero.",
+    "stalled": "Its learning rate is zero.",
     "unknown": "Look for a learning rate that is far too small, or for code that puts the old weights back.",
 }
 _ROUNDED = "Each update is rounded away in {}. Keep the weights in float32, with mixed precision."
+
+
+def _tiny(still: Episode, capture: Capture) -> str:
+    gradients = {p.name: p.gradient for p in capture.model.parameters if isinstance(p.gradient, float)}
+    own = max((gradients.get(name, 0.0) for name in still.names), default=0.0)
+    ratio = f": at most {own / max(gradients.values()):.0e} of the model's largest" if own else ""
+    return (
+        f"Its gradient is too small to change a bit of its weights{ratio}. Look for saturated activations on the way "
+        "to the loss, or add skip connections or normalization."
+    )
+
+
+def _message(subject: str, still: Episode, capture: Capture) -> str:
+    start = f"{subject} gets a gradient and {still.optimizer} steps, yet it"
+    if still.cause in ("zero rate", "stalled") and still.step > capture.step:
+        return (
+            f"{start} has not moved since step {still.step}, when its learning rate fell to zero. Check the schedule."
+        )
+    if still.cause == "tiny":
+        return f"{start} never moves. {_tiny(still, capture)}"
+    return f"{start} never moves. {_CAUSES.get(still.cause) or _ROUNDED.format(still.cause)}"
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     modules = Modules(capture.model)
     for still in observed.episodes_of("still"):
         if subjects := modules.holding(modules.trainable(still.names)):
-            cause = _CAUSES.get(still.cause) or _ROUNDED.format(still.cause)
-            message = (
-                f"{paths.summary(subjects)} gets a gradient and {still.optimizer} steps, yet it never moves. {cause}"
-            )
+            message = _message(paths.summary(subjects), still, capture)
             yield Suspicion(subjects, message, note=still.cause == "zero rate", step=still.step)
 
 

@@ -46,4 +46,4 @@ def _find(capture: Capture, _observed: Observed) -> Iterator[Suspicion]:
                 yield Suspicion(module_of(graph, activation), message, spots, note=pair in _SOMETIMES_MEANT)
 
 
-RULE = Rule("squashed-logits", _find, Needs.GRAPH, Confirmation.PROOF, sees_inside=True, needs_no_shift=True)
+RULE = Rule("squashed-logits", _find, Needs.GRAPH, Confirmation.PROOF, sees_inside=True, needs_direct_edge=True)

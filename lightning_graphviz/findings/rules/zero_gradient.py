@@ -10,7 +10,7 @@ from ...values.base import numel
 from ...values.graph import Capture, Graph, has_nan
 from ...values.measurements import Observed
 from ...values.nodes import Node
-from ...values.ops import LAYOUT, MATMULS, op_name
+from ...values.ops import CLASS_LOSSES, LAYOUT, MATMULS, op_name
 from ...values.text import listing
 from ..lookup import Flow, Lookback, flow_of, name_at, received
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
@@ -66,7 +66,7 @@ class ZeroReasons:
 
 _FLAT = frozenset({"Round", "Sign", "Sgn", "Floor", "Ceil", "Trunc"})
 _CHOICES = frozenset({"Where", "Maximum", "Minimum", "Cat", "Stack"})
-_SUMMING = LAYOUT | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat"}
+_SUMMING = LAYOUT | CLASS_LOSSES | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sum", "Mean", "Stack", "Cat"}
 _LAYERS = MATMULS | {"Convolution", "BatchNorm", "LayerNorm"}
 
 
@@ -176,7 +176,7 @@ def _zero_suspicion(
     advice = reason.value if reason and persistence != _Persistence.SCHEDULED else _ADVICE[persistence]
     message = f"{paths.summary(subjects)} gets only zeros as its gradient{when}, which dies at {ops}. {advice}"
     routed = persistence == _Persistence.DATA and all(map(modules.container_of, subjects))
-    # A hinge in the loss that has come to rest, after it had trained, has done its work.
+    # A hinge or a cross-entropy that has come to rest, after it had trained, has done its work.
     is_solved = since is not None and all(spot.node in _reach_loss_by_sums(graphs[spot.graph]) for spot in spots[:1])
     is_note = routed or is_solved or persistence <= _Persistence.WAITING
     return Suspicion(subjects, message, spots, is_note, _CONFIRMATIONS.get(persistence), since)
@@ -184,7 +184,9 @@ def _zero_suspicion(
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     zeros = {p.name for p in capture.model.parameters if p.gradient == 0}.intersection(observed.parameters.only_zeros)
-    if not zeros or observed.trouble.cut_short or observed.trouble.after_nan or has_nan(capture.graphs, scaled=False):
+    trouble = observed.trouble
+    is_symptom = trouble.after_nan or trouble.after_spike or has_nan(capture.graphs, scaled=False)
+    if not zeros or trouble.cut_short or is_symptom:
         return
     zeros.difference_update(underflows(capture, observed))
     graphs = {graph.name: graph for graph in capture.graphs}

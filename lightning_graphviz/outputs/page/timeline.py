@@ -57,6 +57,7 @@ class Timelines:
         return {
             "modules": history.modules,
             "spans": [msgspec.structs.asdict(span) for span in history.spans],
+            "series": [msgspec.structs.asdict(series) for series in history.series],
             "marks": [mark._asdict() for mark in sorted(marks, key=lambda mark: mark.step)],
         }
 

@@ -13,9 +13,9 @@ from tensorboard.data.provider import RunTagFilter
 from ...storage import history, record
 from ...values.errors import GraphError
 from ...values.graph import Capture
-from ...values.history import History
+from ...values.history import History, joined_history
 from ..page.source import CaptureHeader, Stored
-from . import HISTORY_PLUGIN_NAME, HISTORY_TAG, PLUGIN_NAME
+from . import HISTORY_PLUGIN_NAME, HISTORY_TAG, HISTORY_TAIL_TAG, PLUGIN_NAME
 
 _HEADER_BLOB, _RECORD_BLOB = 0, 1
 _FIT = re.compile(r"/fit=([0-9]{1,20})$")  # the time at which it began
@@ -71,12 +71,11 @@ class EventSource:
         return record.decode(_unpacked(self._blob(environ, datum, _RECORD_BLOB), "record"))
 
     def _history(self, environ: dict[str, Any], run: str, fit: int) -> History:
-        tag = f"{HISTORY_TAG}/fit={fit}" if fit else HISTORY_TAG
-        found = self._series(environ, HISTORY_PLUGIN_NAME, RunTagFilter(runs=[run], tags=[tag]))
-        revisions = found.get(run, {}).get(tag)
-        if not revisions:
-            return History()
-        return history.decode(_unpacked(self._blob(environ, revisions[-1], 0), "history"))
+        tags = [f"{tag}/fit={fit}" if fit else tag for tag in (HISTORY_TAG, HISTORY_TAIL_TAG)]
+        found = self._series(environ, HISTORY_PLUGIN_NAME, RunTagFilter(runs=[run], tags=tags)).get(run, {})
+        latest = [found[tag][-1] for tag in tags if found.get(tag)]
+        current = [datum for datum in latest if datum.step >= latest[0].step]  # a tail may be older than the whole
+        return joined_history(history.decode(_unpacked(self._blob(environ, one, 0), "history")) for one in current)
 
 
 def _fit_of(tag: str) -> int:

@@ -12,16 +12,19 @@ from tensorboard.compat.proto.event_pb2 import Event
 from tensorboard.compat.proto.summary_pb2 import DATA_CLASS_BLOB_SEQUENCE, DATA_CLASS_TENSOR, Summary
 from tensorboard.compat.proto.types_pb2 import DT_STRING
 
+from ...storage.history import encode as encode_history
 from ...values.graph import Capture, Graph
+from ...values.history import History
 from ...values.text import markdown
 from ..page.source import header_of
-from . import HISTORY_PLUGIN_NAME, HISTORY_TAG, PLUGIN_NAME
+from . import HISTORY_PLUGIN_NAME, HISTORY_TAG, HISTORY_TAIL_TAG, PLUGIN_NAME
 from .eventfile import EventFile
 from .graphdef import to_graphdef
 
 MOST_DOT_CHARS = 100_000  # the Text tab takes about a second for each megabyte
 _REVISED = "**Revised.** This replaces any earlier report of its step.\n\n"
 _GZIP_LEVEL = 3  # quick, and a record repeats itself so much that it still packs well
+_MOST_SPANS_IN_A_TAIL = 12
 _RGBA = 4  # TensorBoard's number for the colour space
 
 
@@ -36,7 +39,7 @@ def fenced_dot(dot: str, where: str) -> str:
 class EventWriter:
     def __init__(self, file: EventFile) -> None:
         self._file = file
-        self._revisions = 0
+        self._revisions, self._whole_history = 0, History()
         self._fit = f"/fit={time.time_ns() // 1000}"  # ends our tags, as several fits may log to one folder
         self._reports: dict[int, str] = {}
 
@@ -82,13 +85,25 @@ class EventWriter:
         tag = f"autograd/record/step={capture.step}/{capture.fingerprint}" + (f"/again={again}" if again else "")
         self._add_revision(tag, [msgspec.json.encode(header_of(capture)), _packed(encoded)], PLUGIN_NAME)
 
-    def add_history(self, encoded: bytes) -> None:
-        self._add_revision(HISTORY_TAG, [_packed(encoded)], HISTORY_PLUGIN_NAME)
+    def add_history(self, history: History) -> None:
+        """An event file only grows, so between two whole histories only the latest spans are added."""
+        whole = self._whole_history
+        settled = max(0, len(whole.spans) - 2)  # the last ones may still have been filling
+        has_same_start = history.spans[:settled] == whole.spans[:settled] and _names(history) == _names(whole)
+        if settled and has_same_start and len(history.spans) - settled <= _MOST_SPANS_IN_A_TAIL:
+            tag, history = HISTORY_TAIL_TAG, history.since(whole.spans[settled].first)
+        else:
+            tag, self._whole_history = HISTORY_TAG, history
+        self._add_revision(tag, [_packed(encode_history(history))], HISTORY_PLUGIN_NAME)
 
     def _add_revision(self, tag: str, blobs: list[bytes], plugin: str) -> None:
         """Each takes the next step: of two events at one step, a loader may serve the first."""
         self._revisions += 1
         self._strings(tag + self._fit, self._revisions, blobs, plugin)
+
+
+def _names(history: History) -> list[str]:
+    return [series.name for series in history.series]
 
 
 def _packed(encoded: bytes) -> bytes:

@@ -1,0 +1,59 @@
+"""How far a step moves each parameter, by a few of its values. They are the same ones in every run."""
+
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .norms import plain_values
+
+SAMPLED = 256  # of each parameter. A module's update is then mostly within a tenth of the truth
+_STRIDE = 1_000_003  # a prime, so that the values come from all rows and columns
+
+
+@lru_cache(maxsize=256)
+def _positions(size: int, count: int, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.arange(min(size, count), device=device) * _STRIDE % size
+
+
+def samples_of(parameters: Mapping[str, Tensor], count: int = SAMPLED) -> dict[str, Tensor]:
+    """Copies, by position in the tensor's shape and so whatever its memory format. They stay on their device."""
+    samples = {}
+    for name, parameter in parameters.items():
+        values = plain_values(parameter)
+        if values is not None and values.is_floating_point() and (size := values.numel()):
+            sample = values.take(_positions(size, count, values.device))
+            samples[name] = sample if sample.element_size() >= 4 else sample.float()
+    return samples
+
+
+class Move(NamedTuple):
+    """Of a parameter's sample."""
+
+    before: Tensor
+    change: Tensor
+
+
+class Updates:
+    def __init__(self) -> None:
+        self._before: dict[str, Tensor] = {}
+
+    @property
+    def are_awaited(self) -> bool:
+        return bool(self._before)
+
+    def begin(self, parameters: Mapping[str, Tensor]) -> None:
+        self._before = samples_of({name: one for name, one in parameters.items() if one.requires_grad})
+
+    def take(self, stepped: Iterable[str], parameters: Mapping[str, Tensor]) -> dict[str, Move]:
+        """Of those whose optimizer has now stepped, for the first time since `begin`."""
+        before = {name: self._before.pop(name) for name in stepped if name in self._before}
+        after = samples_of({name: parameters[name] for name in before if name in parameters})
+        moves = {}
+        for name, now in after.items():
+            if (now.shape, now.device) == (before[name].shape, before[name].device):
+                moves[name] = Move(before[name], now.sub_(before[name]))
+        return moves

@@ -1,0 +1,57 @@
+"""`loss-spike`: a loss jumped far above all that it had been. It is a warning if the run did not recover."""
+
+from collections.abc import Iterator
+
+from ...values import paths
+from ...values.graph import Capture
+from ...values.measurements import Episode, Observed
+from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
+from ..wording import Modules, times
+
+_JUMPS = {
+    "data": "{name} was {times} its usual size",
+    "rate": "the rate of {name} rose {times}",
+    "gradient": "the gradient grew most in {name}, {times}",
+}
+_ADVICE = {"data": "Check that batch, or clip the gradient.", "rate": "Check the schedule."}
+
+
+def _jump_text(jump: Episode) -> str:
+    text = _JUMPS[jump.cause].format(name=jump.names[0], times=times(jump.after / jump.before))
+    if jump.step == jump.until:
+        return text
+    return f"{text.replace('grew most', 'grew first')}, at step {jump.step}"
+
+
+def _outcome(spike: Episode) -> str:
+    if spike.until is not None:
+        return f"and came back at step {spike.until}"
+    if spike.cause:
+        return f"and has not recovered: it stays near {spike.after:.3g}"
+    return "and the run ended too soon to tell if it comes back"
+
+
+def _suspicion(spike: Episode, capture: Capture, observed: Observed) -> Suspicion:
+    (name,) = spike.names
+    loss = "the loss" if name == "loss" else f"the loss {name}"
+    message = f"At step {spike.step} {loss} jumped from {spike.before:.3g} to {spike.peak:.3g}, {_outcome(spike)}."
+    jumps = [jump for jump in observed.episodes_of("jumped") if jump.until == spike.step]
+    if jumps:
+        message += f" Unusual then: {'; '.join(dict.fromkeys(map(_jump_text, jumps)))}."
+    dead = [one for died in observed.episodes_of("died") if died.step == spike.step for one in died.names]
+    if modules := Modules(capture.model).holding(dead):
+        message += f" Since then the gradient of {paths.summary(modules)} has died."
+    if spike.cause:
+        advice = (_ADVICE[jump.cause] for jump in jumps if jump.cause in _ADVICE)
+        message += f" {next(advice, 'Lower the learning rate, warm it up, or clip the gradient.')}"
+    spots = [Spot(graph.name, len(graph.nodes) - 1) for graph in capture.graphs if graph.name == name]
+    details = (f"step {spike.step}: {spike.before:.3g} → {spike.peak:.3g}",)
+    return Suspicion([], message, spots, note=not spike.cause, step=spike.step, details=details)
+
+
+def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
+    for spike in observed.episodes_of("spike"):
+        yield _suspicion(spike, capture, observed)
+
+
+RULE = Rule("loss-spike", _find, Needs.TRAINING, Confirmation.PROOF)

@@ -1,0 +1,24 @@
+"""`ranks-disagree`: weights that DDP should keep equal are not."""
+
+from collections.abc import Iterator
+
+from ...values import paths
+from ...values.graph import Capture
+from ...values.measurements import Observed
+from ..rule import Confirmation, Needs, Rule, Suspicion
+from ..wording import Modules
+
+
+def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
+    for apart in observed.episodes_of("apart"):
+        subjects = Modules(capture.model).holding(apart.names)
+        weights = f"The weights of {paths.summary(subjects)}" if subjects else "The weights"
+        message = (
+            f"{weights} differ between rank {capture.rank} and rank {apart.cause} from step {apart.step} on, though "
+            "DDP should keep them equal. Look for a forward pass that calls the wrapped module and not the DDP, and "
+            "for code that changes weights or gradients on each rank in its own way."
+        )
+        yield Suspicion(subjects, message, step=apart.step)
+
+
+RULE = Rule("ranks-disagree", _find, Needs.TRAINING, Confirmation.PROOF)

@@ -1,0 +1,149 @@
+"""Faults that only the run's numbers show: spikes, a rate at zero, updates too small to count, and late eval mode."""
+
+import warnings
+
+import healthy
+import pytest
+import torch
+from helpers import mlp, needs_constants
+from torch import nn
+from torch.nn import functional as F
+
+from lightning_graphviz import GraphWarning, load, watch
+from lightning_graphviz.cli import main
+
+
+def train(net, optimizer, steps, loss_of=None, before=lambda _step: None):
+    """The warnings that were given, and the findings of the first capture."""
+    with warnings.catch_warnings(record=True) as caught, watch(net, optimizer):
+        warnings.simplefilter("always")
+        for step in range(steps):
+            before(step)
+            x = torch.randn(16, 4)
+            healthy.update(optimizer, loss_of(step, x) if loss_of else F.mse_loss(net(x), x[:, :1]))
+    return [str(one.message) for one in caught if one.category is GraphWarning], load("runs").findings
+
+
+def scripted(steps, losses):
+    """A run whose loss is 1, but for the steps in `losses`."""
+    net = mlp()
+
+    def loss_of(step, x):
+        out = net(x).mean()
+        return out - out.detach() + losses.get(step, 1.0)
+
+    return train(net, torch.optim.SGD(net.parameters(), 0.01), steps, loss_of)
+
+
+@needs_constants
+def test_a_bad_batch_is_named_and_the_units_that_die_of_it_are_no_new_fault():
+    net, centres = healthy.mlp(16, 32, 32, 32, 5), torch.rand(5, 16)
+
+    def loss_of(step, _x):
+        x, labels = healthy.labelled(centres, 32)
+        if step == 42:
+            nn.init.constant_(net[0].bias, -1e6)
+        return F.cross_entropy(net(x * (5000 if step == 40 else 1)), labels) + 9 * (step > 40)
+
+    (warning,), (finding,) = train(net, torch.optim.SGD(net.parameters(), 1e-4), 110, loss_of)
+    assert (finding.code, finding.step, finding.severity) == ("loss-spike", 40, "warning")
+    assert all(text in warning for text in ("has not recovered", "the input of 0 was ", "gradient of 0", "has died"))
+
+
+def test_a_rate_that_jumps_is_named():
+    net = mlp()
+    optimizer = torch.optim.SGD(net.parameters(), 0.001)
+
+    def loss_of(step, x):
+        return F.mse_loss(net(x), x[:, :1]) + 1000 * (step >= 31)
+
+    (warning,), _ = train(
+        net, optimizer, 90, loss_of, lambda at: optimizer.param_groups[0].update(lr=0.001 + 0.019 * (at >= 30))
+    )
+    assert "At step 31" in warning
+    assert "the rate of SGD rose 20 times, at step 30" in warning
+
+
+def test_a_spike_that_comes_back_is_a_note():
+    warned, (finding,) = scripted(70, {30: 500.0, 31: 40.0, 32: 3.0})
+    assert (warned, finding.severity) == ([], "note")
+    assert finding.message.startswith("At step 30 the loss jumped from 1 to 500, and came back at step 33.")
+
+
+def test_a_late_recovery_takes_the_warning_back(console):
+    (_,), (finding,) = scripted(140, dict.fromkeys(range(25, 100), 50.0))
+    assert (finding.severity, "came back at step 100" in finding.message) == ("note", True)
+    assert any("withdrawn" in line for line in console)
+
+
+def test_a_spike_at_the_end_is_not_called_lasting():
+    warned, (finding,) = scripted(40, dict.fromkeys(range(30, 40), 50.0))
+    assert (warned, finding.severity, "too soon to tell" in finding.message) == ([], "note", True)
+
+
+@pytest.mark.parametrize(("height", "expected"), [(500.0, []), (5000.0, ["warning"])])
+def test_in_the_first_steps_a_spike_must_be_higher(height, expected):
+    _, findings = scripted(25, dict.fromkeys(range(2, 25), height))
+    assert [finding.severity for finding in findings] == expected
+
+
+def test_a_spike_that_ends_in_a_nan_is_told_once():
+    (warning,), _ = scripted(100, {30: 1e3, 31: 1e9} | dict.fromkeys(range(32, 100), float("nan")))
+    assert warning.startswith("[non-finite-loss] At step 32")
+
+
+@pytest.mark.parametrize(
+    ("zero", "expected"),
+    [
+        (range(30, 100), ("warning", 30)),
+        (range(100), ("warning", 0)),
+        (range(80, 100), ("note", 80)),  # a schedule's end
+        (range(25), None),  # a warm-up by epochs
+        (range(40, 60), None),
+    ],
+    ids=str,
+)
+def test_a_rate_at_zero(zero, expected):
+    optimizer = torch.optim.Adam((net := mlp()).parameters())
+    warned, findings = train(
+        net, optimizer, 100, before=lambda at: optimizer.param_groups[0].update(lr=0.01 * (at not in zero))
+    )
+    assert [(finding.severity, finding.step) for finding in findings] == [expected] * bool(expected)
+    assert len(warned) == (expected is not None and expected[0] == "warning")
+
+
+def test_weights_that_move_at_a_rate_of_zero_are_not_said_to_stand_still():
+    optimizer = torch.optim.SGD((net := mlp()).parameters(), 0)
+    assert train(net, optimizer, 40, before=lambda _: [one.data[0].mul_(1.01) for one in net.parameters()]) == ([], ())
+
+
+def test_layers_whose_gradient_is_too_small_to_change_a_bit():
+    net = healthy.mlp(*[4] * 16, 1, act=nn.Sigmoid)
+    before = [layer.weight.clone() for layer in net[::2]]
+    _, (finding,) = train(net, torch.optim.SGD(net.parameters(), 0.05), 40)
+    still = {str(2 * at) for at, old in enumerate(before) if old.equal(net[2 * at].weight)}
+    assert {subject.removesuffix(".weight") for subject in finding.subjects} == still != set()
+    assert "too small to change a bit" in finding.message
+
+
+@pytest.mark.parametrize("layer", [nn.Dropout(0.5), nn.BatchNorm1d(8)], ids=["dropout", "norm"])
+@pytest.mark.parametrize("comes_back", [False, True])
+def test_a_model_that_a_validation_leaves_in_eval_mode(layer, comes_back, capsys):
+    net = nn.Sequential(nn.Linear(4, 8), layer.train(), nn.Linear(8, 1))
+
+    def validate(step):
+        if step == 10:
+            net.eval()(torch.randn(2, 4))
+            net.train(comes_back)
+
+    warned, _ = train(net, torch.optim.Adam(net.parameters()), 20, before=validate)
+    assert len(warned) == main(["check", "runs"]) == (not comes_back)
+    assert (
+        "step 10: warning [eval-mode] The model is in eval mode from step 10 on" in capsys.readouterr().out
+    ) != comes_back
+
+
+@pytest.mark.parametrize("kind", healthy.ON_ONE_RANK)
+def test_a_noisy_healthy_run_draws_no_warning(kind):
+    """`benchmarks/healthy.py` takes more steps and seeds."""
+    assert healthy.told(kind, seed=1, steps=260)[0] == []
