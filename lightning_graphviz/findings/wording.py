@@ -8,7 +8,7 @@ from ..values import paths
 from ..values.graph import Graph, Model, Parameter
 from ..values.measurements import Observed
 from ..values.ops import op_name
-from ..values.text import plural
+from ..values.text import number_text, plural
 
 _FEW_OPS = 4  # a longer list of suspects helps no one
 OVERFLOW_ADVICE = "The numbers have grown too large: lower the learning rate, or clip the gradient."
@@ -87,8 +87,7 @@ def lead_up(observed: Observed) -> str:
 
 
 def times(factor: float) -> str:
-    """To two digits."""
-    return f"{float(f'{factor:.2g}'):,.0f} times" if factor < 1e9 else f"{factor:.0e} times"
+    return f"{number_text(factor, 2)} times"
 
 
 def silent_since(subjects: Iterable[str], observed: Observed) -> int | None:

@@ -29,7 +29,6 @@ class Curves:
         self._known_terms: dict[Signature, KnownTerms] = {}
         self._due: dict[Signature, int] = {}  # each loss's next sparse step, as losses may take turns
         self._probe: tuple[TermProbe, Pass] | None = None
-        self._dead: dict[int, tuple[str, ...]] = {}  # by the step of a spike
 
     @property
     def has_spike(self) -> bool:
@@ -122,7 +121,7 @@ class Curves:
                 self._note_lead_up(loss, watch)
             if spike := watch.verdict(final=final):
                 episodes += [replace(spike, names=(self.history.loss_names()[loss],)), *self._lead_ups[loss][1]]
-                if spike.cause and (dead := self._dead.setdefault(spike.step, _dead_since(spike.step, ledger))):
+                if spike.cause and (dead := _dead_since(spike.step, ledger)):
                     episodes.append(Episode("died", dead, spike.step))
         return episodes
 

@@ -1,11 +1,12 @@
 """A run's history at a glance: a few rows by a few stretches of steps."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 
 from ..values import paths
 from ..values.history import History, Number, Series
+from ..values.text import number_text
 from .tables import Table
 
 _MOST_ROWS = 8  # of each kind
@@ -20,14 +21,14 @@ def history_table(history: History) -> Table | None:
         rows += _loss_rows(loss, columns)
     for series in [*history.of_kind("rate")[:_MOST_ROWS], *history.of_kind("weight"), *history.of_kind("share")]:
         if series.kind != "weight" or len(set(series.values) - {None}) > 1:  # a fixed one is in the table of terms
-            form = ".0%" if series.kind == "share" else ".2g"
+            form = "{:.0%}".format if series.kind == "share" else _short
             rows.append([f"{series.kind} of {series.name}", *(_last(series.values[one], form) for one in columns)])
     gradients = dict(zip(history.modules, zip(*(span.sizes for span in history.spans))))
     updates = {series.name: series.values for series in history.of_kind("update")}
     for title, by_module, absent in (("gradient", gradients, "none"), ("update", updates, "")):
         for name, members in _groups(list(by_module)):
             cells = ([value for module in members for value in by_module[module][one]] for one in columns)
-            rows.append([f"{title} of {name}", *(_largest(values, ".2g") or absent for values in cells)])
+            rows.append([f"{title} of {name}", *(_largest(values, _short) or absent for values in cells)])
     steps = ((history.spans[one.start].first, history.spans[one.stop - 1].last) for one in columns)
     header = ["steps", *(str(a) if a == b else f"{a}–{b}" for a, b in steps)]
     return Table("How the run went", header, rows)
@@ -45,25 +46,29 @@ def _columns(history: History) -> list[slice]:
 def _loss_rows(loss: Series, columns: list[slice]) -> list[list[str]]:
     name = "loss" if loss.name == "loss" else f"loss {loss.name}"
     means = [_mean(loss.means[one], loss.counts[one]) for one in columns]
-    return [[f"mean {name}", *means], [f"peak {name}", *(_largest(loss.values[one], ".3g") for one in columns)]]
+    return [[f"mean {name}", *means], [f"peak {name}", *(_largest(loss.values[one], number_text) for one in columns)]]
 
 
 def _mean(means: Sequence[Number], counts: Sequence[int]) -> str:
     if "non-finite" in means:
         return "NaN/inf"
     total = sum(mean * count for mean, count in zip(means, counts) if isinstance(mean, float))
-    return f"{total / sum(counts):.3g}" if sum(counts) else ""
+    return number_text(total / sum(counts)) if sum(counts) else ""
 
 
-def _largest(values: Iterable[Number], form: str) -> str:
+def _short(number: float) -> str:
+    return number_text(number, 2)
+
+
+def _largest(values: Iterable[Number], form: Callable[[float], str]) -> str:
     found = [value for value in values if value is not None]
     numbers = [value for value in found if not isinstance(value, str)]
     if len(numbers) < len(found):
         return "NaN/inf"
-    return format(max(numbers, key=abs), form) if numbers else ""
+    return form(max(numbers, key=abs)) if numbers else ""
 
 
-def _last(values: Sequence[Number], form: str) -> str:
+def _last(values: Sequence[Number], form: Callable[[float], str]) -> str:
     return _largest([value for value in values if value is not None][-1:], form)
 
 

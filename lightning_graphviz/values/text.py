@@ -51,6 +51,12 @@ def _scaled(value: float, units: Sequence[str]) -> str:
     return f"{value:.3g}{units[-1]}"
 
 
+def number_text(number: float, digits: int = 3) -> str:
+    """`0.0531`, `5,870` or `2.17e+11`."""
+    text = f"{number:.{digits}g}"
+    return f"{float(text):,.0f}" if 10**digits <= abs(float(text)) < 1e9 else text
+
+
 def params_text(count: int) -> str:
     return "1 param" if count == 1 else f"{_scaled(min(count, 10**30), ['', 'k', 'M', 'B', 'T'])} params"
 

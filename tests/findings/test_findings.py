@@ -215,6 +215,8 @@ FAULTS = {
     "retained state": (lambda: carrying(False, retain=True), "graph-leak", ["state"], "state and through it the loss"),
 }
 PLANTED_ELSEWHERE = {
+    "loss-spike",
+    "ranks-disagree",
     "forward-error",
     "batch-mixing",
     "non-finite-loss",
@@ -232,7 +234,9 @@ CASES = [pytest.param(name, marks=[needs_shapes] * (name in NEED_SHAPES)) for na
 
 
 def test_each_code_has_two_planted_faults():
-    assert all(sum(fault[1] == code for fault in FAULTS.values()) >= 2 for code in set(CODES) - PLANTED_ELSEWHERE)
+    """Plant them in FAULTS; or in a file of their own, and list the code in PLANTED_ELSEWHERE."""
+    planted = [fault[1] for fault in FAULTS.values()]
+    assert [code for code in CODES if code not in PLANTED_ELSEWHERE and planted.count(code) < 2] == []
 
 
 @pytest.mark.parametrize("name", CASES)

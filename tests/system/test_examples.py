@@ -6,7 +6,7 @@ import pytest
 import torch
 from helpers import dot_network, isomorphic, needs_shapes, svg_boxes
 
-from lightning_graphviz import diff, load, make_dot, trace
+from lightning_graphviz import GraphWarning, diff, load, make_dot, trace
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 INPUTS = {
@@ -144,3 +144,11 @@ def test_the_late_nan_is_told_as_the_readme_tells_it():
     runpy.run_path(str(EXAMPLES / "late_nan.py"), run_name="__main__")
     (finding,) = load("lightning_logs/version_0/checkpoints/graphs/step=203").warnings
     assert str(finding) in " ".join((EXAMPLES.parent / "README.md").read_text("utf-8").split())
+
+
+def test_the_spike_is_told_as_the_guide_tells_it():
+    with pytest.warns(
+        GraphWarning, match="At step 150 the loss jumped .* has not recovered.* batch.0. was 9.."
+    ) as told:
+        runpy.run_path(str(EXAMPLES / "spike.py"), run_name="__main__")
+    assert sum(one.category is GraphWarning for one in told) == 1

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from ...values import paths
 from ...values.graph import Capture
 from ...values.measurements import Episode, Observed
+from ...values.text import number_text
 from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
 from ..wording import Modules, times
 
@@ -27,14 +28,15 @@ def _outcome(spike: Episode) -> str:
     if spike.until is not None:
         return f"and came back at step {spike.until}"
     if spike.cause:
-        return f"and has not recovered: it stays near {spike.after:.3g}"
+        return f"and has not recovered: it stays near {number_text(spike.after)}"
     return "and the run ended too soon to tell if it comes back"
 
 
 def _suspicion(spike: Episode, capture: Capture, observed: Observed) -> Suspicion:
     (name,) = spike.names
     loss = "the loss" if name == "loss" else f"the loss {name}"
-    message = f"At step {spike.step} {loss} jumped from {spike.before:.3g} to {spike.peak:.3g}, {_outcome(spike)}."
+    before, peak = number_text(spike.before), number_text(spike.peak)
+    message = f"At step {spike.step} {loss} jumped from {before} to {peak}, {_outcome(spike)}."
     jumps = [jump for jump in observed.episodes_of("jumped") if jump.until == spike.step]
     if jumps:
         message += f" Unusual then: {'; '.join(dict.fromkeys(map(_jump_text, jumps)))}."
@@ -45,7 +47,7 @@ def _suspicion(spike: Episode, capture: Capture, observed: Observed) -> Suspicio
         advice = (_ADVICE[jump.cause] for jump in jumps if jump.cause in _ADVICE)
         message += f" {next(advice, 'Lower the learning rate, warm it up, or clip the gradient.')}"
     spots = [Spot(graph.name, len(graph.nodes) - 1) for graph in capture.graphs if graph.name == name]
-    details = (f"step {spike.step}: {spike.before:.3g} → {spike.peak:.3g}",)
+    details = (f"step {spike.step}: {before} → {peak}",)
     return Suspicion([], message, spots, note=not spike.cause, step=spike.step, details=details)
 
 
