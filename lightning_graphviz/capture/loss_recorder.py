@@ -16,10 +16,10 @@ from .private import GradFn
 from .probes import MOST_NODES, FlowProbe, GradientProbe
 from .regions.checkpointed import CheckpointReader
 from .saved_tensors import peak_of, survey_bad_loss, zero_operands
-from .shares import ShareProbe
 from .tape import Tape
 from .terms.finder import with_inner_terms
 from .terms.later import KnownTerms
+from .terms.shares import ShareProbe
 from .trace import read_graph
 from .walk import Walk
 

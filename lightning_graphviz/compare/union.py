@@ -89,7 +89,7 @@ class MergedGraph:
         side, partner = (pair.new, pair.back) if spot.side == "new" else (pair.old, pair.pairs)
         if spot.node in partner:
             mark = Mark("changed", _label_in_place(edit, pair, spot))
-        elif _is_one_parameter(edit):  # such as a bias, whose layer is still there
+        elif _is_one_parameter(edit) and side.nodes[spot.node].kind == "parameter":  # as a bias, whose layer stays
             mark = Mark("changed", f"{edit.subject.rpartition('.')[2]} {'added' if spot.side == 'new' else 'removed'}")
         else:
             mark = Mark("added" if spot.side == "new" else "removed", _label_of_unmatched(edit, side, spot))

@@ -87,7 +87,7 @@ def lead_up(observed: Observed) -> str:
 
 
 def times(factor: float) -> str:
-    return f"{number_text(factor, 2)} times"
+    return f"{number_text(factor, 2)} times" if factor < 1e9 else f"{factor:.0e} times"
 
 
 def silent_since(subjects: Iterable[str], observed: Observed) -> int | None:

@@ -12,6 +12,7 @@ from pathlib import Path
 import fsspec
 import pytest
 from helpers import FILES, Lit, files_in, fit, in_child, limit_file_size, logging_step, mlp
+from msgspec.structs import replace
 from pytorch_lightning.loggers import CSVLogger, MLFlowLogger, TensorBoardLogger, WandbLogger
 from torch import nn
 
@@ -19,6 +20,7 @@ from lightning_graphviz import GraphCallback, diff, load
 from lightning_graphviz.outputs import loggers
 from lightning_graphviz.storage.files import Place
 from lightning_graphviz.storage.runs import claim
+from lightning_graphviz.values.history import History
 
 SENT = [name for name in FILES if name != "history.json"]
 
@@ -81,7 +83,7 @@ def test_mlflow(mlflow, tmp_path, monkeypatch):
     assert (tags["graph_fingerprint"], tags["graph_warnings"]) == (load("out").fingerprint, "1")
     folder = logger.experiment.download_artifacts(run, "graphs/step=0")
     assert files_in(folder) == SENT
-    assert load(folder) == load("out")
+    assert load(folder) == replace(load("out"), history=History())  # a service gets the captures, and not the history
 
 
 @contextmanager

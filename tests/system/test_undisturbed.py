@@ -48,7 +48,8 @@ def test_a_limit_on_file_size_never_reaches_the_users_logger(limit):
     def train():
         limit_file_size(limit)
         model = Lit(logging_step, net=nn.Sequential(*(nn.Linear(4, 4) for _ in range(80)), mlp()))
-        return fit(model, loader=data(1), max_steps=100, enable_checkpointing=False).warned
+        callback = GraphCallback(ignore="no-update")  # so deep a stack gives its first layers no gradient to speak of
+        return fit(model, callback, loader=data(1), max_steps=100, enable_checkpointing=False).warned
 
     warned = in_child(train)
     assert len(warned) == (limit == 20_000)

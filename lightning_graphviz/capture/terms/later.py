@@ -10,10 +10,10 @@ from .. import private
 from ..events import Loss
 from ..inventory import Inventory
 from ..probes import MOST_NODES
-from ..shares import ShareProbe
 from ..walk import Walk
 from .finder import FoundTerms, TermFinder
 from .naming import weight_of
+from .shares import ShareProbe
 from .split import LossPart, terms_by_node
 
 

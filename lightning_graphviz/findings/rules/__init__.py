@@ -6,11 +6,11 @@ from ..rule import Rule
 
 CODES = (
     "non-finite-loss",
-    "loss-spike",
     "no-gradient",
     "not-optimized",
     "unregistered-parameter",
     "stale-optimizer",
+    "loss-spike",
     "zero-gradient",
     "gradient-underflow",
     "non-finite-gradient",

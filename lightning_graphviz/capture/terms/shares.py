@@ -10,19 +10,19 @@ from typing import NamedTuple
 from msgspec.structs import replace
 from torch import Tensor
 
-from ..values import paths
-from ..values.base import numel
-from ..values.graph import Graph
-from ..values.inferred_modules import weights
-from ..values.nodes import LEAF_KINDS, Term
-from ..values.ops import op_name
-from ..values.text import listing
-from .interruptions import forgive
-from .norms import norm_of, read_all
-from .private import GradFn, outside_compiler
-from .probes import Probe
-from .terms.finder import FoundTerms
-from .terms.naming import module_ending_at
+from ...values import paths
+from ...values.base import numel
+from ...values.graph import Graph
+from ...values.inferred_modules import weights
+from ...values.nodes import LEAF_KINDS, Term
+from ...values.ops import op_name
+from ...values.text import listing
+from ..interruptions import forgive
+from ..norms import norm_of, read_all
+from ..private import GradFn, outside_compiler
+from ..probes import Probe
+from .finder import FoundTerms
+from .naming import module_ending_at
 
 _MOST_EDGES = 20_000  # each has a hook's work to do
 _MOST_NAMED = 200  # tensors of one place; the text names only a few of them anyway
