@@ -12,11 +12,13 @@ from .edits import (
     AbsentFromBatch,
     Attribute,
     Attributes,
+    CallCount,
     Depth,
     Detach,
     Edit,
     Freezing,
     Hiding,
+    InputGradient,
     Inputs,
     LoopLength,
     LossPresence,
@@ -78,6 +80,8 @@ _KINDS: dict[type, ChangeKind] = {
     AbsentFromBatch: "skipped",
     Hiding: "hidden",
     TermGradient: "rewired",
+    InputGradient: "rewired",
+    CallCount: "loop",
     LoopLength: "loop",
     Detach: "rewired",
     Inputs: "rewired",
@@ -86,7 +90,7 @@ _KINDS: dict[type, ChangeKind] = {
     Precision: "precision",
 }
 # These speak of whole modules, which the subject lists. Any other may happen many times under one path.
-_OF_MODULES = (LossPresence, Presence, Move, Freezing, OptimizerChange, Reach, AbsentFromBatch, Hiding)
+_OF_MODULES = (LossPresence, Presence, Move, Freezing, OptimizerChange, Reach, AbsentFromBatch, Hiding, CallCount)
 _MOST_TITLES = 8
 # Torch keeps a word such as "mean" as a number. A `mode` is listed under its op.
 _WORDS: dict[str, dict[object, str]] = {
@@ -178,6 +182,10 @@ def phrase(what: What) -> str:
             return " ".join(filter(None, words))
         case TermGradient(gained, name):
             return f"loss term {name} {_now(gained)} has a gradient"
+        case InputGradient(gained):
+            return f"an input that is no parameter {_now(gained)} requires a gradient"
+        case CallCount(before, after):
+            return f"calls that reach the loss {before:,} → {after:,}"
         case LoopLength(before, after):
             return f"the loop runs {before:,} → {after:,} times"
         case SkipConnection(came):

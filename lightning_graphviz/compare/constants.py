@@ -19,7 +19,7 @@ from ..values.ops import Role, op_name, role_of, word_for
 from ..values.settings import Entries
 from ..values.term_ops import SUM
 from .grouping import grouped
-from .pair import Pair
+from .pair import Pair, Side
 
 SizeChange = tuple[int, int]  # before and after
 
@@ -148,12 +148,17 @@ def constant_changes(
     settings: list[LocalChange] = []
     unmeasured: list[LocalChange] = []
     for pair in pairs:
-        changes = _Constants(pair, by_module, f" in {pair.title}" if len(pairs) > 1 else "").changes()
-        if pair.old.graph.varying is None and pair.new.graph.varying is None:
-            unmeasured += changes
-        else:
-            settings += changes
+        for change, ops in _Constants(pair, by_module, f" in {pair.title}" if len(pairs) > 1 else "").changes():
+            old_ops = [pair.back[op] for op in ops]
+            if _is_measured(pair.old, old_ops) or _is_measured(pair.new, ops):
+                settings.append(change)
+            else:
+                unmeasured.append(change)
     return settings, unmeasured
+
+
+def _is_measured(side: Side, ops: Sequence[int]) -> bool:
+    return side.graph.varying is not None and side.region_of.keys().isdisjoint(ops)
 
 
 class _Constants:
@@ -162,7 +167,8 @@ class _Constants:
         self._sizes = Sizes(pair)
         self._old_weights, self._new_weights = Weights(pair.old.graph), Weights(pair.new.graph)
 
-    def changes(self) -> Iterator[LocalChange]:
+    def changes(self) -> Iterator[tuple[LocalChange, list[int]]]:
+        """Each with the new ops that have the number."""
         steady = list(_op_changes(self._pair, self._sizes))
         in_weights: set[int] = set()
         for was, now in self._reweighted():
@@ -171,7 +177,8 @@ class _Constants:
             if self._is_chosen(was, now, factors):
                 in_weights.update(change.new for change in factors)
                 if not factors or not all(map(self._follows_its_module, factors)):
-                    yield LocalChange("", "", weight_subject(now.name) + self._loss, was.weight, now.weight)
+                    weight = LocalChange("", "", weight_subject(now.name) + self._loss, was.weight, now.weight)
+                    yield weight, [change.new for change in factors]
         chosen = []
         for change in steady:
             is_weight = change.new in in_weights or self._weighs_another_term(change.new)
@@ -222,7 +229,7 @@ class _Constants:
     def _containers(self) -> set[str]:
         return {paths.parent(call.path) for call in self._pair.new.graph.calls if call.path}
 
-    def _of_ops(self, changes: Sequence[OpChange]) -> Iterator[LocalChange]:
+    def _of_ops(self, changes: Sequence[OpChange]) -> Iterator[tuple[LocalChange, list[int]]]:
         new = self._pair.new
         by_values = grouped(((one.name, one.before, one.after), one.new) for one in changes)
         for one in changes:
@@ -230,7 +237,7 @@ class _Constants:
             mirrors = by_values.get((one.name, one.after, one.before), ())
             if not any(self._contexts[one.new] == self._contexts[mirror] for mirror in mirrors):
                 place, word = new.path(one.new) or self._pair.title, word_for(new.labels[one.new], one.name)
-                yield LocalChange(place, new.title(one.new), word, one.before, one.after)
+                yield LocalChange(place, new.title(one.new), word, one.before, one.after), [one.new]
 
     @cached_property
     def _contexts(self) -> dict[int, bytes]:

@@ -105,6 +105,19 @@ class TermGradient(Value, frozen=True):
     name: str
 
 
+class InputGradient(Value, frozen=True):
+    """A tensor that is no parameter requires a gradient on one side only."""
+
+    gained: bool
+
+
+class CallCount(Value, frozen=True):
+    """How many calls of a module reach the loss."""
+
+    before: int
+    after: int
+
+
 class LoopLength(Value, frozen=True):
     before: int
     after: int
@@ -162,9 +175,8 @@ class Precision(Value, frozen=True):
 
 What = (
     LossPresence | Presence | ModuleClass | Depth | Rename | Move | Renumbering | Resize | Freezing
-| OptimizerChange | Tie
-    | Reach | AbsentFromBatch | Hiding | LossTerm | TermGradient | LoopLength | SkipConnection | Ops | Detach | Inputs
-    | Reordering | Attributes | Precision
+    | OptimizerChange | Tie | Reach | AbsentFromBatch | Hiding | LossTerm | TermGradient | InputGradient | CallCount
+    | LoopLength | SkipConnection | Ops | Detach | Inputs | Reordering | Attributes | Precision
 )  # fmt: skip
 
 

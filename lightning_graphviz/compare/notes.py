@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..values import paths
 from ..values.nodes import Node
+from ..values.opaque import opaque
 from ..values.ops import Role, role_of
 from ..values.text import bytes_text, listing, plural, shape_text
 from .constants import Sizes
@@ -68,6 +69,7 @@ def count_ops(pairs: Iterable[Pair]) -> OpCounts:
 
 
 def notes_on_nodes(pairs: Sequence[Pair], counts: OpCounts) -> Iterator[str]:
+    yield from _notes_on_hidden_ops(pairs)
     shapes, extents = [], 0
     for pair in pairs:
         old, new = pair.old.nodes, pair.new.nodes
@@ -83,6 +85,19 @@ def notes_on_nodes(pairs: Sequence[Pair], counts: OpCounts) -> Iterator[str]:
         yield f"sizes or indices differ in {plural(extents, 'op')}"
     if more := counts.more_reshapes:
         yield f"{plural(abs(more), 'op')} {'more' if more > 0 else 'fewer'} for reshaping, copying or adding a bias"
+
+
+def _notes_on_hidden_ops(pairs: Sequence[Pair]) -> Iterator[str]:
+    """Code that is still one op, as one side or both don't show what is in it."""
+    places = []
+    for pair in pairs:
+        for side in (pair.old, pair.new):
+            for index, node in enumerate(side.nodes):
+                if why := opaque(node):
+                    places += [(why, module or "the model") for module in node.hides or [side.path(index)]]
+    for why, modules in grouped(places).items():
+        code = f"{why.adjective} code" if why.adjective else "a custom Function"
+        yield f"the ops of {code} in {paths.summary(modules)} could not be compared, and may differ"
 
 
 def _extents_differ(op: str, was: Node, now: Node) -> bool:

@@ -14,6 +14,7 @@ from ..values.fingerprint import LEAF, Core, Edge
 from ..values.graph import Graph
 from ..values.inferred_modules import Calls, module_calls, weights
 from ..values.nodes import Term
+from ..values.opaque import Opaque
 from ..values.ops import op_name
 from ..values.term_ops import term_of_ops, unnamed_terms
 from .grouping import connected
@@ -63,6 +64,23 @@ class Side:
     def path(self, index: int) -> str:
         """Of the module that made a node."""
         return self.calls.calls[self.call(index)].path
+
+    @cached_property
+    def region_of(self) -> dict[int, int]:
+        """For each op of compiled or checkpointed code that was opened, the call that is marked as such."""
+        regions: dict[int, int] = {}
+        for index, call in enumerate(self.graph.calls):
+            if call.region or call.parent in regions:
+                regions[index] = regions.get(call.parent, index)
+        if not regions:
+            return {}
+        ops = (index for index in self.labels if self.nodes[index].kind == "op")
+        return {op: regions[self.call(op)] for op in ops if self.call(op) in regions}
+
+    def hidden_by(self, op: int) -> Opaque | None:
+        """What hid an op from autograd, if it lies in code that was opened."""
+        how = self.graph.calls[self.region_of[op]].region if op in self.region_of else None
+        return next((why for why in Opaque if why.adjective == how), None)
 
     @cached_property
     def active(self) -> set[str]:

@@ -15,6 +15,8 @@ from ..values.errors import GraphError
 from ..values.fingerprint import digest
 from ..values.flat_settings import flat_settings, in_common_terms, is_same_value, weight_subject
 from ..values.graph import Capture
+from ..values.opaque import opaque
+from ..values.regions import splice
 from ..values.run import Run
 from . import Diff, diff
 
@@ -22,29 +24,41 @@ from . import Diff, diff
 def _all_but_figures(capture: Capture) -> bytes:
     """All that a fingerprint depends on and more, yet without what a sweep's runs differ in."""
     graphs = [
-        (graph.exact, [node if node.constant is None else replace(node, constant=None) for node in graph.nodes])
+        (
+            graph.exact,
+            graph.regions,
+            [node if node.constant is None else replace(node, constant=None) for node in graph.nodes],
+        )
         for graph in capture.graphs
     ]
     parameters = [replace(parameter, gradient=None) for parameter in capture.model.parameters]
     return digest([msgspec.json.encode((graphs, parameters, capture.model.optimizers))])
 
 
+class Structure(NamedTuple):
+    """Captures that agree in it are the same to `diff`."""
+
+    fingerprint: str
+    of_regions: tuple[str, ...]  # the fingerprints with the ops of compiled and checkpointed code
+
+
 class FingerprintCache:
     """Most runs of a sweep repeat a graph node for node. Seeing that takes a tenth of a fingerprint's time."""
 
     def __init__(self) -> None:
-        self._fingerprints: dict[bytes, str] = {}
-        self._same: dict[tuple[str, str], bool] = {}
+        self._structures: dict[bytes, Structure] = {}
+        self._same: dict[tuple[Structure, Structure], bool] = {}
 
-    def fingerprint(self, capture: Capture) -> str:
+    def structure(self, capture: Capture) -> Structure:
         key = _all_but_figures(capture)
-        if key not in self._fingerprints:
-            self._fingerprints[key] = capture.fingerprint
-        return self._fingerprints[key]
+        if key not in self._structures:
+            of_regions = tuple(splice(graph).graph.fingerprint for graph in capture.graphs if graph.regions)
+            self._structures[key] = Structure(capture.fingerprint, of_regions)
+        return self._structures[key]
 
     def are_same(self, a: Capture, b: Capture) -> bool:
         """Fingerprints may differ where the graphs do not, as by a device's kernels."""
-        pair = self.fingerprint(a), self.fingerprint(b)
+        pair = self.structure(a), self.structure(b)
         if pair not in self._same:
             self._same[pair] = pair[0] == pair[1] or diff(a, b).same
         return self._same[pair]
@@ -101,16 +115,18 @@ def _later_change(run: Run, fingerprints: FingerprintCache) -> int | None:
     return None
 
 
-def _row(saved: SavedRun, run: Run, damage: list[Damage], root: Place, fingerprints: FingerprintCache) -> SweepRun:
+def _row(
+    saved: SavedRun, run: Run, damage: list[Damage], root: Place, fingerprint: str, changes_at: int | None
+) -> SweepRun:
     later_files = [capture.file for capture in saved.captures[1:]]
     reasons = [f"{file.parent.name}: {reason}" for file, reason in damage if file in later_files]
     folders = dict.fromkeys(short_name(capture.position.folder, root) for capture in saved.captures)
     return SweepRun(
         name=saved.name(root),
-        fingerprint=fingerprints.fingerprint(run.captures[0]),
+        fingerprint=fingerprint,
         warnings=len(run.warnings),
         settings=flat_settings(run.captures[0]),
-        changes_at=_later_change(run, fingerprints),
+        changes_at=changes_at,
         damage=reasons[0] if reasons else "",
         resumed_in=tuple(folders)[1:],
     )
@@ -142,11 +158,16 @@ def _twin(group: Group, candidates: list[Group]) -> Group | None:
     return next((other for other in likeliest if diff(other.example, group.example).same), None)
 
 
+def _hides_ops(group: Group) -> bool:
+    return any(sum(map(bool, map(opaque, graph.nodes))) > len(graph.regions) for graph in group.example.graphs)
+
+
 def _with_twins_joined(groups: list[Group]) -> list[Group]:
     """Groups between which `diff` finds no change, such as a CPU's runs and a GPU's, become one."""
     if not groups:
         return []
-    largest, *others = groups = _largest_first(groups)
+    # A group whose ops are hidden is like all that differ only there, and must not draw those together.
+    largest, *others = groups = sorted(_largest_first(groups), key=_hides_ops)
     _compare_with_largest(groups)
     kept = [largest]
     alike: defaultdict[Hashable, list[Group]] = defaultdict(list)
@@ -172,13 +193,14 @@ def sweep(logdir: str, progress: Callable[[int, int], None]) -> Sweep:
             f"there is no run with a capture in {logdir}" if root.is_folder() else f"{logdir} is not a folder"
         )
     fingerprints = FingerprintCache()
-    groups: dict[str, Group] = {}
+    groups: dict[Structure, Group] = {}
     damaged, damaged_files = {}, []
     for done, saved in enumerate(saved_runs, 1):
         run, damage = saved.read()
         if run.captures:
-            row = _row(saved, run, damage, root, fingerprints)
-            groups.setdefault(row.fingerprint, Group(run.captures[0])).runs.append(row)
+            structure = fingerprints.structure(run.captures[0])
+            row = _row(saved, run, damage, root, structure.fingerprint, _later_change(run, fingerprints))
+            groups.setdefault(structure, Group(run.captures[0])).runs.append(row)
             damaged_files += damage
         else:
             damaged[saved.name(root)] = damage[0].reason

@@ -35,11 +35,10 @@ class Opaque(Enum):
 _RECOVERED_LIMITS = {
     Opaque.COMPILED: (
         "The ops of compiled code are read from its backward graph, which lacks copies and added constants, and may "
-        "merge equal ops. No gradient, memory or value is measured at them, and a diff does not compare them."
+        "merge equal ops. No gradient, memory or value is measured at them."
     ),
     Opaque.CHECKPOINTED: (
-        "The ops of a reentrant checkpoint are read as it runs again. No gradient, memory or value is measured at "
-        "them, and a diff does not compare them."
+        "The ops of a reentrant checkpoint are read as it runs again. No gradient, memory or value is measured at them."
     ),
 }
 _BY_OP_NAME = {

@@ -215,5 +215,6 @@ def splice(graph: Graph) -> Spliced:
     terms = tuple(replace(t, nodes=spliced.nodes_at(t.nodes, t.inner_nodes), inner_nodes=()) for t in graph.terms)
     measured = graph.measured and _measured(graph.measured, places)
     opened = replace(graph, nodes=nodes, calls=tuple(whole.calls), terms=terms, measured=measured, regions=())
-    opened = replace(opened, gradless=_gradless(graph, spliced, nodes), varying=None)  # unknown inside a region
+    varying = graph.varying and spliced.nodes_at(graph.varying)  # which says nothing of the ops in a region
+    opened = replace(opened, gradless=_gradless(graph, spliced, nodes), varying=varying)
     return spliced._replace(graph=opened)

@@ -143,7 +143,7 @@ def test_runs_between_which_diff_finds_no_change_are_one_group(runs):
 def test_a_remembered_fingerprint_is_the_true_one():
     structures = FingerprintCache()
     for record in sorted(OLD_RUN.parent.rglob("capture.json")) * 2:
-        assert structures.fingerprint(load(record)) == load(record).fingerprint
+        assert structures.structure(load(record)).fingerprint == load(record).fingerprint
 
 
 def test_a_scheduler_that_one_run_could_not_see_does_not_vary():

@@ -16,7 +16,9 @@ from .causes import (
     give_turns_of_stacks,
     give_users_of_parameters,
     hiding_edits,
+    input_edits,
     reach_edits,
+    region_edits,
     term_edits,
 )
 from .model import (
@@ -28,7 +30,7 @@ from .model import (
     tie_edits,
     unnamed_resize_edits,
 )
-from .ops import loop_edits, op_edits
+from .ops import call_edits, loop_edits, op_edits
 from .unmatched import Unmatched, unmatched_of
 from .wiring import attribute_edits, precision_edits, wiring_edits
 
@@ -62,7 +64,7 @@ def _graph_edits(old: Unmatched, new: Unmatched, causes: Sequence[Edit]) -> list
     old.give_parts(causes)
     new.give_parts(causes)
     edits: list[Edit] = []
-    for find in (hiding_edits, term_edits, reach_edits):
+    for find in (hiding_edits, region_edits, term_edits, reach_edits, input_edits):
         edits += [*find(old), *find(new)]
     for give in (give_turns_of_stacks, give_branches, give_users_of_parameters):
         give(old)
@@ -70,4 +72,5 @@ def _graph_edits(old: Unmatched, new: Unmatched, causes: Sequence[Edit]) -> list
     give_consequences(old, new)
     give_frozen_biases(old)
     give_frozen_biases(new)
-    return [*edits, *loop_edits(old, new), *wiring_edits(old, new), *op_edits(old, new)]
+    edits += [*loop_edits(old, new), *call_edits(old), *call_edits(new)]
+    return [*edits, *wiring_edits(old, new), *op_edits(old, new)]

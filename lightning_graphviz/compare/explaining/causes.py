@@ -15,6 +15,7 @@ from ..edits import (
     Edit,
     Freezing,
     Hiding,
+    InputGradient,
     LossTerm,
     ModelPart,
     ModuleClass,
@@ -54,6 +55,26 @@ def hiding_edits(here: Unmatched) -> Iterator[Edit]:
         # Compiled code is linked to all its parameters, also to those that it does not use.
         here.give(edit, (leaf for op in ops for leaf in side.weights(op)))
         yield other.give(edit, hidden)
+
+
+def region_edits(here: Unmatched) -> Iterator[Edit]:
+    """Ops that both sides show, and that only this side compiles or checkpoints. Each region's last one is marked."""
+    side, last_ops = here.side, {}
+    for op, call in side.region_of.items():
+        if op in here.partner and here.partner[op] not in here.other.side.region_of:
+            last_ops[call] = op
+    for call, op in last_ops.items():
+        if why := side.hidden_by(op):
+            subject = here.new_name(side.graph.calls[call].path) or "model"
+            yield here.mark(Edit(subject, Hiding(hidden=here.is_new, why=why)), [op])
+
+
+def input_edits(here: Unmatched) -> Iterator[Edit]:
+    """Inputs that require a gradient on this side only, as for a gradient penalty or to checkpoint a frozen model."""
+    if here.names.own.whole:  # or else any leaf may be a weight
+        for node in here.free():
+            if here.side.nodes[node].kind == "leaf":
+                yield here.give(Edit(here.subject(here.side.consumers[node]), InputGradient(here.is_new)), [node])
 
 
 def _free_by_module(here: Unmatched) -> dict[str, list[int]]:
@@ -306,7 +327,11 @@ def give_users_of_parameters(here: Unmatched) -> None:
     for op in here.free():
         weights = side.weights(op)
         edit = here.owner.get(weights[0]) if weights else None
-        if edit and all(map(here.owner.__contains__, weights)) and not isinstance(edit.what, (Freezing, Tie)):
+        if (
+            edit
+            and all(map(here.owner.__contains__, weights))
+            and not isinstance(edit.what, (Freezing, InputGradient, Tie))
+        ):
             here.give(edit, [op], listed=isinstance(edit.what, Presence) and side.labels[op] != "T")
 
 
@@ -327,11 +352,21 @@ def give_consequences(old: Unmatched, new: Unmatched) -> None:
 
 
 def give_frozen_biases(here: Unmatched) -> None:
-    """A bias is part of its layer's op. When it is frozen, an Add of a constant may be left of it."""
+    """A bias is part of its layer's op. When it is frozen, an Add of a constant may be left of it.
+
+    The other way round, what is added to a frozen layer passes for its bias for as long as it has no gradient.
+    """
     side, other = here.side, here.other
     for op in here.free():
         inputs = side.inputs(op)
-        if side.labels[op] == "Add" and len(inputs) == 1 and inputs[0] in here.partner:
-            owners = (other.owner.get(leaf) for leaf in other.side.weights(here.partner[inputs[0]]))
-            if edit := next((edit for edit in owners if edit and isinstance(edit.what, Freezing)), None):
+        layers = [here.partner[source] for source in inputs if source in here.partner]
+        if side.labels[op] != "Add" or len(layers) != 1:
+            continue
+        owners = []
+        if len(inputs) == 1:
+            owners = [other.owner.get(leaf) for leaf in other.side.weights(layers[0])]
+        elif other.side.core.sources[layers[0]][1:] == (None, None):
+            owners = [here.owner.get(source) for source in inputs]
+        for edit in owners:
+            if edit and isinstance(edit.what, (Freezing, InputGradient)):
                 here.give(edit, [op])

@@ -1,16 +1,17 @@
-"""The ops that no other edit explains: turns of a loop, skip connections, and ops that came, went or were replaced."""
+"""The ops that no other edit explains: turns of a loop, further calls, skip connections, and single ops."""
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Set
 from dataclasses import dataclass
 from functools import cached_property
 
+from ...values import paths
 from ...values.fingerprint import LEAF
 from ...values.ops import ACTIVATIONS
 from ...values.repeats import Stretch, find_repeats
 from ...values.term_ops import SUM
-from ..edits import Edit, LoopLength, Ops, SkipConnection
+from ..edits import CallCount, Edit, LoopLength, LossTerm, Ops, SkipConnection
 from ..grouping import connected, grouped
 from ..pair import Side
 from .unmatched import Unmatched
@@ -30,7 +31,12 @@ class _Loops:
 
     @cached_property
     def _labels(self) -> list[str]:
-        return [label for label in self._side.labels.values() if label != LEAF]
+        return list(map(self._label, self._ops))
+
+    def _label(self, op: int) -> str:
+        """Layers that look alike are no turns of a loop unless they have the same parameters."""
+        side = self._side
+        return " ".join([side.labels[op], *(side.nodes[leaf].name for leaf in side.weights(op))])
 
     def _loop_around(self, nodes: list[int]) -> Stretch | None:
         """Only as much of it as is needed to see its period."""
@@ -64,8 +70,8 @@ class _Loops:
         if loop is None:
             return None
         body = set(self._labels[loop.start : loop.start + loop.period])
-        turns = [node for node in nodes if labels[node] in body][opposite:]
-        if len(turns) < max(loop.period - 1, 1) or len(body - {labels[op] for op in turns}) > 1:
+        turns = [node for node in nodes if self._label(node) in body][opposite:]
+        if len(turns) < max(loop.period - 1, 1) or len(body.difference(map(self._label, turns))) > 1:
             return None
         more = max(round(len(turns) / loop.period), 1)
         longer = self._turns(loop, turns, more)
@@ -88,9 +94,69 @@ class _Loops:
 def loop_edits(old: Unmatched, new: Unmatched) -> Iterator[Edit]:
     old_loops, new_loops = _Loops(old), _Loops(new)
     for hunk in old.pair.hunks:
+        owners = [*map(old.owner.get, hunk.removed), *map(new.owner.get, hunk.added)]
+        if any(edit and isinstance(edit.what, LossTerm) for edit in owners):
+            continue  # the turns of a loop share their terms
         removed, added = list(filter(old.is_free, hunk.removed)), list(filter(new.is_free, hunk.added))
         if edit := old_loops.extra_turns(removed, len(added)) or new_loops.extra_turns(added, len(removed)):
             yield edit
+
+
+def _ops_by_call(side: Side) -> dict[int, list[int]]:
+    """The ops of each module call, with those of the calls in it."""
+    ops: dict[int, list[int]] = {}
+    for index, label in side.labels.items():
+        call = 0 if label == LEAF else side.call(index)
+        while call:
+            ops.setdefault(call, []).append(index)
+            call = side.calls.calls[call].parent
+    return ops
+
+
+def _further_calls(here: Unmatched) -> dict[CallCount, dict[str, list[int]]]:
+    """Modules that the other side calls too, but less often, each with the ops of its calls that have no partner."""
+    side, other = here.side, here.other.side
+    ops = _ops_by_call(side)
+    their_counts = Counter(other.calls.calls[call].path for call in _ops_by_call(other))
+    found: dict[CallCount, dict[str, list[int]]] = {}
+    for module, calls in grouped((side.calls.calls[call].path, call) for call in ops).items():
+        fewer = their_counts[here.names.paths.get(module, module)]
+        further = [call for call in calls if here.partner.keys().isdisjoint(ops[call])]
+        if fewer and further and fewer + len(further) == len(calls):
+            what = CallCount(fewer, len(calls)) if here.is_new else CallCount(len(calls), fewer)
+            found.setdefault(what, {})[module] = [op for call in further for op in ops[call] if here.is_free(op)]
+    return found
+
+
+def _between(here: Unmatched, ops: set[int]) -> set[int]:
+    """The ops, and the free ones on the way from one of them to another."""
+    after, between = set(ops), set(ops)
+    for node in here.free():
+        if not after.isdisjoint(here.side.inputs(node)):
+            after.add(node)
+    for node in sorted(after, reverse=True):
+        if not between.isdisjoint(here.side.consumers[node]):
+            between.add(node)
+    return between
+
+
+def call_edits(here: Unmatched) -> Iterator[Edit]:
+    """A network that is called once more has no more layers. A shared activation is better told as its op."""
+    if not any(map(here.side.weights, here.free())):
+        return
+    for what, modules in _further_calls(here).items():
+        ops = {op for own in modules.values() for op in own}
+        if any(map(here.side.weights, ops)):
+            yield here.give(Edit(_network(here, modules.keys()), what), sorted(_between(here, ops)))
+
+
+def _network(here: Unmatched, modules: Set[str]) -> str:
+    """The outermost of the modules. The model's own calls are not recorded, so its layers stand for it."""
+    layers = here.side.active.intersection(here.names.own.members(""), here.names.own.held)
+    if layers and layers <= modules:
+        return "model"
+    outermost = (module for module in modules if modules.isdisjoint(paths.lineage(paths.parent(module))))
+    return paths.summary(map(here.new_name, outermost))
 
 
 @dataclass(eq=False)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ...values.opaque import Opaque, opaque
 from ...values.term_ops import SUM
 from ..edits import Attribute, Attributes, Detach, Edit, Inputs, LossTerm, Precision, Reordering, TermGradient, Tie
 from ..grouping import grouped, sharing
@@ -55,6 +56,9 @@ def wiring_edits(old: Unmatched, new: Unmatched) -> Iterator[Edit]:
         if has_other_terms and SUM in (old.side.term_of.get(taker), new.side.term_of.get(twin)):
             continue
         rest = _unexplained(old, new, taker, rewiring)
+        is_reordered = {old.partner.get(source) for source in rest.lost} == set(rest.gained)
+        if is_reordered and opaque(old.side.nodes[taker]) is Opaque.COMPILED:
+            continue  # the compiler chooses the order of its inputs and outputs
         if rest.lost and rest.gained:
             if not (_all_explained(old, rest.lost) and _all_explained(new, rest.gained)):
                 switched.append(rest)
@@ -137,9 +141,10 @@ def attribute_edits(new: Unmatched, *, resized: bool) -> Iterator[Edit]:
         b = pair.pairs[a]
         was, now = dict(pair.old.core.structural_attrs(a)), dict(pair.new.core.structural_attrs(b))
         changed = []
+        has_all = exact and Opaque.COMPILED not in (pair.old.hidden_by(a), pair.new.hidden_by(b))
         for name in was | now:
             before, after = was.get(name, _UNSET), now.get(name, _UNSET)
-            is_known = exact or (name in was and name in now)  # a DOT file may leave any out
+            is_known = has_all or (name in was and name in now)  # a DOT file or a compiler may leave any out
             if before != after and is_known and not (resized and name in _FOLLOW_WIDTH):
                 changed.append(Attribute(name, before, after))
         if changed:

@@ -6,7 +6,7 @@ growth only where it is, and the cost is near linear.
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 
 from ...values import paths
 from ...values.fingerprint import LEAF, OUTPUT, Edge, Hashes, hashes
@@ -28,6 +28,7 @@ class _MatchView:
         self._surroundings: dict[int, Hashable] = {}
         self._absent: dict[str, bool] = {}  # by module
         self._knows_calls = side.recorded and other.recorded
+        self.term_ending_at = {node: term.name for term in side.graph.terms for node in term.nodes}
 
     def _shared(self, mapping: Mapping[str, str], name: str) -> str | None:
         return name if self._is_new and name in mapping else mapping.get(name)
@@ -84,6 +85,15 @@ class _MatchView:
             from_paired[index] = sorted((self._shared_node(s), slot, at) for s, slot, at in edges if s in self.partner)
         return hashes(among_free, lambda index: (self.detail(index), from_paired[index]))
 
+    def first_takers(self) -> dict[int, int]:
+        """For each free node that leads to paired ones, the earliest of those."""
+        takers: dict[int, int] = {}
+        for index in reversed(self.free()):
+            found = (self._shared_node(c) if c in self.partner else takers.get(c) for c in self.side.consumers[index])
+            if known := [taker for taker in found if taker is not None]:
+                takers[index] = min(known)
+        return takers
+
     def _shared_node(self, index: int) -> int:
         return index if self._is_new else self.partner[index]
 
@@ -122,8 +132,8 @@ Key = Callable[[_MatchView, int], Hashable]
 class _Votes:
     """With `seek_renames`, parameters of different names may be paired, and so may their modules' ops."""
 
-    def __init__(self, old: _MatchView, new: _MatchView, *, seek_renames: bool) -> None:
-        self._old, self._new, self._seek_renames = old, new, seek_renames
+    def __init__(self, old: _MatchView, new: _MatchView, reused: Set[int], *, seek_renames: bool) -> None:
+        self._old, self._new, self._reused, self._seek_renames = old, new, reused, seek_renames
         self._votes: dict[tuple[int, int], float] = {}
         self._queue: list[tuple[float, int, int]] = []
         self._unspread: list[int] = []
@@ -132,7 +142,7 @@ class _Votes:
         old, new = self._old, self._new
         if not old.free() or not new.free():
             return
-        self._unspread = self._rim()
+        self._unspread = [index for index in self._rim() if index not in self._reused]
         hashes = {old: old.hashes_of_free(), new: new.hashes_of_free()}
 
         def by_ancestry(view: _MatchView, index: int) -> Hashable:
@@ -143,6 +153,8 @@ class _Votes:
         self._seed(_by_weights)
         self._seed(lambda view, index: view.side.labels[index] == OUTPUT or None)
         self._grow()
+        if self._reused:
+            self._pair_reusing_ops()
         # What is left is cut off by edits on all sides, as in a loop whose every turn was edited.
         self._seed(_by_weights, most=None)
         self._grow()
@@ -151,6 +163,20 @@ class _Votes:
         self._grow()
         self._unspread = self._rim()
         self._grow(hubs=True)
+
+    def _pair_reusing_ops(self) -> None:
+        """All calls of a module look alike from its parameters, so what follows them tells which came or went."""
+        self._seed(_by_term)
+        self._grow()
+        takers = {view: view.first_takers() for view in (self._old, self._new)}
+
+        def by_taker(view: _MatchView, index: int) -> Hashable:
+            return (_by_weights(view, index), takers[view].get(index)) if view.weights(index) else None
+
+        self._seed(by_taker)
+        self._grow()
+        self._unspread = sorted(self._reused)
+        self._grow()
 
     def _rim(self) -> list[int]:
         """The paired nodes that have a free neighbour."""
@@ -247,6 +273,17 @@ def _by_module(view: _MatchView, index: int) -> Hashable:
     return (view.label(index), view.home(index)) if view.side.recorded and view.side.path(index) else None
 
 
+def _by_term(view: _MatchView, index: int) -> Hashable:
+    name = view.term_ending_at.get(index)
+    return (view.label(index), name) if name else None
+
+
+def _reused(old: Side, new: Side, leaves: Mapping[int, int]) -> dict[int, int]:
+    """The old leaves that the two sides use unequally often, each with the fewer uses."""
+    uses = {a: (len(old.consumers[a]), len(new.consumers[b])) for a, b in leaves.items()}
+    return {a: min(was, now) for a, (was, now) in uses.items() if was != now}
+
+
 def match_nodes(old: Side, new: Side, names: Names, *, seek_renames: bool = False) -> Pair:
     leaves = {}
     for name, leaf in old.leaf_named.items():
@@ -255,14 +292,17 @@ def match_nodes(old: Side, new: Side, names: Names, *, seek_renames: bool = Fals
     numbers: dict[Hashable, int] = {}
     ours = _MatchView(old, new, names, is_new=False, numbers=numbers)
     theirs = _MatchView(new, old, names.swapped(), is_new=True, numbers=numbers)
-    ours.partner.update(pair_in_sequence(old, new, leaves))
+    reused = _reused(old, new, leaves)
+    # The order of running would pair the first calls, which is right only for the turns of a long loop.
+    is_order_misleading = any(uses < _MOST_CANDIDATES for uses in reused.values())
+    ours.partner.update(leaves if is_order_misleading else pair_in_sequence(old, new, leaves))
     theirs.partner.update(zip(ours.partner.values(), ours.partner))
     old_rest, new_rest = ours.free(), theirs.free()
     if not old_rest and not new_rest:
         return Pair(old, new, ours.partner, ())
     if _outline(ours, old_rest) == _outline(theirs, new_rest) and (pairs := _isomorphism(ours, theirs, seek_renames)):
         return Pair(old, new, pairs, ())  # symmetric parts may be paired crosswise, but nothing differs
-    _Votes(ours, theirs, seek_renames=seek_renames).pair_free_nodes()
+    _Votes(ours, theirs, reused.keys(), seek_renames=seek_renames).pair_free_nodes()
     old_foreign, new_foreign = _ops_of_foreign_terms(ours, new), _ops_of_foreign_terms(theirs, old)
     for a in old_foreign:
         if ours.partner.get(a) in new_foreign:
