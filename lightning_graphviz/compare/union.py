@@ -9,7 +9,20 @@ from ..values.graph import Graph, Model
 from ..values.nodes import Call, Node
 from ..values.text import shape_text
 from .changes import phrase
-from .edits import AbsentFromBatch, Detach, Edit, Freezing, Hiding, Presence, Reach, Resize, SideNode, TermGradient, Tie
+from .edits import (
+    AbsentFromBatch,
+    Detach,
+    Edit,
+    Freezing,
+    Hiding,
+    InputGradient,
+    Presence,
+    Reach,
+    Resize,
+    SideNode,
+    TermGradient,
+    Tie,
+)
 from .pair import Pair, Side, SideName
 from .result import Diff
 
@@ -59,7 +72,7 @@ def _label_of_unmatched(edit: Edit, side: Side, spot: SideNode) -> str:
             return "now tied" if tied else "no longer tied"
         case Freezing() if paths.within(node.name if not node.inputs else side.path(spot.node), edit.subject):
             return phrase(edit.what)
-        case Freezing() | Reach() | Detach() | TermGradient():
+        case Freezing() | Reach() | Detach() | TermGradient() | InputGradient():
             return "now gets a gradient" if came else "no longer gets a gradient"
     return "added" if came else "removed"
 
