@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ..values import paths
 from ..values.nodes import Node
-from ..values.opaque import opaque
+from ..values.opaque import opaque_ops
 from ..values.ops import Role, role_of
 from ..values.text import bytes_text, listing, plural, shape_text
 from .constants import Sizes
@@ -76,11 +76,12 @@ def notes_on_nodes(pairs: Sequence[Pair], counts: OpCounts) -> Iterator[str]:
         for a, b in pair.unlike:
             was, now = old[a], new[b]
             if was.kind != "parameter" and None not in (was.shape, now.shape) and was.shape != now.shape:
-                shapes.append(f"{shape_text(was.shape)} → {shape_text(now.shape)}")
+                shapes.append((was.shape, now.shape))
             elif pair.old.core.exact:
                 extents += _extents_differ(pair.old.labels[a], was, now)
     if shapes:
-        yield f"activation shapes differ in {plural(len(shapes), 'place')}, such as {shapes[0]}"
+        example = " → ".join(map(shape_text, shapes[0]))
+        yield f"activation shapes differ in {plural(len(shapes), 'place')}, such as {example}"
     if extents:
         yield f"sizes or indices differ in {plural(extents, 'op')}"
     if more := counts.more_reshapes:
@@ -92,9 +93,8 @@ def _notes_on_hidden_ops(pairs: Sequence[Pair]) -> Iterator[str]:
     places = []
     for pair in pairs:
         for side in (pair.old, pair.new):
-            for index, node in enumerate(side.nodes):
-                if why := opaque(node):
-                    places += [(why, module or "the model") for module in node.hides or [side.path(index)]]
+            for index, why in opaque_ops(side.graph):
+                places += [(why, module or "the model") for module in side.nodes[index].hides or [side.path(index)]]
     for why, modules in grouped(places).items():
         code = f"{why.adjective} code" if why.adjective else "a custom Function"
         yield f"the ops of {code} in {paths.summary(modules)} could not be compared, and may differ"

@@ -15,7 +15,7 @@ from ..values.errors import GraphError
 from ..values.fingerprint import digest
 from ..values.flat_settings import flat_settings, in_common_terms, is_same_value, weight_subject
 from ..values.graph import Capture
-from ..values.opaque import opaque
+from ..values.opaque import opaque_ops
 from ..values.regions import splice
 from ..values.run import Run
 from . import Diff, diff
@@ -159,7 +159,7 @@ def _twin(group: Group, candidates: list[Group]) -> Group | None:
 
 
 def _hides_ops(group: Group) -> bool:
-    return any(sum(map(bool, map(opaque, graph.nodes))) > len(graph.regions) for graph in group.example.graphs)
+    return any(len(opaque_ops(graph)) > len(graph.regions) for graph in group.example.graphs)
 
 
 def _with_twins_joined(groups: list[Group]) -> list[Group]:

@@ -55,10 +55,16 @@ def opaque(node: Node) -> Opaque | None:
     return _BY_OP_NAME.get(op_name(node.name), Opaque.CUSTOM if node.hides else None)
 
 
+def opaque_ops(graph: Graph) -> list[tuple[int, Opaque]]:
+    """Each with its index. Most graphs have none, which their few distinct names show quickly."""
+    names = {name for name in {node.name for node in graph.nodes} if op_name(name) in _BY_OP_NAME}
+    suspects = (index for index, node in enumerate(graph.nodes) if node.hides or node.name in names)
+    return [(index, why) for index in suspects if (why := opaque(graph.nodes[index]))]
+
+
 def limits_of(graph: Graph) -> Iterator[str]:
     """What can't be seen of a graph's opaque ops, be they recovered or not."""
     recovered = {region.node for region in graph.regions}
-    for index, kind in enumerate(map(opaque, graph.nodes)):
-        if kind:
-            yield _RECOVERED_LIMITS[kind] if index in recovered else kind.limit
+    for index, kind in opaque_ops(graph):
+        yield _RECOVERED_LIMITS[kind] if index in recovered else kind.limit
     yield from (kind.limit for region in graph.regions for kind in map(opaque, region.nodes) if kind)

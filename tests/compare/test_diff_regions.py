@@ -93,6 +93,19 @@ def test_another_backend_is_the_same():
     assert (told(a, b), unseen(a, b)) == ([], [])
 
 
+@pytest.mark.parametrize("build", [gpt2, llama])
+def test_compiling_the_whole_in_place_of_each_block_is_one_change(build):
+    def language_model(whole):
+        torch.compiler.reset()
+        model, tokens = build(2).net, torch.randint(9, (2, 5))
+        (blocks,) = (module for module in model.modules() if isinstance(module, nn.ModuleList))
+        for part in [model] if whole else blocks:
+            part.compile(backend="aot_eager")
+        return trained(model, lambda: model(input_ids=tokens, labels=tokens, use_cache=False).loss)
+
+    assert [change.kind for change in diff(language_model(False), language_model(True)).changes] == ["hidden"]
+
+
 def test_the_order_in_which_a_compiler_takes_its_inputs_is_no_change():
     graph = without_regions(run(compiled)).graph()
     nodes = (replace(node, inputs=node.inputs[::-1]) if "Compiled" in node.name else node for node in graph.nodes)

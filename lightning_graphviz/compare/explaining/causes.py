@@ -59,14 +59,23 @@ def hiding_edits(here: Unmatched) -> Iterator[Edit]:
 
 def region_edits(here: Unmatched) -> Iterator[Edit]:
     """Ops that both sides show, and that only this side compiles or checkpoints. Each region's last one is marked."""
-    side, last_ops = here.side, {}
-    for op, call in side.region_of.items():
-        if op in here.partner and here.partner[op] not in here.other.side.region_of:
-            last_ops[call] = op
-    for call, op in last_ops.items():
-        if why := side.hidden_by(op):
+    side, other = here.side, here.other
+    lone = (op for op in side.region_of if op in here.partner and here.partner[op] not in other.side.region_of)
+    for call, ops in grouped((side.region_of[op], op) for op in lone).items():
+        if why := side.hidden_by(ops[-1]):
             subject = here.new_name(side.graph.calls[call].path) or "model"
-            yield here.mark(Edit(subject, Hiding(hidden=here.is_new, why=why)), [op])
+            edit = here.mark(Edit(subject, Hiding(hidden=here.is_new, why=why)), ops[-1:])
+            if why is Opaque.COMPILED:  # its ops are not spelled as eager ones are
+                _give_neighbours(here, edit, ops)
+                _give_neighbours(other, edit, [here.partner[op] for op in ops])
+            yield edit
+
+
+def _give_neighbours(here: Unmatched, edit: Edit, ops: list[int]) -> None:
+    """The hunks that touch these matched ops."""
+    near = (node for op in ops for node in (*here.side.inputs(op), *here.side.consumers[op]))
+    hunks = {here.hunk_of[node] for node in near if here.is_free(node)}
+    here.give(edit, (node for node in here.free() if here.hunk_of[node] in hunks and here.side.inputs(node)))
 
 
 def input_edits(here: Unmatched) -> Iterator[Edit]:

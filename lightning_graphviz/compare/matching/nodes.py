@@ -201,6 +201,8 @@ class _Votes:
 
     def _seed(self, key: Key, *, least: int = 1, most: int | None = 1) -> None:
         """Pair, in order, the free nodes of each key that both sides have equally often. None is no key."""
+        if not self._old.free() or not self._new.free():
+            return
         old, new = (grouped((key(view, index), index) for index in view.free()) for view in (self._old, self._new))
         for shared, group in old.items():
             count = len(group)
@@ -280,6 +282,8 @@ def _by_term(view: _MatchView, index: int) -> Hashable:
 
 def _reused(old: Side, new: Side, leaves: Mapping[int, int]) -> dict[int, int]:
     """The old leaves that the two sides use unequally often, each with the fewer uses."""
+    if old.core.sources == new.core.sources:
+        return {}
     uses = {a: (len(old.consumers[a]), len(new.consumers[b])) for a, b in leaves.items()}
     return {a: min(was, now) for a, (was, now) in uses.items() if was != now}
 

@@ -2,9 +2,10 @@
 
 from msgspec.structs import replace
 
+from ...values import paths
 from ...values.graph import Graph
 from ...values.nodes import Region
-from ...values.opaque import Opaque, opaque
+from ...values.opaque import Opaque, opaque, opaque_ops
 from ...values.ops import op_name
 from ...values.regions import splice
 from .names import Names
@@ -20,13 +21,19 @@ def with_open_regions(graph: Graph, other: Graph, names: Names) -> Graph:
     """
     if not graph.regions or not other.exact:
         return graph
-    own, theirs = _is_recovered(graph), _is_recovered(other)
+    own_unknown, their_unknown = _Hosts(graph, recovered=False), _Hosts(other, recovered=False)
+    their_known = _Hosts(other, recovered=True)
     opened = []
     for region in graph.regions:
         node = graph.nodes[region.node]
         why, module = opaque(node), graph.call_of(node).path
-        if own.get((why, module)) and theirs.get((why, names.paths.get(module)), why is Opaque.CHECKPOINTED):
-            opened.append(_for_any_backend(region) if why is Opaque.COMPILED else region)
+        twin = names.paths.get(module, module)
+        if own_unknown.overlap(why, module) or their_unknown.overlap(why, twin):
+            continue
+        if why is not Opaque.COMPILED:
+            opened.append(region)
+        elif their_known.overlap(why, twin):
+            opened.append(_for_any_backend(region))
     return splice(replace(graph, regions=tuple(opened))).graph if opened else graph
 
 
@@ -35,12 +42,15 @@ def _for_any_backend(region: Region) -> Region:
     return replace(region, nodes=tuple(nodes))
 
 
-def _is_recovered(graph: Graph) -> dict[tuple[Opaque | None, str | None], bool]:
-    """For each way of hiding ops, and each module that does so: are all those ops known?"""
-    regions = {region.node for region in graph.regions}
-    recovered: dict[tuple[Opaque | None, str | None], bool] = {}
-    for index, node in enumerate(graph.nodes):
-        if why := opaque(node):
-            place = why, graph.call_of(node).path
-            recovered[place] = recovered.get(place, True) and index in regions
-    return recovered
+class _Hosts:
+    """The modules that run a graph's opaque ops: those that were `recovered`, or else the others."""
+
+    def __init__(self, graph: Graph, *, recovered: bool) -> None:
+        regions = {region.node for region in graph.regions}
+        ops = ((why, graph.nodes[index]) for index, why in opaque_ops(graph) if (index in regions) == recovered)
+        self._hosts = {(why, graph.call_of(node).path) for why, node in ops}
+        self._around = {(why, step) for why, host in self._hosts for step in (*paths.lineage(host), "")}
+
+    def overlap(self, why: Opaque | None, module: str) -> bool:
+        """Is code hidden in that way in the module, or around it?"""
+        return (why, module) in self._around or any((why, step) in self._hosts for step in (*paths.lineage(module), ""))
