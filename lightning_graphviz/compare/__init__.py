@@ -13,7 +13,7 @@ from ..storage.runs import run_name
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding, Graph
 from .changes import gather, phrase
-from .edits import Edit
+from .edits import Edit, Hiding, InputGradient
 from .explaining import explain
 from .explaining.model import renumbering
 from .matching import match
@@ -75,10 +75,11 @@ def diff(a: Comparable, b: Comparable, *, settings: bool = False) -> Diff:
         else:
             edits.append(Edit("model", renumbered))
     setting_changes, setting_notes = compare_settings(old, new, names.paths, matched)
+    has_other_ops = not all(isinstance(edit.what, (Hiding, InputGradient)) for edit in edits)  # these only show or hide
     return Diff(
         changes=tuple(gather(edits)),
-        ops_added=counts.all_added if edits else 0,
-        ops_removed=counts.all_removed if edits else 0,
+        ops_added=counts.all_added if has_other_ops else 0,
+        ops_removed=counts.all_removed if has_other_ops else 0,
         notes=(*notes, *setting_notes, *memory_notes(matched)),
         findings_new=_only_in(new, old),
         findings_gone=_only_in(old, new),

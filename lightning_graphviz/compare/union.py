@@ -11,6 +11,7 @@ from ..values.text import shape_text
 from .changes import phrase
 from .edits import (
     AbsentFromBatch,
+    CallCount,
     Detach,
     Edit,
     Freezing,
@@ -68,6 +69,8 @@ def _label_of_unmatched(edit: Edit, side: Side, spot: SideNode) -> str:
             return "only in this batch"
         case Hiding(hidden, why):
             return f"{'now' if hidden else 'no longer'} {why.adjective}"
+        case CallCount():
+            return f"this call is {'new' if came else 'gone'}"
         case Tie(tied):
             return "now tied" if tied else "no longer tied"
         case Freezing() if paths.within(node.name if not node.inputs else side.path(spot.node), edit.subject):

@@ -119,7 +119,7 @@ def test_a_siamese_branch_that_is_cut_off_loses_no_layer(detached):
 
     result = diff(graph(None), graph(detached))
     assert [change.message for change in result.changes] == ["net, head: calls that reach the loss 2 → 1"]
-    assert drawn(result)
+    assert b"this call is gone" in drawn(result)
 
 
 @pytest.mark.parametrize("times", [1, 2, 3, 6])

@@ -161,7 +161,9 @@ def test_checkpointing_under_lora_adds_no_op(build, reentrant):
         model = peft.get_peft_model(model, config).train()
         return trained(model, lambda: model(input_ids=tokens, labels=tokens, use_cache=False).loss)
 
-    assert [message.partition(": ")[2] for message in told(lora(False), lora(True))] == [
+    result = diff(lora(False), lora(True))
+    assert (result.ops_added, result.ops_removed) == (0, 0)
+    assert [change.message.partition(": ")[2] for change in result.changes] == [
         *["now checkpointed; it still reaches the loss"] * reentrant,
         "an input that is no parameter now requires a gradient",
     ]
