@@ -50,6 +50,7 @@ class GraphCallback(_Callback):
         baseline: A run or file to compare with, or "previous" for this experiment's last version.
         strict: Raise on a warning, a difference from the baseline or a failure of the callback.
         settings: Count a changed setting, such as a learning rate, as a difference from the baseline.
+        numbers: Count it as a difference from the baseline if the numbers of the two runs part.
         ignore: Codes of findings, and patterns of modules, to keep silent about.
         module: Draw only this module.
         depth: Open modules down to this depth.
@@ -72,6 +73,7 @@ class GraphCallback(_Callback):
         baseline: str | os.PathLike[str] | None = None,
         strict: bool = False,
         settings: bool = False,
+        numbers: bool = False,
         ignore: str | Sequence[str] = (),
         module: str | None = None,
         depth: int | None = None,

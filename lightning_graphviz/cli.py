@@ -129,7 +129,7 @@ def _diff(args: argparse.Namespace) -> int:
     from .compare import diff
     from .outputs import diff_report
 
-    changes = diff(_of_one_run(args.a), _of_one_run(args.b), settings=args.settings)
+    changes = diff(_of_one_run(args.a), _of_one_run(args.b), settings=args.settings, numbers=args.numbers)
     if args.output:
         changes.save(args.output)
     if args.json:
@@ -198,6 +198,7 @@ def _parser() -> argparse.ArgumentParser:
     compare = command("diff", _diff, "what changed from A to B; exits 1 if the graph did", "a", "b", as_json=True)
     compare.add_argument("-o", "--output", metavar="FILE", help="a picture (.svg, .png, .pdf) or a report (.html)")
     compare.add_argument("--settings", action="store_true", help="count a changed setting as a difference")
+    compare.add_argument("--numbers", action="store_true", help="count it as a difference if the runs' numbers part")
     about = "which runs share a graph, and the settings that vary; exits 1 if the graphs differ"
     runs = command("runs", _runs, about, "logdir", as_json=True)
     runs.add_argument("--settings", action="store_true", help="also exit 1 if a setting varies")

@@ -21,6 +21,7 @@ from .leaks import LeakCheck
 from .ledger import Pass
 from .loss_recorder import LossRecorder
 from .membership import Membership
+from .numbers_recorder import NumbersRecorder
 from .optimizers import optimizers_by_tensor
 from .settings.reader import SettingsReader
 from .tape import Tape
@@ -51,8 +52,15 @@ class BatchRecorder:
     """Takes a batch's events, until `finish` or `close`."""
 
     def __init__(
-        self, training: Callable[[], Training], batch: Batch, max_nodes: int | None, settings: SettingsReader
+        self,
+        training: Callable[[], Training],
+        batch: Batch,
+        max_nodes: int | None,
+        settings: SettingsReader,
+        numbers: NumbersRecorder | None,
     ) -> None:
+        """`numbers` gets those of each pass."""
+        self._numbers = numbers
         self._training, self._batch, self._max_nodes, self._settings_reader = training, batch, max_nodes, settings
         self._inventory = Inventory(training().model)
         self._trainable_at_start = _trainable(self._inventory)
@@ -62,7 +70,7 @@ class BatchRecorder:
         self._leaks = LeakCheck(self._inventory, max_nodes)
         self._tape: Tape | None = None  # if it has the forward pass of every loss
         self._tape_end = 0  # at the last backward pass
-        self._has_announced_loss = False
+        self._has_announced_loss = self._is_half = False
         self._uncaptured_passes = 0
         self._scale: float | None = None  # of the gradient scaler
         self._settings: Settings | None = None  # as they were at the first backward pass
@@ -97,11 +105,14 @@ class BatchRecorder:
             return tape.keywords if tape and self._batch.is_in_keywords else self._batch.data()
 
         for loss in backward.losses():
-            recorder = LossRecorder(loss, self._inventory, tape, self._max_nodes)
+            recorder = LossRecorder(
+                loss, self._inventory, tape, self._max_nodes, with_numbers=self._numbers is not None
+            )
             if self._is_of_model(recorder, backward, training) and not self._is_rerun(recorder.graph, training):
                 self._losses[recorder] = row
                 self._add(recorder, loss, training, data)
         if self._running:
+            self._is_half |= bool(tape and tape.crossings and tape.crossings.has_half)
             self._has_announced_loss |= backward.announced
             self._trainable_in_passes.append(_trainable(self._inventory))
             self._settings = self._settings or self._settings_reader.read(training, self._inventory)
@@ -131,6 +142,10 @@ class BatchRecorder:
     def backward_ends(self) -> None:
         for recorder in self._running:
             recorder.backward_ends(self._inventory, joint=len(self._running) > 1)
+        if self._numbers and self._running and (measured := self._running[0].numbers):
+            graph, index = self._running[0].graph, list(self._losses).index(self._running[0])
+            is_half = self._is_half or any("float16" in dtype for node in graph.nodes for dtype in node.dtypes)
+            self._numbers.pass_ended(replace(measured, graph=index), is_coarse=is_half)
         self._running = []
 
     def close(self) -> None:

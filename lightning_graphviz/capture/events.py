@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor, distributed, nn
 from torch.optim import LBFGS, Optimizer
+from torch.utils.data import DataLoader
 
 from ..values.measurements import HUGE_SCALE
 from ..values.ops import op_name
@@ -15,7 +16,17 @@ from . import private
 from .edges import discover, edge_of, is_leaf, require_gradient, unwrap
 from .private import Edge
 
-__all__ = ["Backward", "Batch", "Loss", "Optimizer", "Scaling", "Training", "is_bad_loss", "is_distributed"]
+__all__ = [
+    "Backward",
+    "Batch",
+    "Loss",
+    "Optimizer",
+    "Scaling",
+    "Training",
+    "batch_size_of",
+    "is_bad_loss",
+    "is_distributed",
+]
 
 
 @dataclass(frozen=True)
@@ -29,10 +40,11 @@ class Training:
     hidden_because: str = ""  # why gradients and optimizers can't be seen truly, if so
     ddp_needs_all: bool = False  # DDP will fail if a parameter gets no gradient
     wrappers: Callable[[], Iterable[object]] = tuple  # modules around the model or its parts, which may be DDP
-    # These three are asked for only in a captured batch.
+    # These are asked for only in a captured batch.
     schedulers: Callable[[], Sequence[object] | None] = lambda: None  # None: unknown
     options: Callable[[], Mapping[str, object]] = dict  # the trainer's precision, accumulation and clipping
     batch_size: Callable[[], int | None] = lambda: None  # that the loader was given
+    loader: Callable[[], object] = lambda: None
 
     @classmethod
     def of_nothing(cls) -> "Training":
@@ -130,6 +142,13 @@ class Backward:
     @property
     def is_on_cpu(self) -> bool:
         return all(tensor.is_cpu for tensor in self.tensors)
+
+
+def batch_size_of(loader: object) -> int | None:
+    """Of a DataLoader that draws its samples one by one, or of its batch sampler."""
+    sampler = loader.batch_sampler if isinstance(loader, DataLoader) else loader
+    size = getattr(sampler, "__dict__", {}).get("batch_size")
+    return size if type(size) is int and size > 0 else None
 
 
 def is_distributed() -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from ..values import paths
 from ..values.base import Shape
 from ..values.graph import Model, Parameter
 from ..values.text import printable
@@ -119,6 +120,12 @@ class Inventory:
 
     def named(self) -> dict[str, Tensor]:
         return {names[0]: tensor for names, tensor in self.parameters.values()}
+
+    def buffers(self) -> dict[str, Tensor]:
+        found: dict[str, Tensor] = {}
+        for path, module in self.modules.values():
+            found |= {paths.join(path, _clean(name)): one for name, one in module.named_buffers(recurse=False)}
+        return found
 
     def dropout_rates(self) -> dict[str, float]:
         """By path. They are read from `vars`, as a property would run the user's code."""

@@ -22,7 +22,7 @@ from .attendance import Attendance
 from .edges import nearest
 from .events import Backward, Optimizer, Training, is_bad_loss
 from .inventory import Inventory
-from .norms import Readings, can_read, joined, l2_norms, plain_values, total_of
+from .norms import Readings, can_read, joined, l2_norms, plain_values, sum_of_bits, total_of
 from .optimizers import optimizer_names, parameters_of
 from .ranks import DDP, RankCheck
 from .slopes import slopes_near_loss
@@ -33,7 +33,6 @@ NONE: Names = frozenset()
 _MOST_ROUNDS, _MOST_ROWS = 40, 2048  # a round is some passes, and the steps that follow them
 _FIRST_LOOKS, _LOOK_EVERY = 16, 8  # for weights that have not moved yet, in rounds
 _PASSES_PER_LISTING = 64  # listing the model anew costs as much as a whole row, and it seldom changes
-_INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 
 
 @dataclass(eq=False, slots=True)
@@ -369,12 +368,12 @@ class Ledger:
         held = [optimizer.held for optimizer in self.optimizers.values()] if only_unheld else []
         values = {}
         for name in set(self.still).difference(*held):
-            if (found := plain_values(self.parameters[name])) is not None and found.element_size() in _INTEGERS:
+            if (found := plain_values(self.parameters[name])) is not None and found.element_size() > 1:
                 values[name] = found
         norms = l2_norms(values)  # for where two changes cancel in the sum of the bits
         if not norms:
             return
-        sums = [_sum_of_bits(values[name]) for name in norms]
+        sums = [sum_of_bits(values[name]) for name in norms]
         bits = (joined(torch.stack, sums).long() & 0xFFFFFF).float()  # as much as a float holds
         figures = joined(torch.cat, [bits, joined(torch.stack, list(norms.values()))])
         self.readings.ask(figures, partial(self._enter_look, self._step, list(norms)))
@@ -402,8 +401,3 @@ def _note_loss(row: Pass, positions: list[int], dtype: torch.dtype, factor: floa
 
 def _note_rate(row: Step, group: int, numbers: list[float]) -> None:
     row.rates[group] = numbers[0]
-
-
-def _sum_of_bits(values: Tensor) -> Tensor:
-    integers = _INTEGERS[values.element_size()]
-    return values.view(integers).sum(dtype=integers)

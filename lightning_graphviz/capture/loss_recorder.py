@@ -8,9 +8,12 @@ from ..values.graph import Graph
 from ..values.measurements import Measured
 from ..values.near_loss import near_loss
 from ..values.nodes import LEAF_KINDS
+from ..values.numbers import Pass
 from ..values.ops import op_name
 from . import passes, private
+from .activations import PassProbe
 from .events import Loss, is_bad_loss
+from .interruptions import optional
 from .inventory import Inventory
 from .private import GradFn
 from .probes import MOST_NODES, FlowProbe, GradientProbe
@@ -27,7 +30,9 @@ from .walk import Walk
 class LossRecorder(passes.PassListener):
     """It holds the live graph until `close`."""
 
-    def __init__(self, loss: Loss, inventory: Inventory, tape: Tape | None, max_nodes: int | None) -> None:
+    def __init__(
+        self, loss: Loss, inventory: Inventory, tape: Tape | None, max_nodes: int | None, *, with_numbers: bool
+    ) -> None:
         walk = Walk(inventory, tape)
         walk.add_ops([loss.edge[0]], max_nodes)
         walk.add_output("", loss.tensor, loss.edge)
@@ -49,6 +54,11 @@ class LossRecorder(passes.PassListener):
         self._shares: ShareProbe | None = None
         self._gradients: GradientProbe | None = None
         self._checkpoints: CheckpointReader | None = None
+        self._activations: PassProbe | None = None
+        self.numbers: Pass | None = None  # once the pass has ended
+        if with_numbers:
+            with optional("the numbers of a pass"):
+                self._activations = PassProbe(loss, walk, tape, inventory)
 
     def look_at_values(self, loss: Loss, inventory: Inventory, batch: Callable[[], object]) -> None:
         """Before the pass, while the graph has its saved tensors."""
@@ -74,6 +84,8 @@ class LossRecorder(passes.PassListener):
             may_underflow = self._scale <= 1 and any("float16" in node.dtypes for node in graph.nodes)
             self._flow = FlowProbe(graph, self._ops, may_underflow=may_underflow)
             self._shares = ShareProbe(graph, self._terms, self._ops)
+        if self._activations:
+            self._activations.hook(self._ops)
         if sees_gradients:
             named = {name: fn for index, fn in self.accumulators.items() if (name := graph.nodes[index].name)}
             self._gradients = GradientProbe(inventory.named(), named, sharded=self._sharded)
@@ -104,12 +116,15 @@ class LossRecorder(passes.PassListener):
         terms = self._shares.with_shares(self.graph.terms) if self._shares and not joint else self.graph.terms
         regions = (*self.graph.regions, *(self._checkpoints.regions[::-1] if self._checkpoints else ()))
         self.graph = with_inner_terms(replace(self.graph, measured=measured, terms=terms, regions=regions))
-        self._flow = self._gradients = self._shares = self._checkpoints = None
+        if self._activations:
+            with optional("the numbers of a pass"):
+                self.numbers = self._activations.result()
+        self._flow = self._gradients = self._shares = self._checkpoints = self._activations = None
         self.has_ended = True
 
     def _unhook(self) -> None:
         passes.stop_listening(self)
-        for probe in (self._flow, self._gradients, self._shares, self._checkpoints):
+        for probe in (self._flow, self._gradients, self._shares, self._checkpoints, self._activations):
             if probe:
                 probe.close()
 

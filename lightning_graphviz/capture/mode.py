@@ -83,6 +83,8 @@ class Paused(NamedTuple):
 
 
 class Watcher(Protocol):
+    def op_begins(self, frame: FrameType, function: Any, args: Any) -> None: ...
+
     def op_ran(self, frame: FrameType, function: Any, args: Any, kwargs: Any, result: object) -> None: ...
 
     def op_failed(self, frame: FrameType, function: Any, args: Any, error: Exception) -> None: ...
@@ -105,6 +107,8 @@ class Mode(private.WatchingMode):
     def __torch_dispatch__(self, func: Any, types: object, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         watchers = () if private.count_modes() else self._watchers  # only torch's tracers come after us
+        for watcher in watchers:
+            watcher.op_begins(sys._getframe(1), func, args)
         try:
             result = func(*args, **kwargs)
         except Exception as error:
@@ -175,15 +179,23 @@ class Mode(private.WatchingMode):
     def _switch(self, *, on: bool) -> None:
         if on == self._is_on:
             return
-        modes = private.take_modes()
+        modes = private.list_modes()
         others = [mode for mode in modes if mode is not self]
+        if not on and len(others) == len(modes):
+            return  # torch has set all modes aside for a while, and brings them back
         if on:
-            self._multithreading, self._is_on = private.is_multithreading(), True
-            private.set_multithreading(False)
-        elif len(others) < len(modes):  # or else torch has set all modes aside for a while, and brings them back
-            private.set_multithreading(self._multithreading)
-            self._is_on = False
+            self._multithreading = private.is_multithreading()
+        try:
+            self._place(others, on=on)
+        except BaseException:  # a signal handler has raised in the middle of it
+            self._place(others, on=on)
+            raise
+
+    def _place(self, others: list[Any], *, on: bool) -> None:
+        private.take_modes()
         private.push_modes([self, *others] if on else others)
+        private.set_multithreading(self._multithreading and not on)
+        self._is_on = on
         self._results.clear()
 
     def forget_watchers(self) -> None:

@@ -14,6 +14,7 @@ from .interruptions import forgive
 _SAMPLE_SIZE = 64  # enough that two random initialisations never look alike
 _WIDE = (torch.float32, torch.float64)  # the norm of a narrower tensor may overflow its own dtype
 _PIECE = 2**15  # elements. A CPU copies what it widens, so that is done piece by piece
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}  # by size
 _READABLE = frozenset({"cpu", "cuda", "mps", "xpu"})  # a lazy device would have to compile for each read
 
 
@@ -99,6 +100,12 @@ def total_of(tensor: Tensor) -> Tensor:
         return values.sum().float()
     norm = norm_of(values, 1)
     return values.sum() if norm is None else norm
+
+
+def sum_of_bits(values: Tensor) -> Tensor:
+    """Nearly any change of a bit changes it. It wraps round, as a wider sum would copy the tensor."""
+    integers = _INTEGERS[values.element_size()]
+    return values.view(integers).sum(dtype=integers)
 
 
 def can_read(tensor: Tensor) -> bool:

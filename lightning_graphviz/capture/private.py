@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from .interruptions import let_through
 
@@ -25,6 +26,8 @@ Function = TypeVar("Function", bound=Callable[..., object])
 
 _FRAME_EVALUATION: Any = getattr(getattr(torch._C, "_dynamo", None), "eval_frame", None)
 _PLAIN_TENSORS = (Tensor, nn.Parameter)  # a subclass's storage may be a stand-in for others
+
+_FETCH_CODE = _BaseDataLoaderIter.__next__.__code__
 
 PACKED = object()  # a saved tensor that can't be seen without running the user's unpack hook
 CUSTOM_SAVED = "_raw_saved_tensors"  # the field for a custom Function's `save_for_backward`
@@ -152,6 +155,34 @@ def view_base(tensor: Tensor) -> Tensor | None:
         return tensor._base
     with subclasses_off():
         return getattr(tensor, "_base", None)
+
+
+def is_ordinary(tensor: Tensor) -> bool:
+    """Is it dense, with no code of its own below the dispatcher?"""
+    has_own_ops = type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+    return not has_own_ops and tensor.layout is torch.strided and not tensor.is_nested
+
+
+def may_round_coarsely(device: torch.device) -> bool:
+    """May products of float32 be computed in TF32 or bfloat16 there?"""
+    try:
+        is_lowered = torch.get_float32_matmul_precision() != "highest"
+        return is_lowered or (device.type == "cuda" and torch.backends.cudnn.allow_tf32)
+    except RuntimeError as error:  # it was set for single backends, which is done to lower it
+        let_through(error)
+        return True
+
+
+def scaler_found_overflow(optimizer: torch.optim.Optimizer) -> bool:
+    """A fused optimizer is called all the same, and leaves the weights alone."""
+    found = vars(optimizer).get("found_inf")
+    return isinstance(found, Tensor) and bool(found.any())
+
+
+def fetching_sampler(frames: Iterable[FrameType]) -> object:
+    """Of the DataLoader's iterator whose `__next__` is among the frames."""
+    fetching = next((frame for frame in frames if frame.f_code is _FETCH_CODE), None)
+    return getattr(fetching.f_locals.get("self"), "_index_sampler", None) if fetching else None
 
 
 def is_custom(fn: GradFn) -> bool:
@@ -511,6 +542,10 @@ def why_no_mode() -> str:
 count_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 
+def list_modes() -> list[Any]:
+    return [torch._C._get_dispatch_stack_at(index) for index in range(count_modes())]
+
+
 def take_modes() -> list[Any]:
     """Empty this thread's stack of dispatch modes. The lowest comes first."""
     return [torch._C._pop_torch_dispatch_stack(None) for _ in range(count_modes())][::-1]
@@ -519,6 +554,12 @@ def take_modes() -> list[Any]:
 def push_modes(modes: Iterable[Any]) -> None:
     for mode in modes:
         torch._C._push_on_torch_dispatch_stack(mode)
+
+
+def modes_off() -> AbstractContextManager[None]:
+    """For ops on plain tensors that no mode is to see."""
+    guard: AbstractContextManager[None] = torch._C._DisableTorchDispatch()
+    return guard
 
 
 def is_dispatching() -> bool:

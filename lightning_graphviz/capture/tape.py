@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Sequence
+from itertools import islice
 from types import FrameType, MethodType
 from typing import Any
 
@@ -17,15 +18,18 @@ from ..values.text import clip, printable
 from . import passes, private
 from .addends import Addends
 from .containers import batch_entries, tensors_in
-from .interruptions import forgive, is_interruption
+from .crossings import Crossings
+from .interruptions import forgive, is_interruption, optional
 from .inventory import shape_of
 from .mode import this_thread
 from .stack import FrameRole, RunningCall, StackReader
 from .tape_ops import GRAD, FailedOp, Input, Op, Source, Weight
+from .user_code import stack_of
 
 # Ops in a row that make no graph deeper, as those of a rollout don't. A long stretch must not be slowed for long.
 PATIENCE, LONG_PATIENCE = 5_000, 250_000
 _MOST_OPS = 1_000_000
+_MOST_MEASURED = 32  # entries of the batch
 _MOST_NUMBERS = 10_000  # on a GPU each takes 512 bytes
 # These take only the form of their first argument.
 _OVERWRITING = frozenset({"copy_", "fill_", "zero_", "normal_", "uniform_", "bernoulli_", "random_", "exponential_"})
@@ -45,7 +49,8 @@ def _tensors_among(values: Any) -> list[Tensor]:
 class Tape(passes.PassListener):
     """It records this thread's ops from its making to `stop`, or until its patience is at an end."""
 
-    def __init__(self, patience: int = _MOST_OPS) -> None:
+    def __init__(self, patience: int = _MOST_OPS, crossings: Crossings | None = None) -> None:
+        self.crossings = crossings  # if the numbers are measured too
         self.ops: list[Op] = []
         self.calls: list[RunningCall] = []
         self.first = 0  # the index of ops[0]
@@ -53,6 +58,7 @@ class Tape(passes.PassListener):
         self.keywords: dict[str, object] | None = None  # see `take_keywords_for_batch`
         self.failed: FailedOp | None = None  # if the latest op raised
         self.fetches = 0  # of a DataLoader
+        self.batch_sampler: object = None  # of the latest
         self.scales: list[tuple[Op, Tensor]] = []  # each product of a gradient scaler, with the scale
         self.is_whole = not private.why_no_mode()
         self.idle_ops = self._end_at_pass = 0
@@ -64,7 +70,7 @@ class Tape(passes.PassListener):
         self._weights: dict[int, Weight] = {}
         self._functions: dict[int, tuple[str, bool, bool, object]] = {}
         self._last_instruction = 0, 0
-        self._knows_batch = self._wants_keywords = False
+        self.knows_batch = self._wants_keywords = False
         self._mode = this_thread.mode
         if self.is_whole:
             passes.listen(self)
@@ -87,6 +93,7 @@ class Tape(passes.PassListener):
         """Stop, and let go of all tensors without waiting for a garbage collection."""
         self.stop()
         self.ops, self.parameters, self.scales, self.keywords = [], {}, [], None
+        self.crossings = self.batch_sampler = None
         self._sources.clear()
 
     def forget_before(self, index: int) -> None:
@@ -105,7 +112,10 @@ class Tape(passes.PassListener):
         """Until then, the arguments of the outermost module calls stand for the batch."""
         for name, tensor in reversed(list(batch_entries(batch))):  # of two names for a tensor, the first holds
             self._label(tensor, Input(name, shape_of(tensor)))
-            self._knows_batch = True
+            self.knows_batch = True
+        for _, tensor in islice(batch_entries(batch), _MOST_MEASURED):
+            if self.crossings and isinstance(source := self.source_of(tensor), Input):
+                self.crossings.meet(tensor, source, None)
 
     def take_keywords_for_batch(self) -> None:
         """For a trainer that shows its batch only by calling the model with it."""
@@ -136,8 +146,8 @@ class Tape(passes.PassListener):
         self.calls.append(call)
         if not call.kind:
             self._function_begins(call, frame)
-        elif call.parent is None and not self._knows_batch:
-            self._name_arguments(*private.called_module(frame))
+        elif call.parent is None and not self.knows_batch:
+            self._name_arguments(call, *private.called_module(frame))
 
     def _function_begins(self, call: RunningCall, frame: FrameType) -> None:
         """Inside a Function gradients are always off, so the op before it has to tell whether they were on."""
@@ -151,7 +161,9 @@ class Tape(passes.PassListener):
             self.calls.append(RunningCall(weakref.ref(owner), "", call, call.site, call.number, call, call.is_starved))
             self.calls[-1].first = self.calls[-1].last = self.end
 
-    def _name_arguments(self, module: nn.Module, args: Sequence[object], kwargs: dict[str, object]) -> None:
+    def _name_arguments(
+        self, call: RunningCall, module: nn.Module, args: Sequence[object], kwargs: dict[str, object]
+    ) -> None:
         if self._wants_keywords and kwargs:
             self.keywords = dict(kwargs)
             self.name_batch(self.keywords)
@@ -160,13 +172,25 @@ class Tape(passes.PassListener):
         code = getattr(forward, "__code__", None)
         names = code.co_varnames[1 : code.co_argcount] if code else ()
         named = [(names[at] if at < len(names) else "input", value) for at, value in enumerate(args)]
-        for name, value in [*named, *kwargs.items()]:
+        for position, (name, value) in enumerate([*named, *kwargs.items()]):
             for tensor in tensors_in(value):
                 source = self.source_of(tensor)
                 if not tensor.requires_grad and (source is None or (isinstance(source, Op) and not source.is_known)):
-                    self._label(tensor, Input(clip(printable(name), 80), shape_of(tensor)))
+                    self._label(tensor, named_input := Input(clip(printable(name), 80), shape_of(tensor)))
+                    if self.crossings:
+                        self.crossings.meet(tensor, named_input, call, is_first=position == 0)
 
     # Each op
+
+    def op_begins(self, frame: FrameType, function: Any, args: Any) -> None:
+        """One that writes would spoil a tensor that is yet to be measured."""
+        if self.crossings is None or not (self._functions.get(id(function)) or self._describe(function))[1]:
+            return
+        with optional("a tensor's numbers"), private.subclasses_off():
+            in_function = not torch.is_grad_enabled() and private.in_custom_forward()
+            if place := self._stack.place(frame, self._next_node() - 1, in_function):
+                tensors = _tensors_among(args[1:] if self._functions[id(function)][2] else args)
+                self.crossings.op_begins(tensors, list(map(self.source_of, tensors)), place[0])
 
     def op_ran(self, frame: FrameType, function: Any, args: Any, kwargs: Any, result: object) -> None:
         try:
@@ -216,7 +240,9 @@ class Tape(passes.PassListener):
                 self._label(result, self.ops[-1])
             return  # autograd saves the last op's result
         if name.startswith("_record_function"):
-            self.fetches += type(args[0]) is str and args[0].startswith("enumerate(DataLoader)")
+            if type(args[0]) is str and args[0].startswith("enumerate(DataLoader)"):
+                self.fetches += 1
+                self.batch_sampler = private.fetching_sampler(stack_of(frame))
             return
         next_node, with_gradients = self._next_node(), torch.is_grad_enabled()
         in_function = not with_gradients and private.in_custom_forward()
@@ -253,6 +279,8 @@ class Tape(passes.PassListener):
             op.number = args[1]
         if name == "mul" and live and through is FrameRole.SCALER:
             self.scales.append((op, args[1]))
+        if self.crossings:
+            self.crossings.op_ran(op, function, tensors)
         self._note_result(op, result, writes)
         if live and with_gradients and result is not None:
             op.amounts = self._addends.follow(op, function, args, kwargs, result)

@@ -19,13 +19,17 @@ def _positions(size: int, count: int, device: torch.device) -> Tensor:
         return torch.arange(min(size, count), device=device) * _STRIDE % size
 
 
+def sample_of(values: Tensor, count: int) -> Tensor:
+    """A copy, by position in the tensor's shape and so whatever its memory format. It stays on its device."""
+    return values.take(_positions(values.numel(), count, values.device))
+
+
 def samples_of(parameters: Mapping[str, Tensor], count: int = SAMPLED) -> dict[str, Tensor]:
-    """Copies, by position in the tensor's shape and so whatever its memory format. They stay on their device."""
     samples = {}
     for name, parameter in parameters.items():
         values = plain_values(parameter)
-        if values is not None and values.is_floating_point() and (size := values.numel()):
-            sample = values.take(_positions(size, count, values.device))
+        if values is not None and values.is_floating_point() and values.numel():
+            sample = sample_of(values, count)
             samples[name] = sample if sample.element_size() >= 4 else sample.float()
     return samples
 

@@ -12,16 +12,21 @@ from ..storage.load import load
 from ..storage.runs import run_name
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding, Graph
+from ..values.measurements import Trouble
 from .changes import gather, phrase
 from .edits import Edit, Hiding, InputGradient
 from .explaining import explain
 from .explaining.model import renumbering
 from .matching import match
 from .notes import count_ops, memory_notes, note_on_kernels, notes_on_classes, notes_on_nodes
+from .numbers import NumbersDiff, compare_numbers, why_not_comparable
 from .result import Diff, Origin
 from .settings import compare_settings
 
 __all__ = ["Diff", "diff"]
+
+# These are of the whole run, and are kept in its first capture.
+_TOLD_ONCE = ("loss-spike", "no-update", "ranks-disagree", "stale-gradient")
 
 Comparable = Graph | Capture | str | os.PathLike[str]
 
@@ -48,24 +53,40 @@ def _origin(given: Comparable, capture: Capture) -> Origin:
     return Origin(run_name(Place(os.fspath(given))), step)
 
 
-def _only_in(capture: Capture, other: Capture) -> tuple[Finding, ...]:
+def _warnings(capture: Capture, *, in_one_run: bool) -> tuple[Finding, ...]:
+    return capture.warnings if in_one_run else (*capture.warnings, *capture.run_warnings)
+
+
+def _only_in(capture: Capture, other: Capture, *, in_one_run: bool) -> tuple[Finding, ...]:
     """The warnings that `other` lacks. None if its optimizers are unknown, as it was then never checked."""
     if other.model.optimizers is None:
         return ()
-    known = {(finding.code, finding.subjects) for finding in other.warnings}
-    return tuple(finding for finding in capture.warnings if (finding.code, finding.subjects) not in known)
+    known = {(finding.code, finding.subjects) for finding in _warnings(other, in_one_run=in_one_run)}
+    return tuple(one for one in _warnings(capture, in_one_run=in_one_run) if (one.code, one.subjects) not in known)
 
 
-def diff(a: Comparable, b: Comparable, *, settings: bool = False) -> Diff:
+def _is_disproved(finding: Finding, capture: Capture, other: Capture) -> bool:
+    """Would another capture of its run have it too, if it held then?"""
+    trouble = other.observed.trouble if other.observed else Trouble()
+    if other.step < capture.step:
+        return True
+    return finding.code not in _TOLD_ONCE and not (other.is_partial or trouble.after_nan or trouble.after_spike)
+
+
+def diff(a: Comparable, b: Comparable, *, settings: bool = False, numbers: bool = False) -> Diff:
     """What changed from `a` to `b`: graphs, captures, or paths that `load` takes.
 
     Settings, such as a learning rate, are always listed. With `settings=True` they also count as a difference.
+    Likewise `numbers=True` counts the place where the numbers of two runs part.
     """
     old, new = _capture(a), _capture(b)
+    in_one_run = old.run == new.run != ""
+    if numbers and (obstacle := why_not_comparable(old, new)):
+        raise GraphError(f"the numbers can't be compared, as {obstacle}")
     names, pairs, kernels_differ = match(old, new)
     matched = [pair for pair in pairs if pair.is_on_both_sides]
     counts = count_ops(pairs)
-    edits = explain(names, pairs, 0 if kernels_differ else counts.more_casts, in_one_run=old.run == new.run != "")
+    edits = explain(names, pairs, 0 if kernels_differ else counts.more_casts, in_one_run=in_one_run)
     notes = [*notes_on_nodes(matched, counts), *notes_on_classes(names, matched)]
     if kernels_differ:
         notes.append(note_on_kernels(counts))
@@ -76,15 +97,23 @@ def diff(a: Comparable, b: Comparable, *, settings: bool = False) -> Diff:
             edits.append(Edit("model", renumbered))
     setting_changes, setting_notes = compare_settings(old, new, names.paths, matched)
     has_other_ops = not all(isinstance(edit.what, (Hiding, InputGradient)) for edit in edits)  # these only show or hide
+    changes, of_numbers = tuple(gather(edits)), NumbersDiff()
+    if old.observed and new.observed and not in_one_run:
+        places = {change.message: found for change, found in setting_changes.items()}
+        of_numbers = compare_numbers(old, new, names.paths, matched, changes, places)
     return Diff(
-        changes=tuple(gather(edits)),
+        changes=changes,
         ops_added=counts.all_added if has_other_ops else 0,
         ops_removed=counts.all_removed if has_other_ops else 0,
         notes=(*notes, *setting_notes, *memory_notes(matched)),
-        findings_new=_only_in(new, old),
-        findings_gone=_only_in(old, new),
+        findings_new=_only_in(new, old, in_one_run=in_one_run),
+        findings_gone=tuple(
+            one for one in _only_in(old, new, in_one_run=in_one_run) if not in_one_run or _is_disproved(one, old, new)
+        ),
         settings=tuple(setting_changes),
         settings_count=settings,
+        numbers=of_numbers,
+        numbers_count=numbers,
         before=_origin(a, old),
         after=_origin(b, new),
         pairs=tuple(pairs),

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from ..values.flat_settings import setting_texts
 from ..values.graph import Finding
 from ..values.showable import Showable
-from ..values.text import plural
+from ..values.text import listing, plural
 from .changes import Change
+from .numbers import NumbersDiff, Parting
 from .pair import Pair
 
 
@@ -43,6 +44,8 @@ class Diff(Showable):
     pairs: tuple[Pair, ...] = field(compare=False)  # for the picture
     settings: tuple[SettingChange, ...] = ()
     settings_count: bool = False  # towards `same`
+    numbers: NumbersDiff = field(default_factory=NumbersDiff)
+    numbers_count: bool = False
     before: Origin = field(default=Origin(), compare=False)
     after: Origin = field(default=Origin(), compare=False)
 
@@ -51,13 +54,34 @@ class Diff(Showable):
 
     @property
     def same(self) -> bool:
-        return not self.changes and not (self.settings_count and self.settings)
+        return (
+            not self.changes
+            and not (self.settings_count and self.settings)
+            and not (self.numbers_count and self.parted)
+        )
+
+    @property
+    def parted(self) -> Parting | None:
+        """Where the numbers of two runs first differ. None if they agree, as far as they can be compared."""
+        return self.numbers.parted
 
     @property
     def headline(self) -> str:
+        numbers = self.parted.headline if self.parted else self.numbers.caveat
+        return " ".join(filter(None, [self._of_structure(), numbers, self._of_findings()]))
+
+    def _of_findings(self) -> str:
+        sentences = []
+        for findings, side in ((self.findings_new, "second"), (self.findings_gone, "first")):
+            if findings and not self.changes:
+                named = (one.code if one.step is None else f"{one.code} at step {one.step:,}" for one in findings)
+                sentences.append(f"Only the {side} has {listing(named, 3)}.")
+        return " ".join(sentences)
+
+    def _of_structure(self) -> str:
         if not self.changes and self.settings:
             differ = plural(len(self.settings), "setting differs", "settings differ")
-            return f"The structure is the same; only {differ}."
+            return f"The structure is the same; {'' if self.parted else 'only '}{differ}."
         if not self.changes:
             return "The graphs are the same."
         text = plural(len(self.changes), "change")
@@ -70,6 +94,8 @@ class Diff(Showable):
 
     def lines(self) -> Iterator[tuple[str, str]]:
         """Each sentence after the headline, with its kind."""
+        if self.parted:
+            yield "parted", self.parted.details
         yield from self.change_lines()
         yield from (("setting", f"setting: {setting.message}") for setting in self.settings)
         yield from self.remark_lines()
@@ -81,6 +107,7 @@ class Diff(Showable):
         """Findings that came or went, and notes."""
         yield from (("finding", f"new finding: {finding}") for finding in self.findings_new)
         yield from (("finding", f"finding gone: {finding}") for finding in self.findings_gone)
+        yield from (("numbers", f"numbers: {remark}") for remark in self.numbers.remarks)
         yield from (("note", f"not counted: {note}") for note in self.notes)
 
     def __repr__(self) -> str:

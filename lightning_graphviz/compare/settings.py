@@ -33,14 +33,16 @@ __all__ = ["SettingChange", "compare_settings"]
 
 def compare_settings(
     old: Capture, new: Capture, names: Mapping[str, str], pairs: Sequence[Pair]
-) -> tuple[list[SettingChange], list[str]]:
-    """The changes, and notes. `names` maps old paths to new ones, and `pairs` are the graphs that both sides have."""
+) -> tuple[dict[SettingChange, list[LocalChange]], list[str]]:
+    """The changes with their places, and notes.
+
+    `names` maps old paths to new ones, and `pairs` are the graphs that both sides have."""
     was, now = old.model.settings, new.model.settings
     if was is None and now is None and not _is_from_training(old, new):
         was = now = Settings()  # graphs that were traced without a model still have constants
     notes = list(_not_compared(was, now))
     if was is None or now is None:
-        return [], notes
+        return {}, notes
     modules = _ModulePairs(old.model, new.model, names, pairs)
     of_modules = modules.own_changes()
     constants, unmeasured = constant_changes(pairs, of_modules)
@@ -54,34 +56,35 @@ def compare_settings(
     return _with_echoes(_gather(found + constants), list(modules.hyperparameter_changes())), notes
 
 
-def _gather(found: Iterable[LocalChange]) -> list[tuple[SettingChange, LocalChange]]:
-    """The same change in many modules is one. Each comes with its first place."""
+def _gather(found: Iterable[LocalChange]) -> list[tuple[SettingChange, list[LocalChange]]]:
+    """The same change in many modules is one."""
     gathered = []
     for alike in grouped((one._replace(path="any" if one.path else ""), one) for one in found).values():
         first = alike[0]
         subject = module_subject(paths.summary(one.path for one in alike), first.owner, first.name)
-        gathered.append((SettingChange(subject, first.before, first.after), first))
+        gathered.append((SettingChange(subject, first.before, first.after), alike))
     return gathered
 
 
 def _with_echoes(
-    gathered: list[tuple[SettingChange, LocalChange]], hyperparameters: Sequence[LocalChange]
-) -> list[SettingChange]:
+    gathered: list[tuple[SettingChange, list[LocalChange]]], hyperparameters: Sequence[LocalChange]
+) -> dict[SettingChange, list[LocalChange]]:
     """A hyperparameter and the settings that took its value are one change: `hparams.lr (Adam lr)`."""
     sources = Counter(source.values for source in hyperparameters)
-    by_values = grouped((first.values, at) for at, (_, first) in enumerate(gathered))
+    by_values = grouped((places[0].values, at) for at, (_, places) in enumerate(gathered))
     untold = dict(enumerate(change for change, _ in gathered))
-    changes = []
+    changes = {}
     for source in hyperparameters:
         # Flags and counts have the same values by chance, so they must have the same name too.
         is_telling = sources[source.values] == 1 and any(isinstance(value, float) for value in source.values)
-        echoes = []
+        echoes, places = [], [source]
         for at in by_values.get(source.values, ()):
-            if at in untold and (is_telling or gathered[at][1].name == source.name.rpartition(".")[2]):
+            if at in untold and (is_telling or gathered[at][1][0].name == source.name.rpartition(".")[2]):
                 echoes.append(untold.pop(at).subject)
+                places += gathered[at][1]
         subject = f"{source.name} ({listing(echoes)})" if echoes else source.name
-        changes.append(SettingChange(subject, source.before, source.after))
-    return [*changes, *untold.values()]
+        changes[SettingChange(subject, source.before, source.after)] = places
+    return changes | dict(gathered[at] for at in untold)
 
 
 def _not_compared(was: Settings | None, now: Settings | None) -> Iterator[str]:

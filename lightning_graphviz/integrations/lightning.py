@@ -6,9 +6,8 @@ from types import FrameType
 import pytorch_lightning as pl
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
 
-from ..capture.events import Backward, Batch, Optimizer, Scaling, Training
+from ..capture.events import Backward, Batch, Optimizer, Scaling, Training, batch_size_of
 from ..capture.optimizers import OptimizerSteps
 from ..monitor.monitor import Monitor
 from ..monitor.options import MonitorOptions
@@ -27,11 +26,6 @@ def home_folder(trainer: pl.Trainer) -> Place:
     if checkpoints := getattr(trainer.checkpoint_callback, "dirpath", None):
         return Place(str(checkpoints))
     return log_folder(trainer.loggers, trainer.global_rank) or Place(trainer.default_root_dir)
-
-
-def _batch_size(loader: object) -> int | None:
-    size = getattr(loader.batch_sampler, "batch_size", None) if isinstance(loader, DataLoader) else None
-    return size if type(size) is int and size > 0 else None
 
 
 class LightningRun:
@@ -62,7 +56,8 @@ class LightningRun:
             wrappers=lambda: [trainer.strategy.model],
             schedulers=lambda: [config.scheduler for config in trainer.lr_scheduler_configs],
             options=lambda: {name: getattr(trainer, name) for name in _TRAINER_OPTIONS},
-            batch_size=lambda: _batch_size(trainer.train_dataloader),
+            batch_size=lambda: batch_size_of(trainer.train_dataloader),
+            loader=lambda: trainer.train_dataloader,
         )
 
     def _scale(self, loss: Tensor) -> Tensor | None:

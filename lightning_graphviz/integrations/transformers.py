@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import re
 import sys
 import threading
 import weakref
-from dataclasses import replace
+from dataclasses import fields, replace
+from enum import Enum
 from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -36,7 +38,11 @@ else:
     except ImportError:  # `from lightning_graphviz import *` must work without it
         TrainerCallback = object
 
-_TRAINER_OPTIONS = ("fp16", "bf16", "gradient_accumulation_steps", "max_grad_norm")
+# Training arguments that change nothing in what is learnt, or that differ from rank to rank.
+_NO_SETTING = re.compile(
+    r"^_|^log|^do_|save|eval|report|hub|push|output|run_name|project|track|local_rank|tqdm|resume|best|greater"
+    r"|debug|memory|workers|prefetch|timeout|seen|per_second|(^|_)(dir|path|token)$"
+)
 
 
 def _dispatching_frame() -> FrameType:
@@ -52,6 +58,16 @@ def _event_file(output_dir: str) -> EventFile:
     return EventFile(Place(output_dir))
 
 
+def _settings_among(args: TrainingArguments) -> dict[str, object]:
+    """Those of a subclass too. Of texts only the choices of an enum are kept, as any other may be private."""
+    settings = {}
+    for field in fields(args):
+        value = vars(args).get(field.name)
+        if not _NO_SETTING.search(field.name) and isinstance(value, bool | int | float | Enum | None):
+            settings[field.name] = value.value if isinstance(value, Enum) else value
+    return settings
+
+
 def _training_of(args: TrainingArguments, parts: dict[str, Any]) -> Training:
     model, optimizer, scheduler = parts["model"], parts.get("optimizer"), parts.get("lr_scheduler")
     return Training(
@@ -59,7 +75,8 @@ def _training_of(args: TrainingArguments, parts: dict[str, Any]) -> Training:
         [unwrapped(optimizer)] if optimizer else None,
         hidden_because=why_hidden(optimizer, *model.modules()),
         schedulers=lambda: scheduler and [getattr(scheduler, "scheduler", scheduler)],  # Accelerate may wrap it
-        options=lambda: {name: getattr(args, name) for name in _TRAINER_OPTIONS},
+        options=lambda: _settings_among(args),
+        loader=lambda: parts.get("train_dataloader"),
         batch_size=lambda: args.train_batch_size,
     )
 

@@ -6,11 +6,13 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from ..capture.batch_recorder import BatchRecorder, Recorded
+from ..capture.crossings import Crossings
 from ..capture.events import Backward, Batch, Optimizer, Training, is_distributed
 from ..capture.forward_errors import capture_forward_error, capture_graphless
 from ..capture.inventory import Inventory
 from ..capture.ledger import Ledger
 from ..capture.mode import this_thread
+from ..capture.numbers_recorder import NumbersRecorder
 from ..capture.settings.reader import SettingsReader
 from ..capture.tape import Tape
 from ..findings.rules.no_gradient import lost_to_checkpoint
@@ -54,7 +56,8 @@ class Monitor(Guard):
         speaks = not quiet and (rank == 0 or options.all_ranks)
         super().__init__(strict=options.strict, speaks=speaks)
         self._options, self._training, self._rank, self._advice = options, training, rank, advice
-        self._taping, self._settings = Taping(patient=patient), SettingsReader()
+        self._numbers = NumbersRecorder(training) if speaks else None  # until they are published whole
+        self._taping, self._settings = Taping(self._crossings, patient=patient), SettingsReader()
         self._triggers, self._overflows, self._after_nan = Triggers(options), Overflows(), AfterNan()
         self._follower = Follower(self._overflows, self._after_nan) if options.follow else None
         history = self._follower.curves.history if self._follower else None
@@ -73,9 +76,9 @@ class Monitor(Guard):
 
     @property
     def capture(self) -> Capture | None:
-        """The last that was published, with the history up to now."""
+        """The last that was published, with what is known of its run."""
         latest = self._reporter.latest
-        return latest and replace(latest, history=self._reporter.history()())
+        return latest and self._reporter.with_run(latest)
 
     @property
     def has_captured(self) -> bool:
@@ -100,7 +103,8 @@ class Monitor(Guard):
     @property
     def is_done(self) -> bool:
         """Is there nothing more to look at?"""
-        return self.is_stopped or (self._follower is None and self._triggers.are_spent and not self.is_attentive)
+        has_work = self._follower or self._numbers or self.is_attentive
+        return self.is_stopped or (self._triggers.are_spent and not has_work)
 
     @property
     def is_idle(self) -> bool:
@@ -146,6 +150,10 @@ class Monitor(Guard):
                 self._follower.review(self._ledger, final=True)
         self._explain_missed_nan()
         self._judging.judge(self._ledger, final=True, error=error)
+        if self._numbers and not error:
+            self._numbers.finish()
+        self._hand_in_numbers()
+        self._reporter.compare_whole_run()
         self._reporter.publish_history(to_sinks=True)
         if self.expects_training and not self.has_captured and error is None:
             raise GraphError(_NO_BACKWARD.format(advice=self._advice))
@@ -157,7 +165,7 @@ class Monitor(Guard):
         """Take the tape and the probes off, and let go of the model at once."""
         super().stop()
         self.batch_abandoned()
-        self._ledger = self._follower = None
+        self._ledger = self._follower = self._numbers = None
         self._judging, self._training = Judging(self._reporter, None), Training.of_nothing
 
     def _report(self) -> None:
@@ -188,6 +196,12 @@ class Monitor(Guard):
             return
         self._drop_batch()
         self._batch, self._step = batch, batch.step
+        if self._numbers:
+            self._numbers.batch_begins()
+            if self._numbers.has_first_batch and self.tape:
+                self.tape.crossings = None
+            if self._numbers.is_done:
+                self._hand_in_numbers()
         self._taping.batch_begins(batch, wanted=self._wants_tape(batch))
         # One that became due only after its forward pass leaves its turn to the next.
         if self._triggers.is_due(batch) and (self._taping.was_started or not self._taping.is_ahead):
@@ -217,6 +231,8 @@ class Monitor(Guard):
             self._recorder.backward_begins(backward, self._taping.tape, row)
             if row:
                 row.is_captured = self._recorder.is_in_pass
+        if self._numbers and (self._numbers.has_first_batch or (self._recorder and self._recorder.is_in_pass)):
+            self._numbers.backward_begins(self._batch.step, self.tape)
         if follower and ledger and row:
             follower.curves.backward_begins(row, backward, self._batch, ledger)
         self._is_last_pass = self._taping.was_started and backward.announced and self._training().one_loss
@@ -245,6 +261,8 @@ class Monitor(Guard):
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         self.expects_training = True
+        if self._numbers:
+            self._numbers.optimizer_stepped(optimizer)
         if self._ledger:
             self._ledger.optimizer_stepped(optimizer, self._batch.step if self._batch else self._step)
 
@@ -269,6 +287,8 @@ class Monitor(Guard):
             passes = ledger.batch_passes
             ledger.batch_ends()
             has_changed = follower is not None and follower.batch_ends(ledger, passes)
+        if recorder:
+            self._hand_in_numbers()
         self._judging.batch_ends(ledger, error)
         if recorder and recorded:
             lacks_tape = self._reason is Reason.DUE and not recorder.is_taped
@@ -333,8 +353,17 @@ class Monitor(Guard):
     # Captures
 
     def _start_recorder(self, batch: Batch, reason: Reason) -> None:
-        self._recorder = BatchRecorder(self._training, batch, self._options.max_nodes, self._settings)
+        numbers = self._numbers if self._numbers and not self._numbers.has_first_batch else None
+        self._recorder = BatchRecorder(self._training, batch, self._options.max_nodes, self._settings, numbers)
         self._reason = reason
+
+    def _crossings(self) -> Crossings | None:
+        return self._numbers.crossings() if self._numbers else None
+
+    def _hand_in_numbers(self) -> None:
+        if self._numbers and (numbers := self._numbers.numbers()):
+            self._reporter.take_numbers(numbers)
+            self._numbers = None if self._numbers.is_done else self._numbers
 
     def _drop_batch(self) -> None:
         self._let_go_of_graph()

@@ -29,6 +29,7 @@ class MonitorOptions:
     baseline: str | None = None
     strict: bool = False
     settings: bool = False
+    numbers: bool = False
     ignore: tuple[str, ...] = ()
     module: str | None = None
     depth: int | None = None
@@ -44,7 +45,7 @@ class MonitorOptions:
     def __post_init__(self) -> None:
         for name in ("every_n_steps", "every_n_epochs", "max_nodes"):
             require_count(name, getattr(self, name))
-        for name in ("strict", "settings", "follow", "all_ranks", "source_lines"):
+        for name in ("strict", "settings", "numbers", "follow", "all_ranks", "source_lines"):
             require_flag(name, getattr(self, name))
         if type(self.timeout) not in (int, float) or not 0 < self.timeout < math.inf:
             raise GraphError(f"timeout must be a positive number of seconds, not {self.timeout!r}")

@@ -236,7 +236,7 @@ class Publisher:
 
     def _queue_pictures(self, entry: Entry, capture: Capture, written: _Written) -> None:
         diff = None
-        if entry.diff and "diff.png" not in written.files:
+        if entry.diff is not None and (entry.diff or entry.diff.parted) and "diff.png" not in written.files:
             # Where runs share a folder, this one's name is known only once it has claimed its own.
             run = runs.run_name(written.folder or self._folder)
             diff = entry.diff

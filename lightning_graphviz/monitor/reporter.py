@@ -21,6 +21,8 @@ from ..values import paths
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding
 from ..values.history import History, Return
+from ..values.numbers import Numbers
+from ..values.run import Run
 from ..values.text import printable
 from . import console
 from .history import HistoryKeeper
@@ -129,10 +131,39 @@ class Reporter:
         self._failures: list[Exception] = []
         self._objections: list[str] = []
         self._history = history
+        self._numbers: Numbers | None = None
+        self._first: _Published | None = None  # it has the numbers
+        self._warned: dict[Entry, Capture] = {}  # each published capture, with nothing but its warnings
+        self._awaited: tuple[Capture, str] | None = None  # the baseline and its name, until the runs have parted
 
     @property
     def latest(self) -> Capture | None:
         return self._latest.capture if self._latest else None
+
+    def with_run(self, capture: Capture) -> Capture:
+        """With what is known of the whole run by now."""
+        run = Run(self._identity, tuple(self._warned.values()), self.history()())
+        return run.completed(replace(capture, numbers=self._numbers))
+
+    def take_numbers(self, numbers: Numbers) -> None:
+        """They may be handed in again when they are further on."""
+        self._numbers = numbers
+        if self._first and self._first.capture.numbers != self._stored_numbers(self._first):
+            self._publish(self._first, self._first.capture)
+        self.compare_whole_run()
+
+    def _stored_numbers(self, published: _Published) -> Numbers | None:
+        """Most runs add nothing after their first batch, and then need no second writing."""
+        return replace(self._numbers, is_partial=False) if self._numbers and published is self._first else None
+
+    def compare_whole_run(self) -> None:
+        """The baseline's numbers may part from ours after the first batch."""
+        if self._awaited and self._first:
+            changes = diff(self._awaited[0], self.with_run(self._first.capture))
+            if changes.parted:
+                text, self._awaited = printable(f"compared with {self._awaited[1]}: {changes.parted}"), None
+                self._say(text)
+                self._objections += [text] if self._options.numbers else []
 
     def open(self, destination: Destination, first_step: int) -> None:
         if self._baseline == "previous":  # sought now, before any rank has written
@@ -165,6 +196,7 @@ class Reporter:
             self._update(published, pending)
         elif (is_first_offer and self._is_new_structure(capture)) or self._has_room_for_news(capture):
             self._latest = self._published[pending] = _Published(self._compare(capture), capture)
+            self._first = self._first or self._latest
             self._count += 1
             self._publish(self._latest, capture)
         elif not all(map(self.has_told, capture.warnings)):
@@ -215,7 +247,8 @@ class Reporter:
             self._publish(published, new)
 
     def _publish(self, published: _Published, capture: Capture) -> None:
-        capture = replace(capture, run=self._identity)
+        capture = replace(capture, run=self._identity, numbers=self._stored_numbers(published))
+        self._warned[published.entry] = Capture((), findings=capture.warnings, step=capture.step)
         if (
             self._folder
             and not self._publisher
@@ -246,10 +279,17 @@ class Reporter:
             return Entry()
         try:
             other, against = (before, against) if before else self._read_baseline(against, capture.step)
-            changes = diff(other, replace(capture, run=self._identity), settings=self._options.settings)
+            ours = replace(capture, run=self._identity, numbers=self._numbers)
+            counts_numbers = self._options.numbers and before is None and self._rank == 0
+            # The baseline's later warnings can't be gone yet.
+            changes = diff(
+                replace(other, run_warnings=()), ours, settings=self._options.settings, numbers=counts_numbers
+            )
         except GraphError as error:
             self._failures.append(error)
             return Entry()
+        if before is None and other.numbers and not changes.parted:
+            self._awaited = other, against
         text = f"compared with {against}: {changes}"
         self._say(text)
         if changes and before is None:

@@ -1,5 +1,7 @@
 """A diff as JSON, Markdown, a picture, and HTML: a page that stands by itself, or a notebook's cell."""
 
+import textwrap
+
 from ..compare import Diff
 from ..compare.result import Origin
 from ..compare.union import MergedGraph
@@ -14,6 +16,7 @@ from .report import finding_json
 from .tables import html_text
 
 _NAME_LENGTH = 56  # a longer name would widen a narrow picture
+_LINE_LENGTH = 64
 _LEAST_SCALE = 0.7  # a picture that would have to shrink further scrolls instead, so that it can be read
 
 # Each rule is under our own class, as a notebook's page is shared. Colours follow that page's theme.
@@ -42,6 +45,9 @@ def to_json(diff: Diff) -> dict[str, object]:
         "ops_removed": diff.ops_removed,
         "changes": [{"kind": c.kind, "subject": c.subject, "message": c.message} for c in diff.changes],
         "settings": [{"subject": s.subject, "before": s.before, "after": s.after} for s in diff.settings],
+        "parted": diff.parted
+        and {name: getattr(diff.parted, name) for name in ("stage", "step", "subjects", "message")},
+        "numbers": list(filter(None, [diff.numbers.caveat, *diff.numbers.remarks])),
         "notes": list(diff.notes),
         "findings_new": list(map(finding_json, diff.findings_new)),
         "findings_gone": list(map(finding_json, diff.findings_gone)),
@@ -50,7 +56,7 @@ def to_json(diff: Diff) -> dict[str, object]:
 
 def to_markdown(diff: Diff, against: str) -> str:
     lines = [f"- {markdown(text)}" for _, text in diff.lines()]
-    return "\n".join([f"# Compared with {markdown(against)}", "", diff.headline, "", *lines, ""])
+    return "\n".join([f"# Compared with {markdown(against)}", "", markdown(diff.headline), "", *lines, ""])
 
 
 def _origin_text(origin: Origin) -> str:
@@ -63,7 +69,7 @@ def diff_picture(diff: Diff, engine: Engine, union: MergedGraph | None = None) -
     union = union or MergedGraph(diff)
     before, after = clip_distinct([printable(diff.before.name), printable(diff.after.name)], _NAME_LENGTH)
     subtitle = [
-        diff.headline,
+        *textwrap.wrap(printable(diff.headline), _LINE_LENGTH),
         f"before: {_origin_text(diff.before._replace(name=before))}",
         f"after: {_origin_text(diff.after._replace(name=after))}",
     ]
@@ -91,6 +97,7 @@ def diff_cell(diff: Diff) -> str:
 def _html(diff: Diff, figure: str) -> str:
     text = [
         f"<h1>{html_text(diff.headline)}</h1>",
+        f"<p>{html_text(diff.parted.details)}</p>" if diff.parted else "",
         _labelled([("before", _origin_text(diff.before)), ("after", _origin_text(diff.after))]),
     ]
     if changes := diff.change_lines():

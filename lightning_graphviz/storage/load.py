@@ -8,8 +8,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
 from ..values.errors import GraphError, GraphWarning
 from ..values.graph import Capture
 from ..values.run import Run
@@ -47,7 +45,7 @@ def locate(path: str, step: int = 0) -> tuple[Place, str]:
 
 
 def read(file: Place, found_at: str) -> Capture:
-    """With the history of its run, as far as that lies below the path at which it was found, or beside the file."""
+    """With what else is known of its run below the path at which it was found, or beside the file."""
     with _naming_the_cause(str(file)):
         capture, root = read_file(file), Place(found_at)
         if not is_step_folder(file.parent):
@@ -55,7 +53,7 @@ def read(file: Place, found_at: str) -> Capture:
         is_above = file.parent.parent.path.startswith(root.path)
         runs = find_runs(root) if is_above else runs_of(captures_in(file.parent.parent))
         run = next((run for run in runs if any(saved.file == file for saved in run.captures)), None)
-        return replace(capture, history=run.read_history()) if run else capture
+        return run.read({file.path: capture})[0].completed(capture) if run else capture
 
 
 class Opened(NamedTuple):

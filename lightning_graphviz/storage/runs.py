@@ -3,12 +3,13 @@
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from ..values.errors import GraphError, explain
+from ..values.graph import Capture
 from ..values.history import History, joined_history
 from ..values.run import Run
 from ..values.text import listing
@@ -97,10 +98,6 @@ class SavedRun:
                         held = by_step.get(back.capture, held)
         return held.file
 
-    def read_history(self) -> History:
-        """As far as it can be read."""
-        return self._read_history([])
-
     def _read_history(self, damage: list[Damage]) -> History:
         histories = []
         for first, *_ in self.fits():
@@ -108,12 +105,12 @@ class SavedRun:
                 histories.append(history.read_history(first.history_file))
         return joined_history(histories)
 
-    def read(self) -> tuple[Run, list[Damage]]:
-        """All of it that can be read, and the files that can't."""
+    def read(self, at_hand: Mapping[str, Capture] | None = None) -> tuple[Run, list[Damage]]:
+        """All of it that can be read, and the files that can't. `at_hand` has captures by their paths."""
         captures, damage = [], list[Damage]()
         for saved in self.captures:
             with _noting_damage(saved.file, damage):
-                captures.append(read_file(saved.file))
+                captures.append((at_hand or {}).get(saved.file.path) or read_file(saved.file))
         return Run(self.identity, tuple(captures), self._read_history(damage)), damage
 
     def name(self, root: Place) -> str:

@@ -13,6 +13,7 @@ from .fingerprint import digest, graph_fingerprint
 from .history import History
 from .measurements import Measured, Observed
 from .nodes import LEAF_KINDS, Call, Gradless, Node, Region, Term
+from .numbers import Numbers
 from .settings import Settings
 from .showable import Showable
 
@@ -174,6 +175,8 @@ class Capture(Value, Showable, frozen=True, dict=True):
     observed: Observed | None = None  # None if it is not from training
     run: str = ""  # the identity of its run; empty if it is of none, or was stored without
     history: History = History()  # of its run. A run folder keeps that in a file of its own
+    numbers: Numbers | None = None  # of its run's first step. A run folder keeps them in its first capture
+    run_warnings: tuple[Finding, ...] = ()  # those of its run's other captures, each with its step
 
     def __repr__(self) -> str:
         return f"<Capture of step {self.step}: {list(self.graphs)}, {len(self.warnings)} warnings>"
@@ -235,6 +238,8 @@ class Capture(Value, Showable, frozen=True, dict=True):
         for graph in self.graphs:
             graph.lint()
         self.history.lint()
+        if self.numbers:
+            self.numbers.lint()
         if any(node >= sizes.get(name, 0) for finding in self.findings for name, node in finding.places):
             raise GraphError("a finding refers to a node that is not there")
         if any(len(finding.inner_places) > len(finding.places) for finding in self.findings):

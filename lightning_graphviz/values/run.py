@@ -30,6 +30,18 @@ class Run(Value, frozen=True):
         named = (replace(graph, name=name, model=model) for graph, name in zip(graphs, loss_names(graphs)))
         return replace(capture, graphs=tuple(named), model=model, findings=())
 
+    def completed(self, capture: Capture) -> Capture:
+        """One of its captures, with what the others and the history know."""
+        known = {(finding.code, finding.subjects) for finding in capture.warnings}
+        others = []
+        for other in self.captures:
+            for finding in other.warnings:
+                if (finding.code, finding.subjects) not in known:
+                    known.add((finding.code, finding.subjects))
+                    others.append(replace(finding, step=other.step if finding.step is None else finding.step))
+        numbers = next((one.numbers for one in (*self.captures, capture) if one.numbers), None)
+        return replace(capture, history=self.history, numbers=numbers, run_warnings=tuple(others))
+
     @property
     def warnings(self) -> tuple[Finding, ...]:
         """Each from the first capture that has it."""

@@ -48,7 +48,7 @@ def test_only_settings_differ():
     assert result.settings[:2] == (("net.1 Dropout p", 0.1, 0.5), ("Adam lr", 0.001, 0.1))
     assert [setting[1:] for setting in result.settings[2:]] == [(0.01, 10)]
     assert result.settings[2].subject.startswith("weight of ")
-    assert result.headline == "The structure is the same; only 3 settings differ."
+    assert result.headline.startswith("The structure is the same; 3 settings differ. The runs part at step 0")
     assert a.fingerprint == b.fingerprint
     assert result.same
     assert diff(a, b, settings=True)

@@ -395,7 +395,9 @@ def test_a_step_waits_for_the_device_at_most_once(name, follow):
                 loader=data(2),
                 logger=False,
             )
-        return [after - before for before, after in pairwise(counts[2:])]
+        return [
+            after - before for before, after in pairwise(counts[5 if name == "accumulation" else 2 :])
+        ]  # past step 0
 
     extra = {ours - alone for ours, alone in zip(reads(GraphCallback(follow=follow)), reads(False))}
     assert extra == {1 if follow else 0}

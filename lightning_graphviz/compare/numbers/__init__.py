@@ -1,0 +1,168 @@
+"""Where two runs part: the first thing in which their numbers differ, stage by stage (docs/reference/comparing.md)."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from ...values import paths
+from ...values.flat_settings import LocalChange, differing, setting_texts
+from ...values.graph import Capture
+from ...values.text import listing
+from ..changes import Change
+from ..pair import Pair
+from . import weights
+from .comparison import Comparison, Difference, Parting
+from .differences import percent
+from .later import Histories
+from .passes import Passes
+
+__all__ = ["NumbersDiff", "Parting", "compare_numbers", "why_not_comparable"]
+
+_OF_THE_BATCH = ("batch size", "shuffle")
+_OF_THE_GRADIENT = ("clip", "grad_norm", "accumul")
+_OF_THE_RATE = ("lr", "learning_rate", "schedul", "warmup")
+
+
+@dataclass(frozen=True)
+class NumbersDiff:
+    parted: Parting | None = None
+    caveat: str = ""  # for the headline: why the numbers are not simply the same, if they do not part
+    remarks: tuple[str, ...] = ()
+    distances: Mapping[str, float] = field(
+        default_factory=dict, compare=False
+    )  # of each module's output, from 0 to about 2
+
+
+def why_not_comparable(old: Capture, new: Capture) -> str:
+    if old.numbers is None or new.numbers is None:
+        side = "the first has" if new.numbers else "the second has" if old.numbers else "neither has"
+        return f"{side} {'none' if old.numbers or new.numbers else 'any'} stored"
+    if old.rank != new.rank:
+        return "they are of different ranks"
+    if old.numbers.step != new.numbers.step:
+        return f"the first began at step {old.numbers.step}, and the second at step {new.numbers.step}"
+    return ""
+
+
+def compare_numbers(
+    old: Capture,
+    new: Capture,
+    names: Mapping[str, str],
+    pairs: Sequence[Pair],
+    changes: Sequence[Change],
+    settings: Mapping[str, Sequence[LocalChange]],
+) -> NumbersDiff:
+    """`settings` has the places of each setting that changed, by its sentence."""
+    if old.numbers is None or new.numbers is None or why_not_comparable(old, new):
+        return NumbersDiff(remarks=(f"not compared, as {why_not_comparable(old, new)}",))
+    runs = Comparison(old.numbers, new.numbers, (old, new), names, list(pairs))
+    found = next(filter(None, _first_step(runs)), None)
+    histories = Histories(runs)
+    found = found or histories.parting()
+    conditions = {
+        name: " → ".join(setting_texts([a, b])) for name, a, b in differing(runs.old.conditions, runs.new.conditions)
+    }
+    remarks = [f"{name}: {values}" for name, values in conditions.items()]
+    if runs.other_samples and not (found and found.stage == "gradient"):
+        remarks.append(f"the batches differ by design, as {weights.samples_text(runs, 0)}")
+    distances = {} if runs.by_chance or runs.other_samples else runs.distances
+    if found is None:
+        caveat, remark = _agreement(runs, histories)
+        return NumbersDiff(None, caveat, tuple(filter(None, [remark, *remarks])), distances)
+    causes = [f"{name}: {conditions[name]}" for name in _OF_THE_BATCH if name in conditions and found.stage == "batch"]
+    causes += _causes(found, runs, changes, settings)
+    return NumbersDiff(_worded(found, runs, histories, causes), "", tuple(remarks), distances)
+
+
+def _first_step(runs: Comparison) -> Iterator[Difference | None]:
+    """Each stage is run only if all before it have found nothing."""
+    old, new, twins = runs.old, runs.new, weights.twins_of(runs)
+    runs.other_seeds = old.seed != new.seed or (old.draws != new.draws and weights.are_redrawn(twins))
+    steps = min(len(old.steps), len(new.steps))
+    runs.other_samples = bool(weights.samples_text(runs, 0)) if steps else False
+    yield weights.at_start(runs, twins)
+    for index in range(steps + 1):
+        for a, b in zip(*([one for one in run.passes if one.after_steps == index] for run in (old, new))):
+            passes = Passes(runs, a, b)
+            yield passes.batch()
+            if runs.other_samples:
+                runs.note(1e-7)
+                continue
+            yield passes.forward()
+            yield None if runs.by_chance else passes.backward()
+        if index < steps:
+            runs.by_chance |= runs.other_seeds and runs.other_samples
+            yield None if runs.by_chance else weights.gradient(runs, twins, index)
+            yield weights.rates(runs, twins, index)
+            yield None if runs.by_chance else weights.update(runs, twins, index)
+    if not runs.by_chance and not runs.other_samples:  # other samples may reach other experts
+        yield weights.trained_by_one(runs, twins)
+    yield weights.state(runs, twins)
+
+
+def _causes(
+    found: Difference, runs: Comparison, changes: Sequence[Change], settings: Mapping[str, Sequence[LocalChange]]
+) -> list[str]:
+    """The changes that are in the very place."""
+
+    def is_there(path: str) -> bool:
+        return any(paths.within(path, subject) or (path and paths.within(subject, path)) for subject in found.subjects)
+
+    def explains(setting: LocalChange) -> bool:
+        words = f"{setting.owner} {setting.name}".lower()
+        if found.is_of_rate:
+            return not setting.path and any(word in words for word in _OF_THE_RATE)
+        if found.stage == "gradient":
+            return any(word in words for word in _OF_THE_GRADIENT)
+        if found.stage == "update":
+            return not setting.path and bool(setting.owner) and setting.owner.split()[0] in optimizers
+        if found.subjects == ("loss",) or not found.subjects:
+            return not setting.path and bool(setting.owner) and setting.owner.split()[0] not in optimizers
+        return found.stage in ("forward", "backward", "state") and bool(setting.path) and is_there(setting.path)
+
+    optimizers = {step.optimizer for step in runs.new.steps}
+    causes = [sentence for sentence, places in settings.items() if any(map(explains, places))]
+    if found.stage in ("weights", "forward", "backward", "update") and not found.is_of_rate:
+        for change in changes:
+            if change.kind != "renamed" and any(is_there(edit.subject) for edit in change.edits):
+                causes.append(change.message)
+    return causes
+
+
+def _agreed_text(agreed: Sequence[str]) -> str:
+    text = agreed[0] if len(agreed) == 1 else f"{', '.join(agreed[:-1])} and {agreed[-1]}"
+    verb = "agrees" if len(agreed) == 1 and not text.endswith("weights") else "agree"
+    return f"{text} {verb}"
+
+
+def _worded(found: Difference, runs: Comparison, histories: Histories, causes: Sequence[str]) -> Parting:
+    step = runs.new.step if found.step is None else found.step
+    when = f"between steps {step:,} and {found.until:,}" if (found.until or step) > step else f"at step {step:,}"
+    cause = f", with {listing(causes, 2)}" if causes else ""
+    details = found.details
+    if runs.by_chance:
+        details += " The runs have other seeds, but that is beyond chance."
+    elif histories.agree_until is not None and step > runs.new.step:
+        details += f" Up to step {histories.agree_until:,} they agree."
+    elif runs.agreed:
+        agreed = _agreed_text(runs.agreed)
+        details += f" {agreed.replace('the ', 'The ', 1) if agreed.startswith('the ') else agreed}."
+    return Parting(found.stage, step, found.subjects, f"The runs part {when}, {found.place}{cause}.", details, found.op)
+
+
+def _agreement(runs: Comparison, histories: Histories) -> tuple[str, str]:
+    """For runs that do not part: a sentence for the headline if they are not simply the same, and a remark."""
+    if runs.by_chance:
+        return "The runs began from other random draws, and their first step differs by no more than chance.", ""
+    remark = f"at step {runs.new.step:,} {_agreed_text(runs.agreed)}" if runs.agreed else "nothing could be compared"
+    if runs.noise > runs.tolerances.backward and not runs.is_coarse:
+        return f"The numbers drift apart by up to {percent(runs.noise)} in the first step, at no one place.", ""
+    if runs.other_seeds:
+        return "The first step agrees. After it the runs have other seeds, so only their rates are compared.", remark
+    if histories.drift_from is not None:
+        return (
+            f"The losses drift apart from step {histories.drift_from:,} on, slowly, as they would by rounding.",
+            remark,
+        )
+    if histories.agree_until is not None and histories.agree_until > runs.new.step:
+        remark += f"; so does the loss up to step {histories.agree_until:,}"
+    return "", remark

@@ -1,0 +1,139 @@
+"""The last stage: where the histories part, of two runs whose first step agrees."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ...values import paths
+from ...values.history import History, Number, Series
+from .comparison import Comparison, Difference
+from .differences import values_text
+
+# Training is chaotic: once two runs differ by rounding, only a sudden and large difference is something else.
+_FROM_SAME_BITS, _FROM_ROUNDING, _FROM_HALF, _JUMP = 1e-4, 1e-2, 0.2, 100
+_OF_A_SIZE = 1e-2  # of a gradient or an update, of which few digits are kept
+_SAME_RATE = 1e-4
+
+
+class Stretch(NamedTuple):
+    """Some steps, and the spans that each history has for them."""
+
+    first: int
+    last: int
+    old: range
+    new: range
+
+
+def stretches(old: History, new: History) -> Iterator[Stretch]:
+    """The shortest that both have whole. A longer run has merged more of its spans."""
+    starts, ends = {span.first: at for at, span in enumerate(old.spans)}, {s.last: at for at, s in enumerate(old.spans)}
+    begun = None
+    for at, span in enumerate(new.spans):
+        if begun is None and span.first in starts:
+            begun = at
+        if begun is not None and span.last in ends:
+            first = new.spans[begun].first
+            yield Stretch(first, span.last, range(starts[first], ends[span.last] + 1), range(begun, at + 1))
+            begun = None
+
+
+def _peak(values: Sequence[Number], spans: range) -> float | None:
+    numbers = [math.inf if value == "non-finite" else value for value in (values[at] for at in spans)]
+    return max((number for number in numbers if isinstance(number, float | int)), key=abs, default=None)
+
+
+def _mean(loss: Series, spans: range) -> float | None:
+    counted = [(mean, loss.counts[at]) for at in spans if (mean := loss.means[at]) is not None and loss.counts[at]]
+    total = sum(math.inf if isinstance(mean, str) else mean * count for mean, count in counted)
+    return total / sum(count for _, count in counted) if counted else None
+
+
+def _apart(a: float | None, b: float | None, floor: float = 0.0) -> float:
+    if a is None or b is None or a == b:
+        return 0.0
+    return abs(a - b) / max(abs(a), abs(b), floor) if math.isfinite(a + b) else math.inf
+
+
+def _text(a: float | None, b: float | None) -> str:
+    if math.inf in (a, b):
+        return f"is not finite in the {'first' if a == math.inf else 'second'} run"
+    return f"differs: {values_text(a or 0, b or 0)}"
+
+
+class Histories:
+    def __init__(self, runs: Comparison) -> None:
+        self._runs = runs
+        self._old, self._new = (capture.history for capture in runs.captures)
+        self.agree_until: int | None = None  # the last step up to which the losses were compared, and are close
+        self.drift_from: int | None = None
+        self._largest_loss = 0.0
+        self._noise = min(runs.noise, 1e-7)
+        self._losses, self._rates = self._twins("loss"), self._twins("rate")
+        self._updates = self._twins("update")
+        columns = {runs.renamed(module): at for at, module in enumerate(self._old.modules)}
+        self._modules = [(name, columns[name], at) for at, name in enumerate(self._new.modules) if name in columns]
+
+    def _twins(self, kind: str) -> list[tuple[Series, Series]]:
+        rename = self._runs.renamed if kind == "update" else str
+        old = {rename(one.name): one for one in self._old.series if one.kind == kind}
+        return [(old[one.name], one) for one in self._new.series if one.kind == kind and one.name in old]
+
+    def parting(self) -> Difference | None:
+        runs = self._runs
+        has_same_data = not (runs.other_seeds or runs.other_samples)
+        for stretch in stretches(self._old, self._new):
+            is_wide = stretch.first < stretch.last
+            found = self._in_rate(stretch) if is_wide else None  # within a span, it is the likelier cause
+            if has_same_data and stretch.last > runs.new.step:
+                found = found or self._in_loss(stretch) or self._in_sizes(stretch)
+            found = found or self._in_rate(stretch)
+            if found:
+                return found._replace(step=stretch.first, until=stretch.last)
+            if has_same_data and self._losses and self.drift_from is None:
+                self.agree_until = stretch.last
+        return None
+
+    def _in_loss(self, stretch: Stretch) -> Difference | None:
+        least = _FROM_HALF if self._runs.is_coarse else _FROM_ROUNDING
+        tolerance = max(least, _JUMP * self._noise) if self._noise else _FROM_SAME_BITS
+        for a, b in self._losses:
+            was, now = _mean(a, stretch.old), _mean(b, stretch.new)
+            apart = _apart(was, now, self._largest_loss / 100 if self._noise else 0)
+            if apart > tolerance:
+                name = "the loss" if len(self._losses) == 1 else f"the loss {b.name}"
+                mean = "Its mean" if stretch.first < stretch.last else "It"
+                return Difference("later", (b.name,), f"in {name}", f"{mean} {_text(was, now)}.")
+            self._largest_loss = max(self._largest_loss, abs(now or 0))
+            if apart > 3e-7 or len(stretch.old) == len(stretch.new) == 1:  # a mean of means is rounded twice
+                self._noise = max(self._noise, apart)
+            if apart > self._runs.tolerances.forward and self.drift_from is None:
+                self.drift_from = stretch.first
+        return None
+
+    def _in_sizes(self, stretch: Stretch) -> Difference | None:
+        """Of gradients and updates. They tell only while all else has had the same bits."""
+        if self._noise:
+            return None
+        gradients = {}
+        for name, a, b in self._modules:
+            was = _peak([self._old.spans[at].sizes[a] for at in stretch.old], range(len(stretch.old)))
+            gradients[name] = was, _peak([self._new.spans[at].sizes[b] for at in stretch.new], range(len(stretch.new)))
+        updates = {b.name: (_peak(a.values, stretch.old), _peak(b.values, stretch.new)) for a, b in self._updates}
+        for what, sizes in (("gradient", gradients), ("update", updates)):
+            if what == "update" and self._in_rate(stretch):
+                break
+            floor = max((size or 0 for pair in sizes.values() for size in pair if size != math.inf), default=0) / 1000
+            if names := [name for name, pair in sizes.items() if _apart(*pair, floor) > _OF_A_SIZE]:
+                subjects, others = paths.cover(names, sizes.keys() - names), len(names) < len(sizes)
+                place = f"in the {what} of {paths.summary(subjects)}" if others else f"in the {what}"
+                return Difference("later", tuple(subjects), place, f"That of {names[-1]} {_text(*sizes[names[-1]])}.")
+        return None
+
+    def _in_rate(self, stretch: Stretch) -> Difference | None:
+        for a, b in self._rates:
+            was, now = _peak(a.values, stretch.old), _peak(b.values, stretch.new)
+            if _apart(was, now) > _SAME_RATE:
+                return Difference(
+                    "later", (b.name,), f"in the rate of {b.name}", f"It {_text(was, now)}.", is_of_rate=True
+                )
+        return None

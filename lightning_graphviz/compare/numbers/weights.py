@@ -1,0 +1,194 @@
+"""The stages that are about parameters and buffers: at the start, in an optimizer's step, and after it."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+
+from ...values import paths
+from ...values.numbers import Summary, Weight
+from ...values.text import plural
+from .comparison import Comparison, Difference, Stage
+from .differences import difference_text, distance, is_in_proportion, ratio, size_of, values_text
+
+Twins = tuple[Weight, Weight]
+
+_SINGLE, _HALF = 1e-4, 1e-2  # what a cast or a reload may change in a weight
+_UNRELATED = 0.3  # two draws are 1.4 apart, which a signature puts above this
+_SAME_RATE = 1e-5
+_ULP, _HALF_ULP = 2.0**-23, 2.0**-7
+
+
+def twins_of(runs: Comparison) -> list[Twins]:
+    old = {runs.renamed(weight.name): weight for weight in runs.old.weights}
+    return [(old[b.name], b) for b in runs.new.weights if b.name in old and old[b.name].start.size == b.start.size]
+
+
+def are_redrawn(twins: Sequence[Twins]) -> bool:
+    """Is every weight that is no constant unrelated to its twin?"""
+    spread = [(a, b) for a, b in twins if b.start.size >= 32 and size_of(b.start) and abs(b.start.mean) < 500_000]
+    trained = [(a, b) for a, b in spread if b.step is not None] or spread
+    return bool(trained) and all((distance(a.start, b.start) or 0) > _UNRELATED for a, b in trained)
+
+
+def _difference(runs: Comparison, stage: Stage, found: Sequence[Twins], place: str, details: str) -> Difference:
+    """`place` has a gap for where. It is left out if that is everywhere."""
+    names = [b.name for _, b in found]
+    others = {weight.name for weight in runs.new.weights if _takes_part(weight, stage)}.difference(names)
+    subjects = paths.cover(
+        names, {weight.name for weight in runs.new.weights}.difference(names) if stage == "state" else others
+    )
+    where = f", at {paths.summary(subjects)}" if others or len(subjects) == 1 else ""
+    line = runs.captures[1].first_lines.get(subjects[0]) if where and len(subjects) == 1 else None
+    return Difference(stage, tuple(subjects), place.format(where + (f" ({line})" if line else "")), details)
+
+
+def _takes_part(weight: Weight, stage: Stage) -> bool:
+    return weight.step is not None if stage in ("gradient", "update") else True
+
+
+def _beyond_chance(a: Summary, b: Summary) -> bool:
+    return b.size >= 8 and ratio(a, b) > 1.25 * math.exp(6 / math.sqrt(b.size))
+
+
+def at_start(runs: Comparison, twins: Sequence[Twins]) -> Difference | None:
+    found = []
+    for a, b in twins:
+        if (distance(a.start, b.start) or 0) > (_HALF if a.is_half or b.is_half else _SINGLE):
+            found.append((a, b))
+    if found and runs.other_seeds:
+        runs.by_chance = True
+        found = [(a, b) for a, b in found if _beyond_chance(a.start, b.start)]
+    if not found:
+        if twins:
+            runs.agree("the weights")
+        return None
+    a, b = max(found, key=lambda pair: _beyond_chance(pair[0].start, pair[1].start))
+    details = f"{b.name} {difference_text(a.start, b.start, by_size=runs.by_chance)}."
+    if len(found) < len(twins):
+        runs.agree("the other weights")
+    return _difference(runs, "weights", found, "in the first weights{}", details)
+
+
+def _floors(twins: Sequence[Twins], of: Callable[[Weight], Summary | None], share: float) -> dict[str, float]:
+    """For each weight, the size below which its figure may be noise."""
+    largest: dict[str, float] = {}
+    for a, b in twins:
+        module = paths.parent(b.name)
+        largest[module] = max(largest.get(module, 0), size_of(of(a)), size_of(of(b)))
+    of_model = max(largest.values(), default=0) / 100
+    return {b.name: share * max(largest[paths.parent(b.name)], of_model) for _, b in twins}
+
+
+def _of_step(twins: Sequence[Twins], index: int) -> list[Twins]:
+    return [(a, b) for a, b in twins if a.step == b.step == index]
+
+
+def samples_text(runs: Comparison, index: int) -> str:
+    """How the runs gather the samples of a step in different ways, if they do."""
+    was, now, texts = runs.old.steps[index].passes, runs.new.steps[index].passes, []
+    if runs.old.ranks != runs.new.ranks:
+        texts.append(f"is of {plural(runs.new.ranks, 'rank')}, not {runs.old.ranks}")
+    if was != now:
+        texts.append(f"comes after {plural(now, 'backward pass', 'backward passes')}, not {was}")
+    return f"the step {', and '.join(texts)}" if texts else ""
+
+
+def gradient(runs: Comparison, twins: Sequence[Twins], index: int) -> Difference | None:
+    twins = _of_step(twins, index)
+    floors = _floors(twins, lambda weight: weight.gradient, runs.tolerances.floor)
+    found, distances = [], []
+    for a, b in twins:
+        apart = distance(a.gradient, b.gradient, floors[b.name], by_size=runs.is_coarse)
+        if apart is None or b.gradient is None:
+            continue
+        distances.append(apart)
+        if runs.stands_out(apart, runs.gradient_tolerance(b.gradient.size, is_exact=runs.is_exact)):
+            found.append((a, b))
+    if not found:
+        runs.note(max(distances, default=1e-7))
+        if distances:
+            runs.agree("the optimizer's gradient")
+        return None
+    a, b = max(found, key=lambda pair: size_of(pair[1].gradient) * math.sqrt(pair[1].start.size))
+    was, now = a.gradient or a.start, b.gradient or b.start
+    details = f"That of {b.name} {difference_text(was, now, by_size=runs.is_coarse)}."
+    if runs.other_samples and not is_in_proportion(was, now):
+        details += " They may have had other samples, as only the first batch of the first rank is recorded."
+    place = f"in the gradient that {runs.new.steps[index].optimizer} gets{{}}"
+    if samples := samples_text(runs, index):
+        place += f", where {samples}"
+    return _difference(runs, "gradient", found, place, details)
+
+
+def rates(runs: Comparison, twins: Sequence[Twins], index: int) -> Difference | None:
+    was, now = runs.old.steps[index], runs.new.steps[index]
+    if len(was.rates) != len(now.rates):
+        return None
+    for group, (a, b) in enumerate(zip(was.rates, now.rates)):
+        if a is not None and b is not None and not math.isclose(a, b, rel_tol=_SAME_RATE):
+            name = f"{now.optimizer}'s group {group}" if len(now.rates) > 1 else now.optimizer
+            moved = [] if runs.by_chance else list(_other_updates(runs, _of_step(twins, index)))
+            details = f"The rate of {name} differs: {values_text(a, b)}."
+            found = _difference(runs, "update", moved, "in the update{}", details) if moved else None
+            return (found or Difference("update", (now.optimizer,), "in the update", details))._replace(is_of_rate=True)
+    return None
+
+
+def _other_updates(runs: Comparison, twins: Sequence[Twins]) -> Iterator[Twins]:
+    """Adam makes a whole step of a gradient that is noise. So unless that had the same bits, only sizes count."""
+    floors = _floors(twins, lambda weight: weight.gradient, runs.tolerances.floor)
+    for a, b in twins:
+        is_exact = runs.is_exact and a.gradient is not None
+        if b.update is None or not (is_exact or min(size_of(a.gradient), size_of(b.gradient)) > floors[b.name]):
+            continue
+        rounding = 2 * size_of(b.start) * (_HALF_ULP if a.is_half or b.is_half else _ULP)  # of the weight itself
+        tolerance = 1e-3 if is_exact else max(0.1 + 1.5 / math.sqrt(b.update.size), 2 * runs.noise)
+        if (distance(a.update, b.update, rounding / tolerance, by_size=not is_exact) or 0) > tolerance:
+            yield a, b
+
+
+def update(runs: Comparison, twins: Sequence[Twins], index: int) -> Difference | None:
+    twins = _of_step(twins, index)
+    if found := list(_other_updates(runs, twins)):
+        a, b = max(found, key=lambda pair: distance(pair[0].update, pair[1].update) or 0)
+        text = difference_text(a.update or a.start, b.update or b.start, by_size=not runs.is_exact)
+        return _difference(runs, "update", found, "in the update{}", f"That of {b.name} {text}.")
+    if any(a.update != b.update for a, b in twins):
+        runs.note(1e-7)
+    if twins:
+        runs.agree("the update")
+    return None
+
+
+def trained_by_one(runs: Comparison, twins: Sequence[Twins]) -> Difference | None:
+    if len(runs.old.steps) != len(runs.new.steps):
+        return None
+    found = [(a, b) for a, b in twins if (a.step is None) != (b.step is None)]
+    if not found:
+        return None
+    b = found[0][1]
+    details = f"{b.name} is trained only in the {'first' if b.step is None else 'second'} run."
+    return _difference(runs, "weights", found, "in the update{}", details)._replace(stage="update")
+
+
+def state(runs: Comparison, twins: Sequence[Twins]) -> Difference | None:
+    """An average of weights that begin at zero has their noise, unless all had the same bits."""
+    floors = _floors(twins, lambda weight: weight.after or weight.start, 0 if runs.is_exact else 1)
+    has_ended = not (runs.old.is_partial or runs.new.is_partial)
+    found, texts = [], []
+    for a, b in twins:
+        if a.step is not None or b.step is not None:
+            continue
+        if a.after and b.after and not runs.by_chance and not runs.other_samples:
+            apart = distance(a.after, b.after, floors[b.name]) or 0
+            tolerance = _HALF if a.is_half or b.is_half else 1e-5 if runs.is_exact else runs.tolerances.backward
+            if runs.stands_out(apart, tolerance):
+                found.append((a, b))
+                texts.append(f"{b.name} then {difference_text(a.after, b.after)}.")
+        elif has_ended and (a.after is None) != (b.after is None) and (runs.is_exact or size_of(b.start)):
+            still, side = (a, "first") if b.after else (b, "second")
+            how = "does not change"
+            if still.is_stuck:
+                how = "is written to and does not change" + (", in half precision" if still.is_half else "")
+            found.append((a, b))
+            texts.append(f"In the {side} run {b.name} {how}; in the other it changes.")
+    return _difference(runs, "state", found, "in the state after the update{}", texts[0]) if found else None
