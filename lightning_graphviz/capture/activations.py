@@ -70,7 +70,6 @@ class _Choice:
         self._first_call = next((call for call in tape.calls if call in self._used), None)
         self.calls = _Calls(self._used, tape, inventory)
         self._knows_batch = tape.knows_batch
-        # A Function's node stands for all the ops in it.
         self._nodes = {(op.call and op.call.function) or op: node for node, op in walk.taped.items()}
 
     def activation(self, crossing: Crossing) -> Activation | None:
@@ -84,7 +83,7 @@ class _Choice:
         is_of_batch = isinstance(source, Input) and crossing.argument_of is None
         if not is_of_batch and not (others or (takers and role != "made")):
             return None
-        node = self._nodes.get((source.call and source.call.function) or source) if isinstance(source, Op) else None
+        node = self._node_of(source, ops) if isinstance(source, Op) else None
         site = source.site if role == "made" and isinstance(source, Op) else ops[0].site if ops else None
         activation = Activation(Summary(0), maker, others, node=node, role=role, labels=crossing.labels)
         if role == "data":
@@ -94,6 +93,13 @@ class _Choice:
                 activation, name=source.name if isinstance(source, Input) else _name_in(ops[0], source)
             )
         return activation if node is not None or is_of_batch else replace(activation, source=str(site or ""))
+
+    def _node_of(self, maker: Op, takers: Sequence[Op]) -> int | None:
+        """A Function's node stands for what it returns, and not for all that is made in it."""
+        function = maker.call and maker.call.function
+        if function and all(op.call and op.call.function is function for op in takers):
+            return None
+        return self._nodes.get(function or maker)
 
     def _role(self, crossing: Crossing, *, in_step: bool) -> Role:
         """Where the loop shows no batch, data is what the model is called with, and what the loss takes beside it."""
@@ -105,7 +111,7 @@ class _Choice:
             return "made"
         began = self._first_call.first if self._first_call else 0
         is_noise = any(op.index in self._random_ops and op.index > began for op in ancestors(source))
-        return "given" if self._knows_batch or is_noise or not in_step else "data"
+        return "given" if self._knows_batch or is_noise or not in_step or crossing.shape == () else "data"
 
 
 def _name_in(taker: Op, source: object) -> str:

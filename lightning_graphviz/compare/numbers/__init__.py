@@ -61,7 +61,7 @@ def compare_numbers(
     conditions = {
         name: " → ".join(setting_texts([a, b])) for name, a, b in differing(runs.old.conditions, runs.new.conditions)
     }
-    remarks = [f"{name}: {values}" for name, values in conditions.items()]
+    remarks = [*runs.remarks, *(f"{name}: {values}" for name, values in conditions.items())]
     if runs.other_samples and not (found and found.stage == "gradient"):
         remarks.append(f"the batches differ by design, as {weights.samples_text(runs, 0)}")
     distances = {} if runs.by_chance or runs.other_samples else runs.distances
@@ -87,8 +87,14 @@ def _first_step(runs: Comparison) -> Iterator[Difference | None]:
             if runs.other_samples:
                 runs.note(1e-7)
                 continue
-            yield passes.forward()
-            yield None if runs.by_chance else passes.backward()
+            agreed = runs.agreed.copy()
+            found = passes.forward() or (None if runs.by_chance else passes.backward())
+            if found and passes.has_same_loss() and weights.has_same_gradients(runs, twins):
+                # As when a refactoring moves a transposition from a module to its parent.
+                runs.remarks.append(f"they differ {found.place}, with no effect on the loss or the gradient")
+                runs.agreed, found = [*agreed, "the loss"], None
+                runs.note(1e-7)
+            yield found
         if index < steps:
             runs.by_chance |= runs.other_seeds and runs.other_samples
             yield None if runs.by_chance else weights.gradient(runs, twins, index)

@@ -69,6 +69,7 @@ class Comparison:
     other_samples: bool = False  # by design
     noise: float = 0.0  # the largest difference so far
     agreed: list[str] = field(default_factory=list)  # in words
+    remarks: list[str] = field(default_factory=list)
     distances: dict[str, float] = field(default_factory=dict)  # of each module's output, by its new path
 
     def __post_init__(self) -> None:

@@ -18,7 +18,7 @@ def _apart(a: Summary, b: Summary, size_a: float, size_b: float) -> float:
     """The root mean square of their difference, if they had these sizes. Each of three estimates may miss it."""
     projections = [(x * size_a - y * size_b) * UNIT for x, y in zip(a.signature, b.signature)]
     by_signature = math.hypot(*projections) / math.sqrt(len(projections) or 1)
-    return max(by_signature, abs(size_a - size_b), abs(a.mean * size_a - b.mean * size_b) * UNIT)
+    return max(by_signature, abs(abs(size_a) - abs(size_b)), abs(a.mean * size_a - b.mean * size_b) * UNIT)
 
 
 def distance(a: Summary | None, b: Summary | None, floor: float = 0.0, *, by_size: bool = False) -> float | None:
@@ -33,7 +33,7 @@ def distance(a: Summary | None, b: Summary | None, floor: float = 0.0, *, by_siz
     if "non-finite" in (a.rms, b.rms):
         return math.inf
     size_a, size_b = size_of(a), size_of(b)
-    apart = abs(size_a - size_b) if by_size else _apart(a, b, size_a, size_b)
+    apart = abs(size_a - size_b) if by_size else min(_apart(a, b, size_a, size_b), size_a + size_b)
     return max(apart / max(size_a, size_b, floor, 1e-300), _LEAST)
 
 

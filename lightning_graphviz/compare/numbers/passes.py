@@ -187,7 +187,12 @@ class Passes:
         candidates, has_signature = set(differing), False
         for twins in self._twins:
             apart = _apart(twins.old, twins.new)
-            if twins in candidates and twins.port.way == "in" and twins.port.call in harmless:
+            if (
+                twins in candidates
+                and twins.port.way == "in"
+                and twins.new.node is None
+                and twins.port.call in harmless
+            ):
                 continue  # as a mask of -1e4 and one of -1e9
             if twins in candidates and (runs.by_chance or runs.stands_out(apart or 0, 0)):
                 return self._in_forward(twins)
@@ -199,6 +204,9 @@ class Passes:
         if self._twins:
             runs.agree("the forward pass" if has_signature else "the loss")
         return None
+
+    def has_same_loss(self) -> bool:
+        return not any(self._differs(twins) for twins in self._twins if twins.new.role == "loss")
 
     def _differs(self, twins: Twins) -> bool:
         a, b, runs = twins.old, twins.new, self._runs

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from ...values import paths
 from ...values.numbers import Summary, Weight
 from ...values.text import plural
-from .comparison import Comparison, Difference, Stage
+from .comparison import SINGLE, Comparison, Difference, Stage
 from .differences import difference_text, distance, is_in_proportion, ratio, size_of, values_text
 
 Twins = tuple[Weight, Weight]
@@ -90,6 +90,13 @@ def samples_text(runs: Comparison, index: int) -> str:
     if was != now:
         texts.append(f"comes after {plural(now, 'backward pass', 'backward passes')}, not {was}")
     return f"the step {', and '.join(texts)}" if texts else ""
+
+
+def has_same_gradients(runs: Comparison, twins: Sequence[Twins]) -> bool:
+    """As closely as outputs agree, which they can only if no ReLU has flipped."""
+    floors = _floors(twins, lambda weight: weight.gradient, runs.tolerances.floor)
+    distances = [distance(a.gradient, b.gradient, floors[b.name]) for a, b in twins]
+    return max((apart for apart in distances if apart is not None), default=1) < SINGLE.forward
 
 
 def gradient(runs: Comparison, twins: Sequence[Twins], index: int) -> Difference | None:
