@@ -16,7 +16,7 @@ import msgspec
 from .findings import Ignore, checked_entries, judge_saved
 from .outputs.history_table import history_table
 from .outputs.report import DatedFinding, capture_tables, graph_line, run_findings, summary_json
-from .outputs.terminal import print_line, print_progress, print_table
+from .outputs.terminal import print_line, print_progress, print_sentence, print_table, terminal_width
 from .storage.load import Opened, load, locate, open_run, open_runs
 from .storage.runs import Damage
 from .values.errors import GraphError, explain
@@ -43,13 +43,13 @@ def _judged(opened: Opened) -> tuple[Capture, list[DatedFinding]]:
 
 
 def _print_findings(capture: Capture, findings: Sequence[DatedFinding], damage: Sequence[Damage]) -> None:
-    for finding, step, _ in findings:
-        when = f"step {step}: " if capture.observed or step else ""
-        print_line(f"{when}{finding.severity} {finding}", finding.severity)
     if not _has_warning(findings):
         print_line("No warnings in the files that could be read." if damage else "No warnings.")
+    for finding, step, _ in findings:
+        when = f"step {step}: " if capture.observed or step else ""
+        print_sentence(f"{when}{finding.severity} {finding}", finding.severity)
     for limit in capture.limits:
-        print_line(limit, "note")
+        print_sentence(limit, "note")
 
 
 def _show(args: argparse.Namespace) -> int:
@@ -68,13 +68,16 @@ def _show(args: argparse.Namespace) -> int:
         print(json.dumps(summary_json(capture, findings) | whole_run, indent=2))
         return status
     if opened.note:
-        print_line(opened.note)
+        print_sentence(opened.note)
     _print_findings(capture, findings, opened.damage)
     print_line()
     whole = run.with_all_losses(capture)
-    for table in filter(None, [history_table(run.history), *capture_tables(whole)]):
+    tables = [history_table(run.history, terminal_width()), *capture_tables(whole, memory=args.memory)]
+    for table in filter(None, tables):
         print_line(table.title, "bold")
         print_table([table.header, *table.rows])
+    if args.memory and not any(sum(graph.storages) for graph in whole.graphs):
+        print_line("No memory was seen to be saved for backward.", "note")
     print_line(f"step {capture.step}, fingerprint {capture.fingerprint}", "bold")
     for graph in whole.graphs:
         print_line(f"  {graph_line(graph)}")
@@ -182,7 +185,8 @@ def _parser() -> argparse.ArgumentParser:
             sub.add_argument("--json", action="store_true", help="print JSON")
         return sub
 
-    command("show", _show, "summary and findings", "path", as_json=True)
+    show = command("show", _show, "the findings, how the run went, and what trains what", "path", as_json=True)
+    show.add_argument("--memory", action="store_true", help="also the memory that is saved for backward")
     check = command("check", _check, "findings only; exits 1 on a warning")
     check.add_argument("paths", nargs="+", metavar="PATH", help="a run, a folder of runs, or a torchviz file")
     about = "a finding's code, or a glob pattern for modules; may be repeated"

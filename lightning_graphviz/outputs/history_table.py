@@ -8,15 +8,25 @@ from ..values import paths
 from ..values.history import History, Number, Series
 from ..values.text import number_text
 from .tables import Table
+from .terminal import table_width
 
 _MOST_ROWS = 8  # of each kind
-_MOST_COLUMNS = 6  # with the names, they fit 100 characters
+_MOST_COLUMNS, _FEWEST_COLUMNS = 6, 3
 
 
-def history_table(history: History) -> Table | None:
+def history_table(history: History, width: float = math.inf) -> Table | None:
+    """With longer stretches, if that makes it fit the width."""
     if len(history.spans) < 2:
         return None
-    columns, rows = _columns(history), []
+    for count in range(_MOST_COLUMNS, _FEWEST_COLUMNS - 1, -1):
+        table = _table(history, _columns(history, count))
+        if table_width([table.header, *table.rows]) <= width:
+            break
+    return table
+
+
+def _table(history: History, columns: list[slice]) -> Table:
+    rows = []
     for loss in history.of_kind("loss"):
         rows += _loss_rows(loss, columns)
     for series in [*history.of_kind("rate")[:_MOST_ROWS], *history.of_kind("weight"), *history.of_kind("share")]:
@@ -25,19 +35,21 @@ def history_table(history: History) -> Table | None:
             rows.append([f"{series.kind} of {series.name}", *(_last(series.values[one], form) for one in columns)])
     gradients = dict(zip(history.modules, zip(*(span.sizes for span in history.spans))))
     updates = {series.name: series.values for series in history.of_kind("update")}
+    updates = {module: updates[module] for module in gradients if module in updates} | updates  # in the same order
     for title, by_module, absent in (("gradient", gradients, "none"), ("update", updates, "")):
         for name, members in _groups(list(by_module)):
             cells = ([value for module in members for value in by_module[module][one]] for one in columns)
-            rows.append([f"{title} of {name}", *(_largest(values, _short) or absent for values in cells)])
+            subject = f"module {name}" if name.isdigit() else name
+            rows.append([f"{title} of {subject}", *(_largest(values, _short) or absent for values in cells)])
     steps = ((history.spans[one.start].first, history.spans[one.stop - 1].last) for one in columns)
     header = ["steps", *(str(a) if a == b else f"{a}–{b}" for a, b in steps)]
     return Table("How the run went", header, rows)
 
 
-def _columns(history: History) -> list[slice]:
+def _columns(history: History, most: int) -> list[slice]:
     """Of the spans, each with about as many steps."""
     first = history.spans[0].first
-    width = math.ceil((history.spans[-1].last + 1 - first) / _MOST_COLUMNS)
+    width = math.ceil((history.spans[-1].last + 1 - first) / most)
     starts = {(span.first - first) // width: at for at, span in reversed(list(enumerate(history.spans)))}
     bounds = [*sorted(starts.values()), len(history.spans)]
     return [slice(start, stop) for start, stop in pairwise(bounds)]
@@ -46,7 +58,10 @@ def _columns(history: History) -> list[slice]:
 def _loss_rows(loss: Series, columns: list[slice]) -> list[list[str]]:
     name = "loss" if loss.name == "loss" else f"loss {loss.name}"
     means = [_mean(loss.means[one], loss.counts[one]) for one in columns]
-    return [[f"mean {name}", *means], [f"peak {name}", *(_largest(loss.values[one], number_text) for one in columns)]]
+    peaks = [_largest(loss.values[one], number_text) for one in columns]
+    if peaks == means:  # as where each column is one step
+        return [[name, *means]]
+    return [[f"mean {name}", *means], [f"peak {name}", *peaks]]
 
 
 def _mean(means: Sequence[Number], counts: Sequence[int]) -> str:

@@ -93,11 +93,15 @@ def summary_json(capture: Capture, findings: Iterable[DatedFinding]) -> dict[str
     }
 
 
-def capture_tables(capture: Capture) -> list[Table]:
+def capture_tables(capture: Capture, *, memory: bool) -> list[Table]:
     """What trains what, and then each loss's terms and memory."""
     rows = training_table(capture)
     tables = [Table("What trains what", TRAINING_HEADER, rows)] if rows else []
-    return tables + [table for graph in capture.graphs for table in (*term_tables(graph), *memory_tables(graph))]
+    for graph in capture.graphs:
+        tables += term_tables(graph)
+        if memory:
+            tables += memory_tables(graph)
+    return tables
 
 
 def report_markdown(capture: Capture, history: History | None = None) -> str:
@@ -105,7 +109,7 @@ def report_markdown(capture: Capture, history: History | None = None) -> str:
     lines += [f"Fingerprint `{capture.fingerprint}`. {markdown(listing(map(graph_line, capture.graphs), 16))}.", ""]
     findings = [f"- **{f.severity}** `{f.code}`: {markdown(f.message)}" for f in capture.findings]
     lines += ["## Findings", "", *(findings or ["None."]), ""]
-    for table in filter(None, [history_table(history or capture.history), *capture_tables(capture)]):
+    for table in filter(None, [history_table(history or capture.history), *capture_tables(capture, memory=True)]):
         lines += [table_markdown(table), ""]
     if capture.limits:
         lines += ["## What this capture could not see", "", *(f"- {markdown(limit)}" for limit in capture.limits), ""]

@@ -243,7 +243,7 @@ def term_tables(graph: Graph) -> list[Table]:
         return []
     reach = _TermReach(graph)
     tables = [_terms_table(graph, reach)]
-    if is_sum and (matrix := _matrix(graph, reach)).rows:
+    if is_sum and len((matrix := _matrix(graph, reach)).rows) > 1:  # one row would repeat the column `trains`
         tables.append(matrix)
     return tables
 

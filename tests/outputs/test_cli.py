@@ -1,4 +1,5 @@
 import json
+import sys
 from pathlib import Path
 
 from helpers import Lit, Stack, captured, gan, mlp, save_run, svg_boxes
@@ -16,6 +17,28 @@ def test_show(cli):
         ("no-gradient", "warning", ["spare"])
     ]
     assert "spare    49 params  none        none (held by Adam)" in cli("show", "lightning_logs")[1]
+
+
+def test_show_fits_a_terminal_and_loses_no_word(cli, monkeypatch):
+    captured(Lit(net=mlp(), a_spare_module_whose_name_is_long=mlp()), max_steps=6)
+    piped = cli("show", "lightning_logs").out
+    monkeypatch.setenv("COLUMNS", "52")
+    monkeypatch.setenv("NO_COLOR", "1")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    narrow = cli("show", "lightning_logs").out
+    (findings, history, training, _), wide = narrow.split("\n\n"), piped.split("\n\n")
+    assert max(map(len, findings.splitlines() + history.splitlines())) <= 52
+    assert len(wide[0].splitlines()) == 1 < len(findings.splitlines())
+    assert findings.split() == wide[0].split()
+    assert history.splitlines()[1].split() == ["steps", "0–1", "2–3", "4–5"]
+    assert [row.split("  ")[0] for row in wide[1].splitlines()[:4]] == [
+        "How the run went",
+        "steps",
+        "loss",
+        "rate of Adam",
+    ]
+    assert len(training.splitlines()) > len(wide[2].splitlines())
+    assert sorted(training.split()) == sorted(wide[2].split())
 
 
 def test_render(cli):

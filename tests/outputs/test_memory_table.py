@@ -41,6 +41,7 @@ def test_show_and_the_report_give_it(cli):
     (table,) = memory_tables(capture.graph())
     assert table.rows[0][:3] == ("1", "Tanh", "64 B")
     assert table.title in report_markdown(capture)
-    assert table.title in cli("show", "capture.json").out
+    assert table.title in cli("show", "capture.json", "--memory").out
+    assert table.title not in cli("show", "capture.json").out
     saved = cli("show", "capture.json", "--json").json["graphs"][0]["saved_for_backward"]
     assert (saved["bytes"], saved["largest"][0]) == (96, {"modules": ["1"], "class": "Tanh", "bytes": 64})

@@ -74,6 +74,16 @@ def test_show_has_them_too(cli):
     assert lines[start + 1 : start + 4] == ["modules recon kl", "encoder yes yes", "decoder yes"]
 
 
+def test_a_matrix_of_one_row_is_left_out():
+    (table,) = term_tables(graph_of(RECON, replace(KL, trains=RECON.trains)))
+    assert [row[table.header.index("trains")] for row in table.rows] == ["encoder, decoder"] * 2
+
+
+def test_show_leaves_out_empty_columns(cli):
+    lines = shown(capture_of(replace(KL, share=None, met_at="")), cli).splitlines()
+    assert lines[lines.index("Terms of loss") + 1].split() == ["term", "weight", "value", "trains", "line"]
+
+
 @pytest.mark.parametrize(("terms", "count"), [((), 0), ((RECON,), 0), ((KL,), 1), ((replace(DEAD, weight=1.0),), 1)])
 def test_one_term_is_shown_only_if_it_tells_something(terms, count):
     assert len(term_tables(graph_of(*terms))) == count
@@ -93,7 +103,7 @@ def test_one_term_is_shown_only_if_it_tells_something(terms, count):
     ],
 )
 def test_a_cell(fields, column, text):
-    table, _ = term_tables(graph_of(RECON, replace(KL, **fields)))
+    table = term_tables(graph_of(RECON, replace(KL, **fields)))[0]
     assert table.rows[1][table.header.index(column)] == text
 
 
