@@ -159,7 +159,12 @@ def _runs(args: argparse.Namespace) -> int:
         print(json.dumps(sweep_json(found, varying), indent=2))
     else:
         print_sweep(found.groups, varying)
-    return 1 if len(found.groups) > 1 or (args.settings and varying) else 0
+    have_parted = any(run.numbers and run.numbers.parted for run in found.runs)
+    if len(found.groups) > 1 or (args.settings and varying) or (args.numbers and have_parted):
+        return 1
+    if args.numbers and (run := next((run for run in found.runs if run.obstacle), None)):
+        raise GraphError(f"the numbers of {run.name} can't be compared, as {run.obstacle}")
+    return 0
 
 
 def _view(args: argparse.Namespace) -> int:
@@ -203,9 +208,10 @@ def _parser() -> argparse.ArgumentParser:
     compare.add_argument("-o", "--output", metavar="FILE", help="a picture (.svg, .png, .pdf) or a report (.html)")
     compare.add_argument("--settings", action="store_true", help="count a changed setting as a difference")
     compare.add_argument("--numbers", action="store_true", help="count it as a difference if the runs' numbers part")
-    about = "which runs share a graph, and the settings that vary; exits 1 if the graphs differ"
+    about = "which runs share a graph, where they part, and the settings that vary; exits 1 if the graphs differ"
     runs = command("runs", _runs, about, "logdir", as_json=True)
     runs.add_argument("--settings", action="store_true", help="also exit 1 if a setting varies")
+    runs.add_argument("--numbers", action="store_true", help="also exit 1 if a run parts from its group's first")
     view = command("view", _view, "explore saved graphs in a browser", "path")
     view.add_argument("--port", type=int, default=0, help="on 127.0.0.1 (default: any free one)")
     view.add_argument("--no-browser", action="store_true", help="only print the address")

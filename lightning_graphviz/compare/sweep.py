@@ -1,7 +1,9 @@
-"""Groups the runs of a sweep by their graphs (docs/reference/commands.md)."""
+"""Groups a sweep's runs by their graphs, and compares each group's numbers (docs/reference/commands.md)."""
+
+from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -19,6 +21,8 @@ from ..values.opaque import opaque_ops
 from ..values.regions import splice
 from ..values.run import Run
 from . import Diff, diff
+from .grouping import grouped
+from .numbers import NumbersDiff, compare_numbers, why_not_comparable
 
 
 def _all_but_figures(capture: Capture) -> bytes:
@@ -33,6 +37,11 @@ def _all_but_figures(capture: Capture) -> bytes:
     ]
     parameters = [replace(parameter, gradient=None) for parameter in capture.model.parameters]
     return digest([msgspec.json.encode((graphs, parameters, capture.model.optimizers))])
+
+
+def _parameters(capture: Capture) -> Hashable:
+    """`diff` finds a change wherever these differ, so it need not be asked."""
+    return frozenset((parameter.name, parameter.shape) for parameter in capture.model.parameters)
 
 
 class Structure(NamedTuple):
@@ -58,6 +67,8 @@ class FingerprintCache:
 
     def are_same(self, a: Capture, b: Capture) -> bool:
         """Fingerprints may differ where the graphs do not, as by a device's kernels."""
+        if _parameters(a) != _parameters(b):
+            return False
         pair = self.structure(a), self.structure(b)
         if pair not in self._same:
             self._same[pair] = pair[0] == pair[1] or diff(a, b).same
@@ -77,13 +88,17 @@ class SweepRun(NamedTuple):
     changes_at: int | None  # the step of its first capture that has another graph
     damage: str  # why a later capture could not be read
     resumed_in: tuple[str, ...] = ()  # the other folders in which it goes on
+    compared_with: str = ""  # the first run of its group and rank that has numbers; empty for that one
+    numbers: NumbersDiff | None = None  # None if they were not compared
+    obstacle: str = ""  # why they could not be
 
 
 @dataclass(eq=False)
 class Group:
     example: Capture
     runs: list[SweepRun] = field(default_factory=list)
-    diff: Diff | None = None  # from the largest group
+    _diffs: dict[Group, Diff] = field(default_factory=dict)
+    _firsts: dict[int, tuple[str, Capture]] = field(default_factory=dict)  # by rank, with its run's name
 
     @property
     def fingerprint(self) -> str:
@@ -95,11 +110,39 @@ class Group:
         """The most that one of its runs has."""
         return max(run.warnings for run in self.runs)
 
+    def diff_from(self, other: Group) -> Diff:
+        """Made only on demand, as it takes longer than reading a run."""
+        if other not in self._diffs:
+            self._diffs[other] = diff(other.example, self.example)
+        return self._diffs[other]
+
+    def add(self, run: SweepRun, capture: Capture) -> None:
+        """`capture` is the run's first, completed. It is not kept, as a sweep may have thousands."""
+        if capture.numbers is None:
+            self.runs.append(run._replace(obstacle="it has none stored"))
+            return
+        name, first = self._firsts.setdefault(capture.rank, (run.name, capture))
+        if first is not capture:
+            obstacle = why_not_comparable(first, capture)
+            numbers = None if obstacle else _compare_numbers(first, capture)
+            run = run._replace(compared_with=name, numbers=numbers, obstacle=obstacle)
+        self.runs.append(run)
+
+
+def _compare_numbers(first: Capture, other: Capture) -> NumbersDiff:
+    """Their modules have the same names, so nothing is matched unless an op of the backward pass is to be named."""
+    numbers = compare_numbers(first, other, names={}, pairs=(), changes=(), settings={})
+    return diff(first, other).numbers if numbers.parted and numbers.parted.stage == "backward" else numbers
+
 
 class Sweep(NamedTuple):
     groups: list[Group]  # by each run's first capture, and largest first
     damaged: dict[str, str]  # the runs that were passed over, with the cause
     damaged_files: list[Damage]  # of the other runs
+
+    @property
+    def runs(self) -> list[SweepRun]:
+        return [run for group in self.groups for run in group.runs]
 
 
 def _is_whole(capture: Capture) -> bool:
@@ -136,53 +179,57 @@ def _largest_first(groups: list[Group]) -> list[Group]:
     return sorted(groups, key=lambda group: -len(group.runs))
 
 
-def _compare_with_largest(groups: list[Group]) -> None:
-    for group in groups:
-        group.diff = None if group is groups[0] else diff(groups[0].example, group.example)
+def _changes(group: Group, largest: Group) -> frozenset[tuple[str, str]]:
+    return frozenset((change.kind, change.subject) for change in group.diff_from(largest).changes)
 
 
-def _outline(group: Group) -> Hashable:
-    """What groups with the same graph share: their parameters, and where they differ from the largest."""
-    changes = () if group.diff is None else group.diff.changes
-    parameters = frozenset((parameter.name, parameter.shape) for parameter in group.example.model.parameters)
-    return parameters, frozenset((change.kind, change.subject) for change in changes)
+def _twin(group: Group, candidates: list[Group], largest: Group) -> Group | None:
+    """The likeliest are those that differ from the largest in the same words."""
 
+    def messages(one: Group) -> set[str]:
+        return {change.message for change in one.diff_from(largest).changes}
 
-def _messages(group: Group) -> set[str]:
-    return set() if group.diff is None else {change.message for change in group.diff.changes}
-
-
-def _twin(group: Group, candidates: list[Group]) -> Group | None:
-    messages = _messages(group)
-    likeliest = sorted(candidates, key=lambda other: _messages(other) != messages)[:_MOST_TRIES]
-    return next((other for other in likeliest if diff(other.example, group.example).same), None)
+    likeliest = sorted(candidates, key=lambda other: messages(other) != messages(group))[:_MOST_TRIES]
+    return next((other for other in likeliest if group.diff_from(other).same), None)
 
 
 def _hides_ops(group: Group) -> bool:
     return any(len(opaque_ops(graph)) > len(graph.regions) for graph in group.example.graphs)
 
 
-def _with_twins_joined(groups: list[Group]) -> list[Group]:
-    """Groups between which `diff` finds no change, such as a CPU's runs and a GPU's, become one."""
-    if not groups:
-        return []
+def _twins_among(groups: list[Group]) -> list[list[Group]]:
+    """Those between which `diff` finds no change, such as a CPU's runs and a GPU's. Each list has its largest first."""
+    if len(groups) == 1:
+        return [groups]
     # A group whose ops are hidden is like all that differ only there, and must not draw those together.
-    largest, *others = groups = sorted(_largest_first(groups), key=_hides_ops)
-    _compare_with_largest(groups)
-    kept = [largest]
+    largest, *others = sorted(_largest_first(groups), key=_hides_ops)
+    twins = {largest: [largest]}
     alike: defaultdict[Hashable, list[Group]] = defaultdict(list)
     for group in others:
-        candidates = alike[_outline(group)]
-        twin = _twin(group, candidates) if group.diff else largest
+        candidates = alike[_changes(group, largest)]
+        twin = _twin(group, candidates, largest) if group.diff_from(largest) else largest
         if twin:
-            twin.runs = sorted(twin.runs + group.runs, key=lambda run: natural(run.name))
+            twins[twin].append(group)
         else:
             candidates.append(group)
-            kept.append(group)
-    kept = _largest_first(kept)
-    if kept[0] is not largest:
-        _compare_with_largest(kept)
-    return kept
+            twins[group] = [group]
+    return list(twins.values())
+
+
+def _joined(twins: list[Group], saved_runs: Mapping[str, SavedRun]) -> Group:
+    """Its runs are read again, as they now have another first run to be compared with."""
+    joined = Group(twins[0].example)
+    for row in sorted((row for twin in twins for row in twin.runs), key=lambda row: natural(row.name)):
+        run, _ = saved_runs[row.name].read()
+        joined.add(row._replace(compared_with="", numbers=None, obstacle=""), run.completed(run.captures[0]))
+    return joined
+
+
+def _with_twins_joined(groups: list[Group], saved_runs: Mapping[str, SavedRun]) -> list[Group]:
+    kept = []
+    for alike in grouped((_parameters(group.example), group) for group in groups).values():
+        kept += [_joined(twins, saved_runs) if len(twins) > 1 else twins[0] for twins in _twins_among(alike)]
+    return _largest_first(sorted(kept, key=lambda group: natural(group.runs[0].name)))
 
 
 def sweep(logdir: str, progress: Callable[[int, int], None]) -> Sweep:
@@ -198,14 +245,16 @@ def sweep(logdir: str, progress: Callable[[int, int], None]) -> Sweep:
     for done, saved in enumerate(saved_runs, 1):
         run, damage = saved.read()
         if run.captures:
-            structure = fingerprints.structure(run.captures[0])
+            first = run.completed(run.captures[0])
+            structure = fingerprints.structure(first)
             row = _row(saved, run, damage, root, structure.fingerprint, _later_change(run, fingerprints))
-            groups.setdefault(structure, Group(run.captures[0])).runs.append(row)
+            groups.setdefault(structure, Group(first)).add(row, first)
             damaged_files += damage
         else:
             damaged[saved.name(root)] = damage[0].reason
         progress(done, len(saved_runs))
-    return Sweep(_with_twins_joined(list(groups.values())), damaged, damaged_files)
+    by_name = {saved.name(root): saved for saved in saved_runs}
+    return Sweep(_with_twins_joined(list(groups.values()), by_name), damaged, damaged_files)
 
 
 def varying_settings(groups: list[Group]) -> list[str]:

@@ -5,15 +5,19 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from ..compare.numbers import NumbersDiff
 from ..compare.sweep import Group, Sweep, SweepRun
+from ..values import paths
 from ..values.flat_settings import setting_texts
-from ..values.text import clip_distinct, listing, plural, printable
+from ..values.text import clip, clip_distinct, listing, plural, printable
 from .diff_report import to_json
-from .terminal import COLUMN_GAP, print_line, print_table, terminal_width
+from .terminal import COLUMN_GAP, print_line, print_sentence, print_table, terminal_width
 
 _NAME_WIDTH, _HEADING_WIDTH, _VALUE_WIDTH = 60, 28, 20
 _FINGERPRINT_WIDTH = 8
 _ABSENT = "-"
+_MOST_DIFFS = 5  # each takes longer than reading a run, and nobody reads hundreds
+_PLACE_WIDTH = 24
 
 
 class _Column(NamedTuple):
@@ -25,6 +29,17 @@ class _Column(NamedTuple):
         return COLUMN_GAP + max(map(len, [self.heading, *self.cells]))
 
 
+def _numbers_json(run: SweepRun) -> dict[str, object]:
+    """With the keys of `diff --json`."""
+    numbers = run.numbers or NumbersDiff(remarks=(f"not compared, as {run.obstacle}",) if run.obstacle else ())
+    parted = numbers.parted
+    return {
+        "compared_with": run.compared_with or None,
+        "parted": parted and {name: getattr(parted, name) for name in ("stage", "step", "subjects", "message")},
+        "numbers": list(filter(None, [numbers.caveat, *numbers.remarks])),
+    }
+
+
 def _run_json(run: SweepRun, varying: Sequence[str]) -> dict[str, object]:
     stored = run.settings
     return {
@@ -33,25 +48,27 @@ def _run_json(run: SweepRun, varying: Sequence[str]) -> dict[str, object]:
         "graph_changes_at": run.changes_at,
         "damage": run.damage,
         "resumed_in": list(run.resumed_in),
+        "warnings": run.warnings,
+        **_numbers_json(run),
     }
 
 
-def _group_json(group: Group) -> dict[str, object]:
+def _group_json(group: Group, largest: Group) -> dict[str, object]:
     return {
         "fingerprint": group.fingerprint,
         "runs": [run.name for run in group.runs],
         "warnings": group.warnings,
-        "diff": None if group.diff is None else to_json(group.diff),
+        "diff": None if group is largest else to_json(group.diff_from(largest)),
     }
 
 
 def sweep_json(sweep: Sweep, varying: Sequence[str]) -> dict[str, object]:
     return {
-        "groups": list(map(_group_json, sweep.groups)),
+        "groups": [_group_json(group, sweep.groups[0]) for group in sweep.groups],
         "damaged": sweep.damaged,
         "damaged_files": {str(file): reason for file, reason in sweep.damaged_files},
         "varying": list(varying),
-        "runs": {run.name: _run_json(run, varying) for group in sweep.groups for run in group.runs},
+        "runs": {run.name: _run_json(run, varying) for run in sweep.runs},
     }
 
 
@@ -61,8 +78,31 @@ def _group_line(group: Group) -> str:
     return f"{group.fingerprint}  {plural(len(names), 'run')}{warned}: {listing(names, 12)}"
 
 
-def _remark(run: SweepRun) -> str:
+def _numbers_text(run: SweepRun) -> str:
+    if run.numbers is None:
+        return "not compared" if run.obstacle else "first"
+    if parted := run.numbers.parted:
+        place = clip(printable(paths.summary(parted.subjects, 1)), _PLACE_WIDTH)
+        return f"part at step {parted.step:,} ({', '.join(filter(None, [parted.stage, place]))})"
+    if caveat := run.numbers.caveat:
+        return "drift apart" if "drift" in caveat else "other seeds"
+    return "agree"
+
+
+def _numbers_cells(group: Group) -> list[str]:
+    """Empty where no run of the group has another to be compared with."""
+    cells = list(map(_numbers_text, group.runs))
+    return cells if len(set(cells)) > 1 else [""] * len(cells)
+
+
+def _remarks(group: Group) -> list[str]:
+    fewest_warnings = min(run.warnings for run in group.runs)
+    return [_remark(run, fewest_warnings) for run in group.runs]
+
+
+def _remark(run: SweepRun, fewest_warnings: int) -> str:
     remarks = [
+        plural(run.warnings, "warning") if run.warnings > fewest_warnings else "",
         "" if run.changes_at is None else f"* graph changes at step {run.changes_at}",
         f"resumed in {printable(listing(run.resumed_in, 2))}" if run.resumed_in else "",
         "a later capture is damaged" if run.damage else "",
@@ -124,8 +164,11 @@ def _print_runs(groups: Sequence[Group], varying: Sequence[str]) -> None:
     """Columns that do not fit go on in a further table. There is none if it would only name the runs."""
     runs = [run for group in groups for run in group.runs]
     columns, legend = _setting_columns(runs, varying)
-    remarks = list(map(_remark, runs))
-    notes = [_Column("note", remarks)] if any(remarks) else []
+    numbers = [cell for group in groups for cell in _numbers_cells(group)]
+    remarks = [cell for group in groups for cell in _remarks(group)]
+    notes = [column for column in (_Column("numbers", numbers), _Column("note", remarks)) if any(column.cells)]
+    if any(run.numbers and run.numbers.parted for run in runs):
+        legend.append("`lightning-graphviz diff FIRST RUN` tells more of where a run parts from its group's first.")
     if not columns and not notes:
         return
     fingerprints = [group.fingerprint[:_FINGERPRINT_WIDTH] for group in groups for _ in group.runs]
@@ -136,13 +179,17 @@ def _print_runs(groups: Sequence[Group], varying: Sequence[str]) -> None:
         notes_last = sorted(block, key=lambda column: column in notes)  # they are in the first table, at its end
         print_table(_rows([names, *notes_last]))
     for line in legend:
-        print_line(line, "note")
+        print_sentence(line, "note")
 
 
 def print_sweep(groups: Sequence[Group], varying: Sequence[str]) -> None:
-    for group in groups:
-        print_line(_group_line(group), "bold")
-        for kind, text in () if group.diff is None else group.diff.lines():
-            if kind != "setting":  # the diff has those of two runs, and the table those of all
-                print_line(f"  {text}", kind)
+    for number, group in enumerate(groups):
+        print_sentence(_group_line(group), "bold")
+        if 0 < number <= _MOST_DIFFS:
+            for kind, text in group.diff_from(groups[0]).lines():
+                if kind not in ("setting", "parted", "numbers"):  # these are of two runs, and the table is of all
+                    print_sentence(f"  {text}", kind)
+    if untold := len(groups[1 + _MOST_DIFFS :]):
+        where = "add --json, or run `lightning-graphviz diff` on two runs"
+        print_sentence(f"For the changes of the last {plural(untold, 'group')}, {where}.", "note")
     _print_runs(groups, varying)

@@ -1,7 +1,10 @@
 """`lightning-graphviz runs`: groups, the settings that vary, and graphs that change later."""
 
 import json
+import math
+import re
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
@@ -10,7 +13,7 @@ from helpers import DATA, Lit, Net, fit, mlp, recorded
 from msgspec.structs import replace
 from torch import nn
 
-from lightning_graphviz import GraphCallback, load
+from lightning_graphviz import GraphCallback, load, watch
 from lightning_graphviz.compare.sweep import FingerprintCache, Group, SweepRun, varying_settings
 from lightning_graphviz.values.measurements import Observed, Trouble
 
@@ -18,11 +21,29 @@ OLD_RUN = DATA / "release-1" / "runs" / "thawed"
 
 
 def train(name, lr=0.01, dropout=0.1, **hparams):
+    """Without its numbers, so that the table has only settings."""
     net = nn.Sequential(nn.Dropout(dropout), mlp())
     model = Lit(optimizers=lambda m: torch.optim.Adam(m.parameters(), lr=lr), net=net)
     if hparams:
         model.save_hyperparameters(hparams)
     fit(model, GraphCallback(dirpath=f"logs/{name}/graphs"), logger=False, enable_checkpointing=False, max_steps=1)
+    replace(load(f"logs/{name}"), numbers=None).save(f"logs/{name}/graphs/step=0/capture.json")
+
+
+def follow(name, seed=0, lr=0.01, nan_at=None, function=torch.square):
+    torch.manual_seed(seed)
+    net = mlp()
+    optimizer = torch.optim.SGD(net.parameters(), lr)
+    with warnings.catch_warnings(), watch(net, optimizer, f"logs/{name}"):
+        warnings.simplefilter("ignore")
+        for step in range(6):
+            optimizer.zero_grad()
+            function(net(torch.randn(8, 4) * (math.nan if step == nan_at else 1))).mean().backward()
+            optimizer.step()
+
+
+def rows_of(out):
+    return [re.split("  +", line) for line in out.split("\n\n")[1].splitlines()]
 
 
 def save(name, function, step=0, **fields):
@@ -152,3 +173,70 @@ def test_a_scheduler_that_one_run_could_not_see_does_not_vary():
 
     assert varying({"SGD scheduler": None}, {}) == []
     assert varying({"SGD scheduler": None}, {}, {"SGD scheduler": "StepLR"}) == ["SGD scheduler"]
+
+
+def test_each_run_is_compared_with_the_first_of_its_group(runs, cli):
+    follow("a")
+    follow("b")
+    assert runs("--numbers")[0] == 0
+    follow("c", seed=1)
+    assert runs("--numbers")[0] == 0
+    follow("d", lr=0.5)
+    follow("e", nan_at=4)
+    follow("f", seed=1, nan_at=4)
+    status, out = runs()
+    assert (status, runs("--numbers")[0]) == (0, 1)
+    assert [row[2:] for row in rows_of(out)] == [
+        ["numbers", "note"],
+        ["first"],
+        ["agree"],
+        ["other seeds"],
+        ["part at step 0 (update, {0,2})"],
+        ["part at step 4 (later, loss)", "1 warning"],
+        ["other seeds", "1 warning"],
+    ]
+    found = runs("--json")[1]["runs"]
+    assert [run["compared_with"] for run in found.values()] == [None, *"aaaaa"]
+    for name in "bce":
+        alone = cli("diff", "logs/a", f"logs/{name}", "--json").json
+        assert (found[name]["parted"], found[name]["numbers"]) == (alone["parted"], alone["numbers"])
+
+
+def test_the_op_of_a_backward_pass_is_named_as_by_diff(runs, cli):
+    def hooked(y):
+        y = y.sin()
+        y.register_hook(lambda gradient: 2 * gradient)
+        return y.square().exp()
+
+    follow("a", function=lambda y: y.sin().square().exp())
+    follow("b", function=hooked)
+    parted = runs("--json")[1]["runs"]["b"]["parted"]
+    assert parted == cli("diff", "logs/a", "logs/b", "--json").json["parted"]
+    assert parted["stage"] == "backward"
+
+
+def test_joined_groups_have_one_first_run(runs):
+    follow("a", function=lambda y: y**2.0)
+    follow("b", function=lambda y: y**2)
+    follow("c", function=lambda y: y**2, lr=0.5)
+    assert [row[2][:5] for row in rows_of(runs()[1])[1:]] == ["first", "agree", "part "]
+    assert [run["compared_with"] for run in runs("--json")[1]["runs"].values()] == [None, "a", "a"]
+
+
+def test_a_run_without_numbers_passes_no_test_of_them(runs, cli):
+    for name in "abc":
+        follow(name)
+    replace(load("logs/a"), numbers=None).save("logs/a/graphs/step=0/capture.json")
+    status, out = runs()
+    assert (status, rows_of(out)[1:]) == (0, [["a", "not compared"], ["b", "first"], ["c", "agree"]])
+    status, _, err = cli("runs", "logs", "--numbers")
+    assert (status, err) == (2, "lightning-graphviz: the numbers of a can't be compared, as it has none stored\n")
+
+
+def test_only_json_has_the_changes_of_every_group(runs):
+    for width in range(1, 10):
+        recorded(mlp(4, width), torch.ones(2, 4)).save(f"logs/{width}/graphs/step=0/capture.json")
+    out = runs()[1]
+    assert (out.count("1 run: "), out.count("weight: shape")) == (9, 5)
+    assert "For the changes of the last 3 groups, add --json" in out
+    assert [len(group["diff"]["changes"]) for group in runs("--json")[1]["groups"][1:]] == [1] * 8
