@@ -1,12 +1,15 @@
 """Both sides of a diff as one graph, with marks, for the picture."""
 
+from collections.abc import Collection, Iterator
+
 from msgspec.structs import replace
 
-from ..picture.marks import Mark, Marks
+from ..picture.marks import ROUNDING, Mark, Marks
 from ..values import paths
-from ..values.fingerprint import LEAF
+from ..values.fingerprint import LEAF, OUTPUT
 from ..values.graph import Graph, Model
 from ..values.nodes import Call, Node
+from ..values.ops import op_name
 from ..values.text import shape_text
 from .changes import phrase
 from .edits import (
@@ -24,8 +27,19 @@ from .edits import (
     TermGradient,
     Tie,
 )
+from .numbers import Parting
 from .pair import Pair, Side, SideName
 from .result import Diff
+
+_PARTS_HERE = "the runs part here"
+_STAGES = {
+    "weights": "in the first weights",
+    "forward": "in the forward pass",
+    "backward": "in the backward pass",
+    "gradient": "in the optimizer's gradient",
+    "update": "in the update",
+    "state": "in the state after the step",
+}
 
 
 def _in_drawing_order(number: int, pair: Pair) -> list[SideNode]:
@@ -80,22 +94,86 @@ def _label_of_unmatched(edit: Edit, side: Side, spot: SideNode) -> str:
     return "added" if came else "removed"
 
 
+def _is_before_module(parted: Parting) -> bool:
+    """Its subject is then the module that is given another input."""
+    return ", in the code before " in parted.headline
+
+
+def _named_op(parted: Parting, side: Side) -> list[int]:
+    """Its index is of the stored graph, which `side` may number anew. So it must also fit the parting's subjects."""
+    if parted.op is None:
+        return []
+    ops = [at for at in side.labels if side.nodes[at].kind == "op"]
+    if parted.stage == "backward":
+        *module, name = parted.subjects
+        fitting = [at for at in ops if op_name(side.nodes[at].name) == name and side.path(at) == "".join(module)]
+    else:  # it makes that module's input
+        inside = {at for at in ops if paths.within(side.path(at), parted.subjects[0])}
+        fitting = [at for at in ops if at not in inside and not inside.isdisjoint(side.consumers[at])]
+    if parted.op[1] in fitting:
+        return [parted.op[1]]
+    return fitting if len(fitting) == 1 else []
+
+
+def _own_ops(side: Side, modules: Collection[str], measured: Collection[str]) -> list[int]:
+    """Without those of measured submodules, which would have been named themselves."""
+    own = []
+    for at in side.labels:
+        owner = next((step for step in paths.lineage(side.path(at)) if step in modules or step in measured), None)
+        if owner in modules and side.nodes[at].kind == "op":
+            own.append(at)
+    return own
+
+
+def _parting_nodes(diff: Diff, parted: Parting, side: Side) -> list[int]:
+    """None for the batch or a rate, which are not in the picture."""
+    if parted.stage == "batch" or (parted.op and parted.op[0] != side.graph.name):
+        return []
+    if found := _named_op(parted, side):
+        return found
+    outputs = [at for at, label in side.labels.items() if label == OUTPUT]
+    if parted.stage == "later" and ", in the loss" in parted.headline:  # a loss may be named as a module is
+        return outputs if len(diff.pairs) == 1 or side.graph.name in parted.subjects else []
+    if parted.subjects == ("loss",) and "loss" not in side.active:
+        return outputs
+    # A layer that was added shifts the random draws of all that follow, and their marks would bury its own.
+    subjects = set(parted.subjects[:1] if diff.changes else parted.subjects)
+    if _is_before_module(parted):
+        return _own_ops(side, subjects, ())[:1]
+    if parted.stage in ("forward", "backward"):
+        return _own_ops(side, subjects, diff.numbers.distances) or _own_ops(side, subjects, ())
+    leaves = [at for name, at in side.leaf_named.items() if not subjects.isdisjoint(paths.lineage(name))]
+    owners = {name if name in side.active else paths.parent(name) for name in subjects}
+    return leaves or _own_ops(side, owners, ())  # a buffer or a frozen weight has no node
+
+
+def _parting_spots(diff: Diff) -> Iterator[SideNode]:
+    for number, pair in enumerate(diff.pairs):
+        if diff.parted and pair.is_on_both_sides:
+            yield from (SideNode(number, "new", at) for at in _parting_nodes(diff, diff.parted, pair.new))
+
+
 class MergedGraph:
     """The new graphs' cores, with what was removed put back where it was."""
 
     def __init__(self, diff: Diff) -> None:
-        self.marks = Marks(quiet=True)
+        distances = diff.numbers.distances
+        self.marks = Marks(quiet=True, distances=distances if max(distances.values(), default=0) >= ROUNDING else {})
         self.index: dict[SideNode, int] = {}
         self._nodes: list[Node] = []
         self._calls = [Call()]
         edits = [edit for change in diff.changes for edit in change.edits]
         touched = {spot.pair for edit in edits for spot in edit.spots}
+        parting = list(_parting_spots(diff))
         for number, pair in enumerate(diff.pairs):
-            if number in touched or not touched:
+            if number in touched or not touched or any(spot.pair == number for spot in parting):
                 self._add(number, pair)
         for edit in edits:
             for spot in edit.spots:
                 self._mark(edit, diff.pairs[spot.pair], spot)
+        self.parting = sorted(self.index[spot] for spot in parting)  # the nodes at which the runs part
+        if diff.parted:
+            self._mark_parting(diff.parted)
         models = [pair.new.graph.model for pair in diff.pairs if pair.new.nodes]
         reached = {node.name for node in self._nodes}
         parameters = tuple(p for p in models[0].parameters if p.name in reached) if models else ()
@@ -110,6 +188,21 @@ class MergedGraph:
         else:
             mark = Mark("added" if spot.side == "new" else "removed", _label_of_unmatched(edit, side, spot))
         self.marks.nodes.setdefault(self.index[spot], mark)
+
+    def _mark_parting(self, parted: Parting) -> None:
+        """A change in that very place keeps its own mark."""
+        marked = self.marks.nodes
+        if changed := [at for at in self.parting if at in marked]:
+            self.parting = changed
+            marked.update((at, marked[at]._replace(details=(_PARTS_HERE,))) for at in changed)
+            return
+        ops = {at for at in self.parting if self._nodes[at].kind == "op"}
+        modules = {self._calls[self._nodes[at].call].path for at in ops}
+        text = f"the runs part in {paths.common(modules)}" if len(ops) > 1 and paths.common(modules) else _PARTS_HERE
+        if _is_before_module(parted):
+            text = f"the runs part before {parted.subjects[0] or 'the model'}"
+        mark = Mark("parted", text, (_STAGES.get(parted.stage, f"from step {parted.step:,}"),), of_parameters=not ops)
+        marked.update(dict.fromkeys(self.parting, mark))
 
     def _add(self, number: int, pair: Pair) -> None:
         spots = _in_drawing_order(number, pair)

@@ -16,7 +16,7 @@ from .report import finding_json
 from .tables import html_text
 
 _NAME_LENGTH = 56  # a longer name would widen a narrow picture
-_LINE_LENGTH = 64
+_LINE_LENGTH, _MOST_LINES = 72, 4  # of the headline, in a picture
 _LEAST_SCALE = 0.7  # a picture that would have to shrink further scrolls instead, so that it can be read
 
 # Each rule is under our own class, as a notebook's page is shared. Colours follow that page's theme.
@@ -25,7 +25,7 @@ _STYLE = """
 .graph-diff { display: flex; flex-wrap: wrap; gap: 1.5em 2em; align-items: flex-start;
               font: 15px/1.5 Roboto, Helvetica, Arial, sans-serif }
 .graph-diff section { flex: 1 1 28em; min-width: 0; max-width: 52em; overflow-wrap: anywhere }
-.graph-diff h1 { font-size: 1.4em; margin: 0 0 .5em }
+.graph-diff h1 { font-size: 1.25em; line-height: 1.35; margin: 0 0 .5em }
 .graph-diff h2 { font-size: 1.1em; margin: 1.4em 0 .3em }
 .graph-diff section table { width: 100%; margin: 0; table-layout: fixed; border-collapse: collapse; font-size: 1em }
 .graph-diff section table :is(th, td) { padding: .4em .8em .4em 0; border-top: 1px solid #8884;
@@ -69,7 +69,7 @@ def diff_picture(diff: Diff, engine: Engine, union: MergedGraph | None = None) -
     union = union or MergedGraph(diff)
     before, after = clip_distinct([printable(diff.before.name), printable(diff.after.name)], _NAME_LENGTH)
     subtitle = [
-        *textwrap.wrap(printable(diff.headline), _LINE_LENGTH),
+        *textwrap.wrap(printable(diff.headline), _LINE_LENGTH, max_lines=_MOST_LINES, placeholder=" …"),
         f"before: {_origin_text(diff.before._replace(name=before))}",
         f"after: {_origin_text(diff.after._replace(name=after))}",
     ]

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ..values.text import bytes_text, clip
 from . import wording
 from .labels import joined
+from .marks import ROUNDING
 from .parts import Part
 from .quoting import markup, tooltip
 from .svg import TITLE_MARKER
@@ -17,7 +18,7 @@ MUTED = "#555E68"
 TAG = "#00705A"
 _NO_GRADIENT, _STOP = "arrowhead=vee", "arrowhead=teenormal arrowsize=0.9"
 
-_RAMP = ["#FFFFCC", "#C7E9B4", "#7FCDBB", "#41B6C4", "#225EA8"]  # ColorBrewer's YlGnBu: light to dark
+RAMP = ["#FFFFCC", "#C7E9B4", "#7FCDBB", "#41B6C4", "#225EA8"]  # ColorBrewer's YlGnBu: light to dark
 
 _FONT = 'fontname="Roboto,Helvetica,Arial,sans-serif"'
 _LINE = 34  # characters of a box's heading
@@ -26,7 +27,7 @@ _LETTER_WIDTH = 0.56  # of the font's size, on average
 _CARD_WIDTH = 250  # points: TensorBoard enlarges an image that is narrower than its card
 _MOST_MARKS = 2  # more would crowd a box
 _REGION_FILL, _REGION_LINE = "#FFFBEA", "#C9A227"  # of the frame around compiled or checkpointed code
-_SIGNS = {"warning": "!", "added": "+", "removed": "−", "changed": "~"}
+_SIGNS = {"warning": "!", "added": "+", "removed": "−", "changed": "~", "parted": "≠"}
 
 _COLOURED_BY = {
     "gradient": ", coloured by gradient: RMS in parameters, else mean |value| passed back",
@@ -77,8 +78,18 @@ MARKS = {
     "added": Paint("#C2E2F7", "#0072B2", "+ added"),
     "removed": Paint("#FCE0CC", "#C24E00", "− removed", dashed=True),
     "changed": Paint("#FBF3B0", "#8C7400", "~ changed"),
+    "parted": Paint("#FFD1E6", "#B5125F", "≠ the runs part"),
 }
 UNCHANGED = Paint("#F6F7F8", "#AAB1B8", "unchanged", MUTED)
+_NOT_COMPARED = UNCHANGED._replace(legend="not measured")
+DISTANCES_TITLE = "outputs of the first step"
+DISTANCES = {  # each for the outputs that differ by less. The scale is fixed, so that rounding never looks alarming
+    ROUNDING: Paint("#E2F4EA", "#5E9E80", "agree"),
+    0.01: Paint("#EFEDF5", "#6A51A3", "differ by under 1%"),
+    0.1: Paint("#D4D0EA", "#6A51A3", "under 10%"),
+    0.5: Paint("#ADA6D6", "#6A51A3", "under 50%"),
+    math.inf: Paint("#6A51A3", "#3F2A73", "more", "#FFFFFF"),
+}
 
 
 def term_paint(frame: Box) -> Paint:
@@ -87,7 +98,7 @@ def term_paint(frame: Box) -> Paint:
 
 
 class Painter:
-    """Paints a view's boxes by their kind, their gradient or their saved memory."""
+    """Paints a view's boxes by their kind, their gradient, their saved memory, or how far two runs differ."""
 
     def __init__(self, view: View, color: str) -> None:
         self._color = color
@@ -108,14 +119,14 @@ class Painter:
         return box.labels.passed_back if box.labels.gradient is None else box.labels.gradient
 
     def _shade(self, step: int) -> Paint:
-        value = 10 ** (self._high - self._span * (1 - step / (len(_RAMP) - 1)))
-        return Paint(_RAMP[step], MUTED, self._text(value), "#FFFFFF" if step == len(_RAMP) - 1 else "#1B1F24")
+        value = 10 ** (self._high - self._span * (1 - step / (len(RAMP) - 1)))
+        return Paint(RAMP[step], MUTED, self._text(value), "#FFFFFF" if step == len(RAMP) - 1 else "#1B1F24")
 
     def note(self, box: Box) -> str:
         """The number behind a box's shade."""
         value = self._value(box)
         if value is None:
-            return ""
+            return box.labels.distance_text
         if self._color == "memory":
             return f"saves {box.labels.memory_text}"
         return f"{'passes back' if box.labels.gradient is None else 'gradient'} {box.labels.gradient_text(self._text)}"
@@ -124,11 +135,13 @@ class Painter:
         marks, value = box.labels.marks, self._value(box)
         if value is not None and math.isfinite(value):
             level = 1 - (self._high - math.log10(value)) / self._span if value else 0
-            return self._shade(round(level * (len(_RAMP) - 1)))._replace(dashed=box.labels.discarded)
+            return self._shade(round(level * (len(RAMP) - 1)))._replace(dashed=box.labels.discarded)
         if marks:
             return MARKS[marks[0].kind if len({mark.kind for mark in marks}) == 1 else "changed"]
+        if distances := box.labels.distances:
+            return next((paint for limit, paint in DISTANCES.items() if max(distances) < limit), DISTANCES[math.inf])
         if box.part.tree.outline.marks.quiet:
-            return UNCHANGED
+            return _NOT_COMPARED if box.part.tree.outline.marks.distances else UNCHANGED
         if self._color != "kind" and box.role not in ("untrained", "discarded", "output"):
             return ROLES["op"]._replace(legend="not measured" if box.labels.parameters else "")
         return ROLES[box.role]
@@ -136,8 +149,8 @@ class Painter:
     def legend(self, view: View) -> list[Paint]:
         used = set(map(self.paint, view.boxes))
         used.update(term_paint(frame) for frame in view.frames if frame.part.term)
-        ramp = [self._shade(step) for step in range(len(_RAMP))] if self._scaled else []
-        paints = (*ROLES.values(), *MARKS.values(), UNCHANGED)
+        ramp = [self._shade(step) for step in range(len(RAMP))] if self._scaled else []
+        paints = (*ROLES.values(), *MARKS.values(), UNCHANGED, _NOT_COMPARED)
         return ramp + [paint for paint in paints if paint in used and paint.legend]
 
 
@@ -299,17 +312,20 @@ class _DotWriter:
         )
 
     def header(self) -> str:
-        summary, *origins = self.subtitle.split("\n")  # a diff names its two sides
+        subtitle = self.subtitle.split("\n")
+        origins = subtitle[1:][-2:]  # a diff names its two sides last
         if self.overview:
             title = _text(clip(self.view.title, 36), 13, "#1B1F24", bold=True)
             width = f'<TABLE BORDER="0" CELLPADDING="0"><TR>{_spacer(_CARD_WIDTH)}</TR></TABLE>'
             return _table([title, *(_text(clip(line, 48), 11, MUTED) for line in origins), width], padding=1)
         rows = [_text(clip(self.view.title, 70), 15, "#1B1F24", bold=True)]
-        rows += [_text(line, 10, MUTED) for line in (summary, *origins)]
+        rows += [_text(line, 10, MUTED) for line in subtitle]
         kinds = {edge.kind for edge in self.view.edges}
         keys = [_swatch(paint) for paint in self.painter.legend(self.view)]
         lines = [f"<TD>{_text(text, 9, colour)}</TD>" for k, (colour, text) in _EDGE_LEGEND.items() if k in kinds]
         legend = [keys, lines] if len(keys + lines) > 5 else [keys + lines]
+        if any(box.labels.distances for box in self.view.boxes):
+            legend.append([f"<TD>{_text(DISTANCES_TITLE, 9, MUTED)}</TD>", *map(_swatch, DISTANCES.values())])
         for cells in filter(None, legend):
             rows.append(f'<TABLE BORDER="0" CELLSPACING="4" CELLPADDING="2"><TR>{"".join(cells)}</TR></TABLE>')
         return _table(rows, padding=2)

@@ -134,8 +134,12 @@ def _need(part: Part, budget: Budget) -> _Need:
         return _Need.TERM_NAMES
     if hides_names:
         return _Need.NAMES
-    if part.tree.outline.marks.quiet or not part.nodes or part.kind == "sum":
+    if not part.nodes or part.kind == "sum":
         return _Need.NONE
+    if (marks := part.tree.outline.marks).quiet:  # where nothing is marked, the shades are all that there is to see
+        inside = part.body[0].children if part.is_module else part.body
+        has_shades = not marks.nodes and any(item.path in marks.distances for item in inside)
+        return _Need.STRUCTURE if has_shades else _Need.NONE
     return _need_without_marks(part, budget)
 
 

@@ -1,5 +1,6 @@
 """What a part says of itself: on its box, and in its tooltip or side panel."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
@@ -13,7 +14,7 @@ from ..values.opaque import opaque
 from ..values.ops import LAYOUT, MATMULS, op_name
 from ..values.text import bytes_text, clip, listing, params_text, plural, shape_text
 from . import wording
-from .marks import Mark
+from .marks import ROUNDING, Mark
 from .outline import Item
 from .parts import Part
 from .prepare import NO_GRAD
@@ -346,11 +347,38 @@ class Labels:
         return f"{_range_text(known, number_text)} each" if len(set(known)) > 1 else number_text(pooled)
 
     @cached_property
+    def distances(self) -> list[float]:
+        """How far the outputs of its outermost measured modules differ between two runs."""
+        known, found = self._outline.marks.distances, []
+        pending = self._part.all_items if known else []
+        while pending:
+            item = pending.pop()
+            if item.path in known:
+                found.append(known[item.path])
+            else:
+                pending += item.children
+        return found
+
+    @property
+    def distance_text(self) -> str:
+        if not self.distances:
+            return ""
+        most, are_several = max(self.distances), len(self.distances) > 1
+        output = "output" if self._part.is_module else "module output"  # ops are not measured
+        if most < ROUNDING:
+            return f"{output}s agree" if are_several else f"{output} agrees"
+        if math.isinf(most):
+            return f"{output} differs entirely"
+        percent = wording.number_text(float(f"{100 * most:.2g}"))
+        return f"{output}s differ by up to {percent}%" if are_several else f"{output} differs by {percent}%"
+
+    @cached_property
     def details(self) -> list[Detail]:
         discarded = self._outline.gradients.discarded
         rows = [
             *self._term_details(),
             self._module_paths(),
+            Detail("in the first step", self.distance_text),
             Detail("run under", "no_grad" if self._under_no_grad else ""),
             _listed("ops", self._op_counts(), 8),
             _listed("output", map(shape_text, self._last_node.shapes if self._last_node else ())),

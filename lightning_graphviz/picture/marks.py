@@ -1,6 +1,6 @@
-"""What a picture must point out and never fold away: findings and changes."""
+"""What a picture must point out and never fold away: findings, changes, and where two runs part."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
@@ -8,9 +8,11 @@ from ..values import paths
 from ..values.graph import Finding, Graph
 from ..values.inferred_modules import weights
 
+ROUNDING = 1e-4  # outputs that are nearer than this agree
+
 
 class Mark(NamedTuple):
-    kind: Literal["warning", "added", "removed", "changed"]
+    kind: Literal["warning", "added", "removed", "changed", "parted"]
     text: str
     details: tuple[str, ...] = ()
     of_parameters: bool = False  # it says nothing of the ops that take none
@@ -31,6 +33,7 @@ class Marks:
     links: dict[tuple[int, int], str] = field(default_factory=dict)  # edges without a gradient, and their kinds
     terms: dict[str, Mark] = field(default_factory=dict)  # by name, for terms that have no op
     quiet: bool = False  # fold away all that has no mark
+    distances: Mapping[str, float] = field(default_factory=dict)  # how far each module's output differs between runs
 
     def of_path(self, path: str) -> Mark | None:
         """The mark on a module or on one above it."""

@@ -273,6 +273,11 @@ def _best_cut(crossing: list[int], near: int, reach: int) -> int:
     return min(range(near - reach, near + reach + 1), key=lambda at: (crossing[at], abs(at - near)))
 
 
+def _is_op_of_a_parting(part: Part) -> bool:
+    """Any of a module's own ops may be the cause, so they share a box."""
+    return part.kind == "op" and [mark.kind for mark in part.marks.found] == ["parted"]
+
+
 class PartTree:
     """Parts are made as they are asked for, so a picture pays only for what it opens."""
 
@@ -311,6 +316,7 @@ class PartTree:
             at = stop
         if self.outline.marks.quiet:
             parts = self._gather(parts, lambda part: not part.marks.found and part.kind != "tensor", _LEAST_UNCHANGED)
+            parts = self._gather(parts, _is_op_of_a_parting, 2)
         elif len(parts) > _CROWD and any(part.kind in ("module", "repeat") for part in parts):
             parts = self._gather(self._sink_layout(parts), lambda part: part.kind == "op", _LEAST_LOOSE_OPS)
         parts = self._gather(parts, lambda part: part.kind == "term", self._most_terms + 1)

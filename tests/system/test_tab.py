@@ -88,9 +88,9 @@ def test_the_list_of_runs(tab):
     frame.get_by_label("Filter runs").fill("gan")
     expect(frame.locator(".run")).to_have_count(1)
     choose(frame, "gan")
-    expect(frame.locator("svg")).to_contain_text("Lit · critic")
+    expect(frame.locator(".sheet svg")).to_contain_text("Lit · critic")
     frame.locator(".card.loss", has=frame.locator("b", has_text="generator")).click()
-    expect(frame.locator("svg")).to_contain_text("Lit · generator")
+    expect(frame.locator(".sheet svg")).to_contain_text("Lit · generator")
 
 
 def test_the_place_outlasts_back_and_a_reload(tab):
@@ -236,7 +236,7 @@ def test_hostile_names_stay_text(tab):
     _, frame = tab
     choose(frame, "hostile")
     for name in HOSTILE:
-        expect(frame.locator("svg")).to_contain_text(name)
+        expect(frame.locator(".sheet svg")).to_contain_text(name)
     frame.get_by_label("Search modules").fill("<img")
     frame.locator(".matches button").first.click()
     expect(frame.locator(".details h3")).to_have_text(f"{HOSTILE[-1]} · Linear")
@@ -246,7 +246,7 @@ def test_hostile_names_stay_text(tab):
 
 def test_dark_mode_at_an_address_in_a_new_tab(browser, board):
     with opened(browser, f"{board}?darkMode=true#{PLUGIN_NAME}&autograd.run=gan&autograd.loss=generator") as page:
-        expect(page.frame_locator("iframe").locator("svg")).to_contain_text("Lit · generator")
+        expect(page.frame_locator("iframe").locator(".sheet svg")).to_contain_text("Lit · generator")
         assert Image.open(io.BytesIO(page.screenshot())).convert("L").getpixel((310, 400)) < 80
 
 
@@ -434,7 +434,7 @@ def detail(page, name):
 def compare(page, base):
     page.get_by_role("button", name="Compare").click()
     page.get_by_label("From", exact=True).select_option(base)
-    expect(page.locator("svg")).to_contain_text(f"before: {base}")
+    expect(page.locator(".sheet svg")).to_contain_text(f"before: {base}")
 
 
 def test_a_weight_has_its_own_gradient(page, own_logs):
@@ -487,7 +487,7 @@ def test_the_focus_outlasts_a_panel_that_is_drawn_again(page):
     choose(page, "sac")
     card = page.locator(".card.loss", has=page.locator('b:text-is("actor")'))
     card.press("Enter")
-    expect(page.locator("svg")).to_contain_text("SAC · actor")
+    expect(page.locator(".sheet svg")).to_contain_text("SAC · actor")
     expect(card).to_be_focused()
     box(page, "log_std · Linear").click()
     page.get_by_role("button", name="Close parent").press("Enter")  # which leaves no such button
@@ -500,7 +500,7 @@ def test_swap_keeps_the_selection(page, title):
     compare(page, "fast")
     box(page, title).click()
     page.get_by_role("button", name="Swap").click()
-    expect(page.locator("svg")).to_contain_text("before: slow")
+    expect(page.locator(".sheet svg")).to_contain_text("before: slow")
     is_selected(page, title)
 
 

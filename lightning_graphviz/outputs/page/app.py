@@ -8,17 +8,18 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from werkzeug import Request, Response
 
-from ...compare import Diff, diff
+from ...compare import diff
 from ...picture.engine import Engine, font_files
 from ...values.errors import GraphError, explain
 from ...values.graph import Capture
-from ...values.history import joined_history
-from .catalog import Catalog, SweepTable, labels, run_json
+from ...values.history import History, joined_history
+from ...values.run import Run
+from .catalog import Catalog, Listed, SweepTable, labels, run_json
 from .scene import Scene, TooMuch
 from .source import Source, Stored
 from .timeline import Timelines
@@ -78,12 +79,37 @@ def _run_in_words(request: Request, prefix: str = "") -> str:
     return f"The {side}run '{request.args.get(f'{prefix}run', '')}'"
 
 
+def _find(captures: list[Stored], request: Request, prefix: str = "") -> Stored:
+    for stored in captures:
+        if stored.id == request.args.get(f"{prefix}capture"):
+            return stored
+    raise _Missing(f"{_run_in_words(request, prefix)} has no such capture. Refresh the list of runs.")
+
+
+def _history_of(chosen: Stored, joined: list[Listed]) -> History:
+    histories = {chosen.fit: chosen.history()}
+    for stored, _ in joined:
+        if stored.fit not in histories:
+            with suppress(GraphError, OSError):  # it is named when a capture of that fit is chosen
+                histories[stored.fit] = stored.history()
+    return joined_history(histories[fit] for fit in sorted(histories))
+
+
+class _Side(NamedTuple):
+    """A capture, with all else of its run that a comparison reads. So a cached one is never out of date."""
+
+    stored: Stored
+    others: tuple[Stored, ...]
+    history: History
+
+
 class App:
     def __init__(self, source: Source) -> None:
         self._source, self._engine = source, Engine(_LAYOUT_SECONDS)
         self._catalog, self._sweep, self._timelines = Catalog(), SweepTable(_read), Timelines(_read)
         self._capture = lru_cache(_CAPTURES_KEPT)(_read)
-        self._scene = lru_cache(_CAPTURES_KEPT)(self._make_scene)
+        self._loss_scene = lru_cache(_CAPTURES_KEPT)(self._make_loss_scene)
+        self._diff_scene = lru_cache(_CAPTURES_KEPT)(self._make_diff_scene)
         self._busy = threading.BoundedSemaphore(_LAYOUTS_AT_ONCE)
 
     def __call__(self, environ: dict[str, Any], start_response: Any) -> Any:
@@ -123,63 +149,80 @@ class App:
             raise _Missing(f"{_run_in_words(request, prefix)} is not there. Refresh the list of runs.")
         return captures
 
-    def _find(self, request: Request, prefix: str = "") -> Stored:
-        for stored in self._captures_of_run(request, prefix):
-            if stored.id == request.args.get(f"{prefix}capture"):
-                return stored
-        raise _Missing(f"{_run_in_words(request, prefix)} has no such capture. Refresh the list of runs.")
-
-    def _find_readable(self, request: Request, prefix: str = "") -> Stored:
-        stored = self._find(request, prefix)
+    def _find_readable(self, captures: list[Stored], request: Request, prefix: str = "") -> Stored:
+        stored = _find(captures, request, prefix)
         try:
             self._capture(stored)
         except GraphError as error:
             raise GraphError(f"{_run_in_words(request, prefix)} cannot be shown: {error}") from None
         return stored
 
-    def _history(self, request: Request) -> dict[str, Any]:
-        """That of the given capture's fit, or else the first, together with the fits of the same identity."""
-        captures = self._captures_of_run(request)
-        chosen = self._find(request) if request.args.get("capture") else min(captures, key=lambda stored: stored.fit)
+    def _with_its_resumes(self, chosen: Stored, captures: list[Stored]) -> list[Listed]:
+        """The captures of its fit, and of the fits of the same identity."""
         listed = self._catalog.run(chosen.run, captures).captures
         identities = {one.header.run for one in listed if one.stored.fit == chosen.fit} - {""}
-        joined = [one for one in listed if one.stored.fit == chosen.fit or one.header.run in identities]
+        return [one for one in listed if one.stored.fit == chosen.fit or one.header.run in identities]
+
+    def _history(self, request: Request) -> dict[str, Any]:
+        """That of the given capture's fit, or else the first."""
+        captures = self._captures_of_run(request)
+        chosen = _find(captures, request) if request.args.get("capture") else min(captures, key=lambda one: one.fit)
+        joined = self._with_its_resumes(chosen, captures)
         try:
-            histories = {chosen.fit: chosen.history()}
+            return self._timelines.json(joined, _history_of(chosen, joined))
         except (GraphError, OSError) as error:
             raise GraphError(f"{_run_in_words(request)} has no readable history: {explain(error)}") from None
-        for stored, _ in joined:
-            if stored.fit not in histories:
-                with suppress(GraphError, OSError):  # it is named when a capture of that fit is chosen
-                    histories[stored.fit] = stored.history()
-        return self._timelines.json(joined, joined_history(histories[fit] for fit in sorted(histories)))
+
+    def _side(self, request: Request, prefix: str = "") -> _Side:
+        captures = self._captures_of_run(request, prefix)
+        chosen = self._find_readable(captures, request, prefix)
+        joined, history = self._with_its_resumes(chosen, captures), History()
+        with suppress(GraphError, OSError):  # the graphs and the first step can be compared without it
+            history = _history_of(chosen, joined)
+        # The first has the numbers. Of the others only new warnings count, and a long run has too many to read all.
+        telling, known = [], set[str]()
+        for stored, header in joined:
+            keys = {warning.key for warning in header.warned}
+            if not telling or keys - known:
+                telling.append(stored)
+            known |= keys
+        return _Side(chosen, tuple(telling), history)
 
     def _name_parts(self, request: Request) -> list[str]:
         """What a download is named after."""
         if "base_run" in request.args:
             return [*self._run_and_step(request, "base_"), "vs", *self._run_and_step(request)]
-        loss = request.args.get("loss") or self._capture(self._find(request)).graphs[0].name
+        loss = request.args.get("loss") or self._capture(_find(self._captures_of_run(request), request)).graphs[0].name
         return [*self._run_and_step(request), loss]
 
     def _run_and_step(self, request: Request, prefix: str = "") -> list[str]:
-        stored = self._find(request, prefix)
-        label = labels(self._catalog.run(stored.run, self._captures_of_run(request, prefix)))[stored.id]
+        captures = self._captures_of_run(request, prefix)
+        stored = _find(captures, request, prefix)
+        label = labels(self._catalog.run(stored.run, captures))[stored.id]
         return [stored.run, f"step={label}"]
 
-    def _diff(self, base: Stored, stored: Stored) -> Diff:
-        changes = diff(self._capture(base), self._capture(stored))
-        before, after = changes.before._replace(name=base.run), changes.after._replace(name=stored.run)
-        return replace(changes, before=before, after=after)
+    def _completed(self, side: _Side) -> Capture:
+        capture, others = self._capture(side.stored), []
+        for stored in side.others:
+            with suppress(GraphError):  # it tells so when it is chosen
+                others.append(self._capture(stored))
+        return Run(capture.run, tuple(others), side.history).completed(capture)
 
-    def _make_scene(self, stored: Stored, base: Stored | None, loss: str | None, color: str) -> Scene:
-        if base:
-            return Scene.of_diff(self._diff(base, stored), self._engine)
+    def _make_diff_scene(self, old: _Side, new: _Side) -> Scene:
+        changes = diff(self._completed(old), self._completed(new))
+        before, after = changes.before._replace(name=old.stored.run), changes.after._replace(name=new.stored.run)
+        return Scene.of_diff(replace(changes, before=before, after=after), self._engine)
+
+    def _make_loss_scene(self, stored: Stored, loss: str | None, color: str) -> Scene:
         return Scene.of_loss(self._capture(stored), loss, color, self._engine)
 
     def _answer(self, name: str, request: Request) -> Response:
         args = request.args
-        base = self._find_readable(request, "base_") if "base_run" in args else None
-        scene = self._scene(self._find_readable(request), base, args.get("loss"), args.get("color", "kind"))
+        if "base_run" in args:
+            scene = self._diff_scene(self._side(request, "base_"), self._side(request))
+        else:
+            stored = self._find_readable(self._captures_of_run(request), request)
+            scene = self._loss_scene(stored, args.get("loss"), args.get("color", "kind"))
         ids = args["open"].split(",") if "open" in args else None
         if name == "search":
             return _json(scene.search(args.get("q", "")))

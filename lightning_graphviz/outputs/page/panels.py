@@ -12,6 +12,7 @@ from ...compare.result import SettingChange
 from ...compare.union import MergedGraph
 from ...findings import judge_saved
 from ...picture import wording
+from ...picture.dot import DISTANCES, DISTANCES_TITLE
 from ...picture.labels import Detail, joined
 from ...picture.outline import Gradients
 from ...picture.parts import Part, Turns, narrowed
@@ -181,8 +182,16 @@ def diff_panel(diff: Diff, union: MergedGraph) -> dict[str, Any]:
         (change.kind, change.message, _change_target(change, union, drawn)) for change in diff.changes
     ]
     lines += [(kind, text, "") for kind, text in diff.remark_lines()]
+    shades = {"title": DISTANCES_TITLE, "paints": [paint._asdict() for paint in DISTANCES.values()]}
+    parted = diff.parted and {
+        "step": diff.parted.step,
+        "details": diff.parted.details,
+        "target": target_of("node", union.parting) if union.parting else "",
+    }
     return {
         "headline": diff.headline,
+        "parted": parted,
+        "shades": shades if union.marks.distances else None,
         "changes": [{"kind": kind, "message": text, "target": target} for kind, text, target in lines],
         "settings": list(map(_setting_json, diff.settings)),
     }

@@ -1,6 +1,7 @@
 """One graph or one diff on the page: what is open, which turns are chosen, and the picture of it."""
 
 import threading
+from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -34,7 +35,11 @@ def _labels(part: Part, turns: Turns) -> Labels:
 
 
 class Scene:
-    def __init__(self, picture: Picture, engine: Engine, color: str, panel: dict[str, Any]) -> None:
+    def __init__(
+        self, picture: Picture, engine: Engine, color: str, panel: dict[str, Any], parting: Sequence[int] = ()
+    ) -> None:
+        """`parting` has the nodes at which two runs part, where the eye is to start."""
+        self._parting = set(parting)
         self._picture, self._engine, self._color, self._panel = picture, engine, color, panel
         self._lock = threading.Lock()  # parts are made on demand
         self._laid_out = lru_cache(_LAYOUTS_KEPT)(self._lay_out)
@@ -50,7 +55,7 @@ class Scene:
     @classmethod
     def of_diff(cls, diff: Diff, engine: Engine) -> "Scene":
         union = MergedGraph(diff)
-        return cls(diff_picture(diff, engine, union), engine, "kind", diff_panel(diff, union))
+        return cls(diff_picture(diff, engine, union), engine, "kind", diff_panel(diff, union), union.parting)
 
     def show(self, ids: list[str] | None, target: str, turns: str = "") -> dict[str, Any]:
         with self._lock:
@@ -67,6 +72,7 @@ class Scene:
             "links": view.edges,
             "open": sorted(part.id for part in opened),
             "turns": {part.id: turn for part, turn in chosen.items()},
+            "start": next((box.part.id for box in view.boxes if self._parting.intersection(box.part.nodes)), None),
             "focus": trail.parts[-1].id if len(trail.parts) > 1 else None,
         }
 

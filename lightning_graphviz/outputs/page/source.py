@@ -18,6 +18,7 @@ from ...storage.runs import SavedRun, find_runs
 from ...values.fingerprint import digest
 from ...values.graph import Capture, Finding
 from ...values.history import History
+from ...values.regions import splice
 
 
 class WarningHeader(msgspec.Struct, frozen=True):
@@ -36,6 +37,7 @@ class CaptureHeader(msgspec.Struct, frozen=True):
     whole: bool = True  # False if it may lack a part of its batch, so that its graph says nothing of a change
     run: str = ""  # its run's identity
     warned: tuple[WarningHeader, ...] = ()  # older event files have only their count
+    regions: str = ""  # a hash of the ops in compiled and checkpointed code, which the fingerprint does not cover
 
 
 def _warning_header(finding: Finding) -> WarningHeader:
@@ -46,7 +48,9 @@ def _warning_header(finding: Finding) -> WarningHeader:
 def header_of(capture: Capture) -> CaptureHeader:
     losses = tuple(graph.name for graph in capture.graphs)
     warned, is_whole = tuple(map(_warning_header, capture.warnings)), not capture.is_partial
-    return CaptureHeader(capture.fingerprint, capture.step, losses, len(warned), is_whole, capture.run, warned)
+    opened = sorted(splice(graph).graph.fingerprint.encode() for graph in capture.graphs if graph.regions)
+    regions = digest(opened).hex() if opened else ""
+    return CaptureHeader(capture.fingerprint, capture.step, losses, len(warned), is_whole, capture.run, warned, regions)
 
 
 @dataclass(frozen=True)

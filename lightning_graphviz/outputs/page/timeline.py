@@ -1,4 +1,4 @@
-"""A run's history for the page: the gradients' sizes, and marks for its captures, changes of graph and warnings."""
+"""A run's history for the page: its numbers, and marks for its captures, changes of graph and warnings."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from ...findings import judge_saved
+from ...picture.dot import MARKS, RAMP
 from ...values.errors import GraphError
 from ...values.graph import Capture, Finding
 from ...values.history import History, Return
@@ -55,6 +56,8 @@ class Timelines:
         """`captures` are those of the fits that the history covers."""
         marks = [*_capture_marks(captures), *_graph_marks(captures, history.returns), *self._finding_marks(captures)]
         return {
+            "shades": RAMP,
+            "not_finite": MARKS["warning"].line,
             "modules": history.modules,
             "spans": [msgspec.structs.asdict(span) for span in history.spans],
             "series": [msgspec.structs.asdict(series) for series in history.series],

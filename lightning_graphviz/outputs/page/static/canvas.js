@@ -1,5 +1,5 @@
 // The picture: its selection, what that lights, and its mouse and key handling.
-import { el, parentOf } from "./dom.js";
+import { el, parentOf, svg } from "./dom.js";
 import { DIRECTIONS, neighbour } from "./neighbours.js";
 import { Viewport } from "./viewport.js";
 
@@ -106,7 +106,7 @@ export class Canvas {
     const size = `${innerWidth}×${innerHeight}`;
     if (size !== this.#windowSize || !this.#viewport.wasMoved) this.fit({ readable: true });
     this.#windowSize = size;
-    this.bringIntoView(this.#selected);
+    this.bringIntoView(this.#selected ?? (this.#viewport.wasMoved ? null : this.#view?.start));
   }
 
   #equip(group, part) {
@@ -117,9 +117,7 @@ export class Canvas {
     if (part.opens) group.setAttribute("aria-expanded", isFrame);
     if (!isFrame) return;
     const { x, y, width } = group.getBBox(); // the whole strip of a frame's title closes it
-    const handle = document.createElementNS(group.namespaceURI, "rect");
-    for (const [key, value] of Object.entries({ x, y, width, height: 28, rx: 10, class: "handle" })) handle.setAttribute(key, value);
-    group.append(handle);
+    group.append(svg("rect", { x, y, width, height: 28, rx: 10, class: "handle" }));
   }
 
   /** The first click selects, and the second, however late, opens or closes. */

@@ -1,9 +1,12 @@
 // Builds elements. Text only ever becomes text nodes, so a module's name can't become markup.
 
-export function el(tag, props = {}, ...children) {
-  const node = document.createElement(tag);
+export const el = (tag, ...rest) => equip(document.createElement(tag), ...rest);
+export const svg = (tag, ...rest) => equip(document.createElementNS("http://www.w3.org/2000/svg", tag), ...rest);
+
+function equip(node, props = {}, ...children) {
   for (const [key, value] of Object.entries(props)) {
     if (key.startsWith("on")) node.addEventListener(key.slice(2), value);
+    else if (key === "style") Object.assign(node.style, value); // TensorBoard's policy forbids the attribute
     else if (value !== false && value != null) node.setAttribute(key, value);
   }
   return fill(node, ...children);

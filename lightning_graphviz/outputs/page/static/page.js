@@ -4,7 +4,7 @@ import { Canvas } from "./canvas.js";
 import { resolve } from "./resolve.js";
 import { Details } from "./details.js";
 import { button, el, fill, oneTabStop } from "./dom.js";
-import { HistoryMap } from "./history.js";
+import { HistoryChart } from "./history.js";
 import { Panel } from "./panel.js";
 import { FRESH, onAddressChange, readPlace, sceneOf, START, writePlace } from "./place.js";
 import { RunList } from "./runs.js";
@@ -33,7 +33,7 @@ export class Page {
   #choose = (changes, options) => this.#visit({ ...this.#place, ...FRESH, ...changes }, options);
   #list = new RunList({ onChoose: (run) => this.#chooseRun(run), onRefresh: () => this.refresh() });
   #panel = new Panel({ onGo: (entry) => this.#go(entry), onChoose: this.#choose });
-  #history = new HistoryMap((mark) => this.#go(mark));
+  #history = new HistoryChart((mark) => this.#go(mark));
   #details = new Details({ onToggle: (id) => this.#toggle(id), onTurn: (id, turn) => this.#chooseTurn(id, turn) });
   #canvas = new Canvas({ onSelect: (id) => this.#select(id), onToggle: (id) => this.#toggle(id) });
   #search = new SearchBox({
@@ -117,7 +117,7 @@ export class Page {
     this.#toolbar.show(choice, this.#runs);
     this.#list.show(this.#runs, place);
     if (isNewScene || problem || hint) this.#clear(place, push);
-    if (isNewScene || isRefresh) this.#history.load(place.mode === "explore" && !problem && !hint ? place : null);
+    if (isNewScene || isRefresh) this.#history.load(problem || hint ? null : place);
     if (problem || hint) return this.#tell(problem ? new Error(problem) : hint);
     if (!isRefresh) this.#tell("Laying out…", "loading");
     this.#isLoading = true;
@@ -139,6 +139,7 @@ export class Page {
     this.#canvas.clear();
     this.#panel.clear();
     this.#details.show(null);
+    this.#history.markParting(null);
     this.#search.forget();
   }
 
@@ -148,9 +149,10 @@ export class Page {
     [this.#view, this.#place] = [view, { ...place, open, turns: turnsText(view.turns) }];
     this.#canvas.show(view, anchor);
     this.#panel.show(view, choice, place.card);
+    this.#history.markParting(view.parted);
     this.#mark(reveal ? view.focus : place.selected);
     if (isNewScene) this.#canvas.fit({ readable: true });
-    if (reveal || isNewScene) this.#canvas.bringIntoView(this.#place.selected, { centre: true });
+    if (reveal || isNewScene) this.#canvas.bringIntoView(this.#place.selected ?? view.start, { centre: true });
   }
 
   #lookAsBefore() {
@@ -215,9 +217,9 @@ export class Page {
   }
 
   /** To a finding, a change, a term, a match or a mark of the history. */
-  async #go({ capture, loss, target, card, code, text }) {
+  async #go({ capture = this.#place.capture, base_capture = this.#place.base_capture, loss, target, card, code, text }) {
     this.#sides.makeRoom();
-    const there = { ...this.#place, capture: capture ?? this.#place.capture, loss: loss || this.#place.loss };
+    const there = { ...this.#place, capture, base_capture, loss: loss || this.#place.loss };
     const isHere = same(sceneOf(there), sceneOf(this.#place));
     const visit = this.#visit({ ...there, ...(isHere ? {} : FRESH), card: card ?? null }, { reveal: target || undefined });
     const request = this.#request;

@@ -77,9 +77,14 @@ export class Panel {
     const changes = view.changes.map(({ kind, message, target }, at) => this.#card(kind, kind, [message], { target, card: `change-${at}` }));
     const row = (cell, texts) => el("tr", {}, texts.map((text) => el(cell, {}, text)));
     const rows = view.settings.map(({ subject, before, after }) => row("td", [subject, before, after]));
+    const { parted, shades } = view;
+    const parting = parted && this.#card("parted", "where the runs part", [parted.details], { target: parted.target, card: "parted" });
+    const swatch = ({ fill, line, text, legend }) => el("span", { class: "shade", style: { background: fill, borderColor: line, color: text } }, legend);
+    const legend = shades && el("div", { class: "shades" }, hint(`Colours: the ${shades.title}`), shades.paints.map(swatch));
     return [
+      el("section", {}, el("p", { class: "headline" }, view.headline), parting, legend),
       rows.length > 0 && section("Settings", el("table", { class: "settings" }, row("th", ["setting", "From", "To"]), rows)),
-      section("Changes", hint(view.headline), changes),
+      changes.length > 0 && section("Changes", changes),
     ];
   }
 

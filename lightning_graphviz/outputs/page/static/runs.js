@@ -1,20 +1,23 @@
-// The list of runs, grouped by the fingerprint of each run's first capture.
+// The list of runs, grouped by the graph of each run's first capture.
 import { get } from "./api.js";
 import { button, el, fill, hint, oneTabStop, plural, refill } from "./dom.js";
 import { shortNames } from "./short_names.js";
 
-const GROUP = "A group's runs have the same graph at their first step.";
+const GROUP = "A group's runs have the same graph at their first step. Compare tells whether their numbers agree.";
 
 const badge = (kind, text) => el("span", { class: `badge ${kind}` }, text);
 
 /** The largest group first, and the damaged runs last. A group `differs` unless it alone is the largest. */
 export function groupRuns(runs) {
-  const byFingerprint = new Map();
+  const known = runs.map((run) => run.captures[0]).filter((first) => first.regions);
+  const regionsOf = new Map(known.map((first) => [first.fingerprint, first.regions]));
+  const byGraph = new Map();
   for (const run of runs) {
-    const key = run.captures[0].fingerprint ?? "";
-    byFingerprint.set(key, [...(byFingerprint.get(key) ?? []), run]);
+    const { fingerprint = "", regions } = run.captures[0];
+    const key = `${fingerprint} ${regions || regionsOf.get(fingerprint)}`; // an older record does not tell its regions
+    byGraph.set(key, [...(byGraph.get(key) ?? []), run]);
   }
-  const groups = [...byFingerprint].map(([fingerprint, runs]) => ({ fingerprint, runs }));
+  const groups = [...byGraph.values()].map((runs) => ({ fingerprint: runs[0].captures[0].fingerprint ?? "", runs }));
   const sound = groups.filter((group) => group.fingerprint);
   for (const group of sound) group.differs = sound.some((other) => other !== group && other.runs.length >= group.runs.length);
   return groups.sort((a, b) => !a.fingerprint - !b.fingerprint || b.runs.length - a.runs.length);
