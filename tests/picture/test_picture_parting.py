@@ -101,6 +101,14 @@ def test_another_batch_has_no_box_and_shades_every_layer():
     assert [box.partition(" | ")[0] for box in shaded] == ["0 · Linear", "1 · Tanh", "2 · Linear"]
 
 
+@pytest.mark.pictures(png=False)
+def test_the_picture_of_training_with_a_baseline_has_the_mark():
+    for bad, callback in enumerate([GraphCallback(dirpath="good"), GraphCallback(dirpath="bad", baseline="good")]):
+        torch.manual_seed(0)
+        fit(other_weights(bad), callback, logger=False, enable_checkpointing=False)
+    assert "the runs part here" in svg_text(Path("bad/step=0/diff.svg").read_bytes())
+
+
 def test_a_long_headline_does_not_widen_the_picture():
     changes = compared(other_weights)
     parted = replace(changes.parted, headline=f"The runs part at {'encoder.' * 200}weight.")

@@ -489,6 +489,7 @@ def test_the_focus_outlasts_a_panel_that_is_drawn_again(page):
     card.press("Enter")
     expect(page.locator(".sheet svg")).to_contain_text("SAC · actor")
     expect(card).to_be_focused()
+    page.get_by_role("button", name="Fit").click()
     box(page, "log_std · Linear").click()
     page.get_by_role("button", name="Close parent").press("Enter")  # which leaves no such button
     expect(page.locator(".details h3")).to_have_text("actor · Actor")

@@ -180,7 +180,7 @@ class App:
         with suppress(GraphError, OSError):  # the graphs and the first step can be compared without it
             history = _history_of(chosen, joined)
         # The first has the numbers. Of the others only new warnings count, and a long run has too many to read all.
-        telling, known = [], set[str]()
+        telling, known = list[Stored](), set[str]()
         for stored, header in joined:
             keys = {warning.key for warning in header.warned}
             if not telling or keys - known:
