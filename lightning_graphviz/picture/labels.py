@@ -350,7 +350,8 @@ class Labels:
     def distances(self) -> list[float]:
         """How far the outputs of its outermost measured modules differ between two runs."""
         known, found = self._outline.marks.distances, []
-        pending = self._part.all_items if known else []
+        is_removed = self._part.marks.uniform and self.marks[0].kind == "removed"  # another may have its path now
+        pending = self._part.all_items if known and not is_removed else []
         while pending:
             item = pending.pop()
             if item.path in known:

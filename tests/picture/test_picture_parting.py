@@ -95,6 +95,11 @@ def test_one_box_is_marked(build, title, words):
     assert words in marked
 
 
+def test_a_removed_module_has_no_output_to_compare():
+    boxes = svg_boxes(picture(compared(other_activation)))
+    assert ["output differs" in box for box in boxes if box.startswith("1 · ")] == [False, True]
+
+
 def test_another_batch_has_no_box_and_shades_every_layer():
     changes = compared(lambda _: Lit(), loader=lambda bad: data(sampler=range(8 * bad, 128)))
     shaded = [box for box in svg_boxes(picture(changes)) if "output differs by" in box]
