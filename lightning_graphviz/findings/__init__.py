@@ -119,7 +119,8 @@ def judge(capture: Capture) -> Verdict:
     observed = capture.observed or Observed(final=True)
     ignore = Ignore(observed.ignore)
     unjudged = tuple(rule for rule in RULES if not rule.needs.is_met_by(capture))
-    capture = _without_ignored(capture, ignore)
+    if observed.ignore:
+        capture = _without_ignored(capture, ignore)
     inside = Inside(capture)
     findings, doubts = [], []
     for rule in RULES:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property
 
 from ..values import paths
-from ..values.graph import Graph, Model, Parameter
+from ..values.graph import Graph, Model
 from ..values.measurements import Observed
 from ..values.ops import op_name
 from ..values.text import number_text, plural
@@ -26,18 +26,25 @@ class Modules:
         return {parameter.name: position for position, parameter in enumerate(self._parameters)}
 
     @cached_property
-    def _trainable(self) -> Counter[str]:
-        return _count_trainable(self._parameters)
+    def _members(self) -> Counter[str]:
+        """For each module, how many of its parameters and children are trainable or hold something that is."""
+        return Counter(map(paths.parent, paths.with_ancestors(p.name for p in self._parameters if p.trainable)))
 
     def holding(self, names: Iterable[str]) -> list[str]:
         """The largest modules whose trainable parameters are all among these; else the parameters."""
-        chosen = [
-            self._parameters[position]
-            for position in sorted({self._positions[name] for name in names if name in self._positions})
-        ]
-        counts = _count_trainable(chosen)
-        whole = ([s for s in paths.lineage(p.name) if counts[s] == self._trainable[s]] or [p.name] for p in chosen)
-        return list(dict.fromkeys(steps[-1] for steps in whole))
+        chosen = sorted(self._positions.keys() & set(names), key=self._positions.__getitem__)
+        filled: Counter[str] = Counter()  # of each module's members, those that are wholly chosen
+        for path in self.trainable(chosen):
+            while path := paths.parent(path):
+                filled[path] += 1
+                if filled[path] < self._members[path]:
+                    break
+        holders = []
+        for path in chosen:
+            while (above := paths.parent(path)) and filled[above] == self._members[above]:
+                path = above
+            holders.append(path)
+        return list(dict.fromkeys(holders))
 
     def trainable(self, names: Iterable[str]) -> list[str]:
         """Less those that are frozen, ignored or gone."""
@@ -48,11 +55,6 @@ class Modules:
         container, _, name = module.rpartition(".")
         kind = self.kinds.get(container, "")
         return container if container and (kind.endswith("Dict") or (name.isdigit() and kind != "Sequential")) else None
-
-
-def _count_trainable(parameters: Iterable[Parameter]) -> Counter[str]:
-    """How many trainable parameters each path holds."""
-    return Counter(step for p in parameters if p.trainable for step in paths.lineage(p.name))
 
 
 def op_text(graph: Graph, index: int) -> str:

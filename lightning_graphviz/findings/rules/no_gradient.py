@@ -56,6 +56,8 @@ def lost_to_checkpoint(parameters: Iterable[str], observed: Observed) -> list[st
     """Those whose nearest module that ran did so in a reentrant checkpoint of which no input requires a gradient."""
     calls = observed.forward.calls or ()
     ran, inside = {call.path for call in calls}, {call.path for call in calls if call.in_gradless_checkpoint}
+    if not inside:
+        return []
     return [name for name in parameters if next((s for s in paths.lineage(name) if s in ran), None) in inside]
 
 
