@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 from ..compare.numbers import NumbersDiff
 from ..compare.sweep import Group, Sweep, SweepRun
-from ..values import paths
 from ..values.flat_settings import setting_texts
 from ..values.text import clip, clip_distinct, listing, plural, printable
 from .diff_report import to_json
@@ -82,8 +81,8 @@ def _numbers_text(run: SweepRun) -> str:
     if run.numbers is None:
         return "not compared" if run.obstacle else "first"
     if parted := run.numbers.parted:
-        place = clip(printable(paths.summary(parted.subjects, 1)), _PLACE_WIDTH)
-        return f"part at step {parted.step:,} ({', '.join(filter(None, [parted.stage, place]))})"
+        place = f", {clip(printable(parted.subjects[0]), _PLACE_WIDTH)}" if len(parted.subjects) == 1 else ""
+        return f"part at step {parted.step:,} ({parted.stage}{place})"
     if caveat := run.numbers.caveat:
         return "drift apart" if "drift" in caveat else "other seeds"
     return "agree"

@@ -191,7 +191,7 @@ def test_each_run_is_compared_with_the_first_of_its_group(runs, cli):
         ["first"],
         ["agree"],
         ["other seeds"],
-        ["part at step 0 (update, {0,2})"],
+        ["part at step 0 (update)"],
         ["part at step 4 (later, loss)", "1 warning"],
         ["other seeds", "1 warning"],
     ]
