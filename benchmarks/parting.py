@@ -38,6 +38,9 @@ class Change(lightning.pytorch.Callback, pytorch_lightning.Callback):
     def __init__(self, place=""):
         self.place, self.has_fired = place, False
 
+    def __deepcopy__(self, _):
+        return self  # some packages train a copy of their model, with its callbacks
+
     def on_train_batch_end(self, trainer, *_):
         trainer.should_stop |= bool(self.stage) and trainer.global_step > (LATER + 1) * (self.stage == "later") + 1
 
@@ -172,7 +175,7 @@ class InBfloat16(Change):
 def other_kernels():
     torch.set_num_threads(2)
     try:
-        with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False):
+        with sdpa_kernel(SDPBackend.MATH), torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
             yield
     finally:
         torch.set_num_threads(1)

@@ -187,7 +187,7 @@ def test_what_agreed_is_said_and_what_follows_is_not():
     parted = compared(edit=with_eps).parted
     assert parted.subjects == ("blocks.1.norm",)
     assert parted.details.startswith("Its input agrees, and its output differs by ")
-    assert parted.details.endswith("The weights, the batch and stem, blocks.0 agree.")
+    assert parted.details.endswith("The weights, the batch, stem and blocks.0 agree.")
 
 
 @pytest.mark.parametrize(("slope", "words"), [(1.9, "0.95 times as large"), (-2, "the opposite sign")])
@@ -329,7 +329,7 @@ def test_what_is_beyond_chance_is_told_under_other_seeds(fault):
     changes, stage, *_ = FAULTS[fault]
     parted = compared(seed=1, **changes).parted
     assert parted.stage == stage
-    assert "other seeds" in parted.details
+    assert "beyond chance" in parted.details
 
 
 def test_dead_units_and_a_lost_schedule_are_told_under_other_seeds():

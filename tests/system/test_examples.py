@@ -1,4 +1,5 @@
 import importlib
+import re
 import runpy
 from pathlib import Path
 
@@ -144,6 +145,14 @@ def test_the_late_nan_is_told_as_the_readme_tells_it():
     runpy.run_path(str(EXAMPLES / "late_nan.py"), run_name="__main__")
     (finding,) = load("lightning_logs/version_0/checkpoints/graphs/step=203").warnings
     assert str(finding) in " ".join((EXAMPLES.parent / "README.md").read_text("utf-8").split())
+
+
+def test_the_parting_is_told_as_the_manual_tells_it(capsys):
+    runpy.run_path(str(EXAMPLES / "parting.py"), run_name="__main__")
+    told = " ".join(capsys.readouterr().out.splitlines()[-2:]).replace(str(EXAMPLES.parent) + "/", "")
+    told = re.sub(r"\(\S*parting.py", "(examples/parting.py", " ".join(told.split()))
+    for page in ("README.md", "docs/guide.md"):
+        assert told in " ".join((EXAMPLES.parent / page).read_text("utf-8").split())
 
 
 def test_the_spike_is_told_as_the_guide_tells_it():

@@ -89,7 +89,7 @@ def _first_step(runs: Comparison) -> Iterator[Difference | None]:
                 continue
             agreed = runs.agreed.copy()
             found = passes.forward() or (None if runs.by_chance else passes.backward())
-            if found and passes.has_same_loss() and weights.has_same_gradients(runs, twins):
+            if found and not runs.by_chance and passes.has_same_loss() and weights.has_same_gradients(runs, twins):
                 # As when a refactoring moves a transposition from a module to its parent.
                 runs.remarks.append(f"they differ {found.place}, with no effect on the loss or the gradient")
                 runs.agreed, found = [*agreed, "the loss"], None
@@ -126,7 +126,8 @@ def _causes(
         return found.stage in ("forward", "backward", "state") and bool(setting.path) and is_there(setting.path)
 
     optimizers = {step.optimizer for step in runs.new.steps}
-    causes = [sentence for sentence, places in settings.items() if any(map(explains, places))]
+    # Of a model's own `lr` and its optimizer's, the later is enough.
+    causes = list({places[0].values: text for text, places in settings.items() if any(map(explains, places))}.values())
     if found.stage in ("weights", "forward", "backward", "update") and not found.is_of_rate:
         for change in changes:
             if change.kind != "renamed" and any(is_there(edit.subject) for edit in change.edits):
@@ -146,7 +147,7 @@ def _worded(found: Difference, runs: Comparison, histories: Histories, causes: S
     cause = f", with {listing(causes, 2)}" if causes else ""
     details = found.details
     if runs.by_chance:
-        details += " The runs have other seeds, but that is beyond chance."
+        details += " The runs began from other random draws, but this is beyond chance."
     elif histories.agree_until is not None and step > runs.new.step:
         details += f" Up to step {histories.agree_until:,} they agree."
     elif runs.agreed:

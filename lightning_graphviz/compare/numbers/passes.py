@@ -1,6 +1,7 @@
 """The stages of one pass: the batch, the forward pass and the backward pass."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -181,6 +182,8 @@ class Passes:
     def forward(self) -> Difference | None:
         runs = self._runs
         runs.by_chance |= runs.other_seeds and (self._old.one.is_random or self._new.one.is_random)
+        if runs.by_chance:
+            return self._forward_beyond_chance()
         differing = [twins for twins in self._twins if self._differs(twins)]
         changed = {twins.port.call for twins in differing if twins.port.way == "out"}
         harmless = {twins.port.call for twins in self._twins if twins.port.way == "out"} - changed
@@ -194,9 +197,9 @@ class Passes:
                 and twins.port.call in harmless
             ):
                 continue  # as a mask of -1e4 and one of -1e9
-            if twins in candidates and (runs.by_chance or runs.stands_out(apart or 0, 0)):
+            if twins in candidates and runs.stands_out(apart or 0, 0):
                 return self._in_forward(twins)
-            if apart is not None and not runs.by_chance and twins.new.summary.size > 1:
+            if apart is not None and twins.new.summary.size > 1:
                 runs.note(apart)
                 has_signature |= bool(twins.new.summary.signature)
         if not has_signature:
@@ -205,14 +208,25 @@ class Passes:
             runs.agree("the forward pass" if has_signature else "the loss")
         return None
 
+    def _forward_beyond_chance(self) -> Difference | None:
+        """In a narrow model sizes vary more, which the earlier ones show."""
+        ratios = {twins.position: ratio(twins.old.summary, twins.new.summary) for twins in self._twins}
+        for twins in self._twins:
+            if (
+                twins.new.summary.size >= _ENOUGH_VALUES
+                and twins.new.role == "made"
+                and ratios[twins.position] > _BY_CHANCE
+            ):
+                earlier = (one for position, one in ratios.items() if position < twins.position and one < math.inf)
+                if ratios[twins.position] > _BY_CHANCE * max(earlier, default=1):
+                    return self._in_forward(twins)
+        return None
+
     def has_same_loss(self) -> bool:
         return not any(self._differs(twins) for twins in self._twins if twins.new.role == "loss")
 
     def _differs(self, twins: Twins) -> bool:
         a, b, runs = twins.old, twins.new, self._runs
-        if runs.by_chance:
-            is_large = b.summary.size >= _ENOUGH_VALUES and b.role == "made"
-            return is_large and ratio(a.summary, b.summary) > _BY_CHANCE
         apart, tolerance = _apart(a, b) or 0, runs.tolerances.forward
         if (
             b.summary.size == 1
@@ -250,8 +264,8 @@ class Passes:
             subject = maker[0] or "" if is_new else self._around(port.call)
             place = f"at {subject}" if is_new else f"in {subject or 'the code'} before {module or 'the model'}"
             details = f"What {module or 'the model'} is given {text}."
-        if done := self._done_before(twins):
-            runs.agree(paths.summary(done))
+        for modules in filter(None, re.split(", | and ", paths.summary(self._done_before(twins)))):
+            runs.agree(modules)
         op = (self._graph.name, b.node) if self._node(b) and b.node is not None and not subject else None
         subjects = (subject,) if subject else ("loss",) if b.role == "loss" else (module,)
         return Difference("forward", subjects, f"in the forward pass, {_with_line(place, line)}", details, op)
