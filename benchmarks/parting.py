@@ -155,7 +155,7 @@ class Later(Change):
     def on_before_optimizer_step(self, trainer, model, *_):
         if trainer.global_step == LATER - 1:
             self.has_fired = True
-            for weight in model.parameters():
+            for weight in filter(torch.is_floating_point, model.parameters()):
                 weight.data.mul_(0.8)
 
     def is_named_by(self, parted):

@@ -67,13 +67,13 @@ class NumbersRecorder:
         }
         self._halves |= {name for name, tensor in tensors.items() if tensor.dtype in HALVES}
 
-    def batch_begins(self) -> None:
+    def batch_begins(self, *, after_forward: bool) -> None:
         if self._numbers is None:
             return
         self.has_first_batch = True
         self._batches += 1
         if self._numbers.steps or self._batches > _MOST_BATCHES:
-            self.finish()
+            self.finish(after_forward=after_forward)
 
     def backward_begins(self, step: int, tape: Tape | None) -> None:
         """Lazy parameters exist only now, and a forward pass changes no others."""
@@ -122,7 +122,7 @@ class NumbersRecorder:
         rates = tuple(_rate(group.get("lr")) for group in optimizer.param_groups)
         step = Step(printable(type(optimizer).__name__), self._passes_since_step, rates)
         self._numbers, self._passes_since_step = replace(numbers, steps=(*numbers.steps, step)), 0
-        self._note_after(inventory.buffers())  # a loop may tell of the next batch only after its forward pass
+        self._note_after(inventory.buffers())
 
     def _changes(self, parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         for name, now in samples_of(parameters).items():
@@ -143,12 +143,16 @@ class NumbersRecorder:
             if name not in changed and private.stamp_of(tensors[name]) != self._stamps[name]:
                 self._stuck.add(name)
 
-    def finish(self) -> None:
-        """The user's own code may write to an average of the weights at any time up to now."""
+    def finish(self, *, after_forward: bool = False) -> None:
+        """The user's own code may write to an average of the weights at any time up to now.
+
+        `after_forward` says that the next forward pass has run, so what the first one wrote is of the next by now.
+        """
         if self._numbers and self._numbers.steps and not self.is_done:
             inventory = Inventory(self._training().model)
             tensors = inventory.named() | inventory.buffers()
-            self._note_after({name: tensors[name] for name in tensors.keys() - self._trained - self._after.keys()})
+            left_out = {*self._trained, *(self._after if after_forward else ())}
+            self._note_after({name: tensor for name, tensor in tensors.items() if name not in left_out})
         self.is_done = True
 
     def numbers(self) -> Numbers | None:

@@ -151,7 +151,7 @@ class Monitor(Guard):
         self._explain_missed_nan()
         self._judging.judge(self._ledger, final=True, error=error)
         if self._numbers and not error:
-            self._numbers.finish()
+            self._numbers.finish(after_forward=self._taping.is_ahead)
         self._hand_in_numbers()
         self._reporter.compare_whole_run()
         self._reporter.publish_history(to_sinks=True)
@@ -197,7 +197,7 @@ class Monitor(Guard):
         self._drop_batch()
         self._batch, self._step = batch, batch.step
         if self._numbers:
-            self._numbers.batch_begins()
+            self._numbers.batch_begins(after_forward=self._taping.is_ahead)
             if self._numbers.has_first_batch and self.tape:
                 self.tape.crossings = None
             if self._numbers.is_done:

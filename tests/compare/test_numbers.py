@@ -234,6 +234,14 @@ def test_histories_part_at_the_very_step(fault):
     assert "Up to step 8 they agree" in parted.message
 
 
+def test_an_update_that_parts_before_the_loss_is_named():
+    parted = compared(
+        {"steps": 14}, before_step=lambda net, _, step: step == 8 and net.head.weight.grad.mul_(-30)
+    ).parted
+    assert (parted.stage, parted.step, parted.subjects) == ("later", 8, ("head",))
+    assert "in the update of head" in parted.headline
+
+
 def test_a_longer_run_of_the_same_code_agrees():
     result = compared({"build": lambda: nn.Linear(12, 10), "steps": 170}, steps=900)
     assert (result.parted, result.headline) == (None, "The graphs are the same.")

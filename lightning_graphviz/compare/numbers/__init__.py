@@ -149,7 +149,7 @@ def _worded(found: Difference, runs: Comparison, histories: Histories, causes: S
     if runs.by_chance:
         details += " The runs began from other random draws, but this is beyond chance."
     elif histories.agree_until is not None and step > runs.new.step:
-        details += f" Up to step {histories.agree_until:,} they agree."
+        details += f" Up to step {min(histories.agree_until, step - 1):,} they agree."
     elif runs.agreed:
         agreed = _agreed_text(runs.agreed)
         details += f" {agreed.replace('the ', 'The ', 1) if agreed.startswith('the ') else agreed}."

@@ -13,6 +13,7 @@ from .differences import values_text
 _FROM_SAME_BITS, _FROM_ROUNDING, _FROM_HALF, _JUMP = 1e-4, 1e-2, 0.2, 100
 _OF_A_SIZE = 1e-2  # of a gradient or an update, of which few digits are kept
 _SAME_RATE = 1e-4
+_PATIENCE = 3  # stretches
 
 
 class Stretch(NamedTuple):
@@ -79,15 +80,20 @@ class Histories:
         return [(old[one.name], one) for one in self._new.series if one.kind == kind and one.name in old]
 
     def parting(self) -> Difference | None:
-        runs = self._runs
+        """A gradient or an update that differs may be noise, so it counts only if the loss soon follows."""
+        runs, suspect, patience = self._runs, None, 0
         has_same_data = not (runs.other_seeds or runs.other_samples)
         for stretch in stretches(self._old, self._new):
             is_wide = stretch.first < stretch.last
             found = self._in_rate(stretch) if is_wide else None  # within a span, it is the likelier cause
             if has_same_data and stretch.last > runs.new.step:
-                found = found or self._in_loss(stretch) or self._in_sizes(stretch)
-            found = found or self._in_rate(stretch)
-            if found:
+                found = found or self._in_loss(stretch)
+                if patience and (found or self.drift_from is not None):
+                    return suspect
+                patience = max(0, patience - 1)
+                if not (found or patience) and (suspect := self._in_sizes(stretch)):
+                    suspect, patience = suspect._replace(step=stretch.first, until=stretch.last), _PATIENCE
+            if found := found or self._in_rate(stretch):
                 return found._replace(step=stretch.first, until=stretch.last)
             if has_same_data and self._losses and self.drift_from is None:
                 self.agree_until = stretch.last

@@ -4,6 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from ...values import paths
@@ -39,6 +40,7 @@ class Twins(NamedTuple):
     old: Activation
     new: Activation
     position: int  # in the new pass
+    apart: float | None
 
 
 class _Side:
@@ -68,10 +70,10 @@ class _Side:
         return self.one.calls[call].path
 
 
-def _apart(a: Activation, b: Activation) -> float | None:
+def _apart(a: Activation, b: Activation, floor: float = 0.0) -> float | None:
     if labels_differ(a.labels, b.labels):
         return math.inf
-    apart = distance(a.summary, b.summary)
+    apart = distance(a.summary, b.summary, floor)
     return 0.0 if apart is None and a.labels and b.labels else apart
 
 
@@ -99,22 +101,20 @@ class Passes:
         has_graph = runs.captures[1].step == runs.new.step and new.graph < len(graphs)
         self._graph = graphs[new.graph] if has_graph else Graph(())
         for twins in self._twins:
-            if (
-                twins.port.way == "out"
-                and (path := twins.port.call[0])
-                and (apart := _apart(twins.old, twins.new)) is not None
-            ):
-                runs.distances[path] = max(apart, runs.distances.get(path, 0))
+            if twins.port.way == "out" and (path := twins.port.call[0]) and twins.apart is not None:
+                runs.distances[path] = max(twins.apart, runs.distances.get(path, 0))
 
     def _find_twins(self) -> Iterator[Twins]:
         """Kernels take tensors in different orders, so each is paired with the nearest at its port."""
+        tensors = self._new.one.activations
+        largest = list(accumulate((size_of(one.summary) if one.gradient else 0 for one in tensors), max))
         for port, positions in self._new.ports.items():
             olds = [self._old.one.activations[at] for at in self._old.ports.get(port, ())]
-            if len(olds) == len(positions) <= _MOST_ALIKE:
-                for at in positions:
-                    new = self._new.one.activations[at]
-                    nearest = min(range(len(olds)), key=lambda k, new=new: _apart(olds[k], new) or 0)  # type: ignore[misc]
-                    yield Twins(port, olds.pop(nearest), new, at)
+            for at in positions if len(olds) == len(positions) <= _MOST_ALIKE else ():
+                floor = largest[at] * self._runs.tolerances.output_floor if port.size > 1 else 0
+                distances = [_apart(old, tensors[at], floor) for old in olds]
+                nearest = distances.index(min(distances, key=lambda apart: apart or 0))
+                yield Twins(port, olds.pop(nearest), tensors[at], at, distances[nearest])
 
     def _node(self, tensor: Activation) -> Node | None:
         has_node = tensor.node is not None and tensor.node < len(self._graph.nodes)
@@ -189,7 +189,7 @@ class Passes:
         harmless = {twins.port.call for twins in self._twins if twins.port.way == "out"} - changed
         candidates, has_signature = set(differing), False
         for twins in self._twins:
-            apart = _apart(twins.old, twins.new)
+            apart = twins.apart
             if (
                 twins in candidates
                 and twins.port.way == "in"
@@ -227,7 +227,7 @@ class Passes:
 
     def _differs(self, twins: Twins) -> bool:
         a, b, runs = twins.old, twins.new, self._runs
-        apart, tolerance = _apart(a, b) or 0, runs.tolerances.forward
+        apart, tolerance = twins.apart or 0, runs.tolerances.forward
         if (
             b.summary.size == 1
             and apart > tolerance
@@ -241,7 +241,7 @@ class Passes:
         return next((apart for apart in found if apart is not None), 1) > self._runs.tolerances.forward
 
     def _in_forward(self, twins: Twins) -> Difference:
-        port, a, b, _ = twins
+        port, a, b = twins.port, twins.old, twins.new
         runs, module = self._runs, port.call[0] or ""
         text, line = _text(a, b, by_size=runs.by_chance), self._line(b)
         subject, maker = module, self._new.names[b.maker]
@@ -275,7 +275,7 @@ class Passes:
 
     def _input_agrees(self, call: CallName) -> bool:
         inputs = [twins for twins in self._twins if twins.port[:2] == (call, "in")]
-        return not self._runs.by_chance and any(_apart(twins.old, twins.new) is not None for twins in inputs)
+        return not self._runs.by_chance and any(twins.apart is not None for twins in inputs)
 
     def _doubts(self) -> str:
         """What else may be the cause of a loss that differs."""
@@ -291,7 +291,7 @@ class Passes:
         later = {twins.port.call[0] for twins in outputs if twins.position >= first.position}
         if first.port.way == "in":
             later = {twins.port.call[0] for twins in outputs if twins.position > first.position or self._differs(twins)}
-        done = {twins.port.call[0] or "": None for twins in outputs if _apart(twins.old, twins.new) is not None}
+        done = {twins.port.call[0] or "": None for twins in outputs if twins.apart is not None}
         done = {path: None for path in done if path not in later}
         return [path for path in done if done.keys().isdisjoint(paths.lineage(paths.parent(path)))]
 

@@ -50,9 +50,9 @@ def _beyond_chance(a: Summary, b: Summary) -> bool:
 
 
 def at_start(runs: Comparison, twins: Sequence[Twins]) -> Difference | None:
-    found = []
+    found, floors = [], _floors(twins, lambda weight: weight.start, SINGLE.floor)
     for a, b in twins:
-        if (distance(a.start, b.start) or 0) > (_HALF if a.is_half or b.is_half else _SINGLE):
+        if (distance(a.start, b.start, floors[b.name]) or 0) > (_HALF if a.is_half or b.is_half else _SINGLE):
             found.append((a, b))
     if found and runs.other_seeds:
         runs.by_chance = True
