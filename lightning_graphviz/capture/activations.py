@@ -22,6 +22,7 @@ from .walk import Walk
 
 _MOST_CALLS = 256  # in a larger model, only modules down to the depth that fits are told apart
 _MOST_ACTIVATIONS = 512
+_CHOICES = frozenset({"argmax", "argmin", "topk", "sort", "round", "sign"})
 
 
 def _leading_to(ends: Iterable[Op], tape: Tape) -> list[Op]:
@@ -52,6 +53,11 @@ class _Calls:
                 self._index[call] = len(self.calls)
                 self.calls.append(MeasuredCall(path, parent))
 
+    def note_choice(self, call: RunningCall | None) -> None:
+        index = self.index(call)
+        for at in (index, self.calls[index].parent or index):
+            self.calls[at] = replace(self.calls[at], chooses=True)
+
     def index(self, call: RunningCall | None) -> int:
         while call and call not in self._index:
             call = call.parent
@@ -69,6 +75,9 @@ class _Choice:
         self._used = {around for call in innermost if call for around in call.lineage()}
         self._first_call = next((call for call in tape.calls if call in self._used), None)
         self.calls = _Calls(self._used, tape, inventory)
+        for op in ops:
+            if op.name in _CHOICES:
+                self.calls.note_choice(op.call)
         self._knows_batch = tape.knows_batch
         self._nodes = {(op.call and op.call.function) or op: node for node, op in walk.taped.items()}
 

@@ -18,7 +18,7 @@ from .events import Optimizer, Training, batch_size_of, is_distributed
 from .inventory import Inventory
 from .norms import gradient_of, sum_of_bits
 from .optimizers import parameters_of
-from .summaries import Sums, measure, read_checksums, read_named, readable, together
+from .summaries import Sums, free_signs, measure, read_checksums, read_named, readable, together
 from .tape import Tape
 from .updates import samples_of
 
@@ -50,6 +50,7 @@ class NumbersRecorder:
         self._updates: dict[str, Sums] = {}
         self._after: dict[str, Sums] = {}
         self._stuck: set[str] = set()
+        self._weights: tuple[Weight, ...] = ()  # made of all those, until one changes
 
     def crossings(self) -> Crossings | None:
         """For a tape that begins now."""
@@ -116,6 +117,7 @@ class NumbersRecorder:
         if not stepped:
             return
         edited = _edited_by(optimizer)
+        self._weights = ()
         self._trained |= dict.fromkeys(stepped, len(numbers.steps))
         self._gradients |= _measured({name: one.grad for name, one in stepped.items() if id(one) not in edited})
         self._updates |= _measured(dict(self._changes(stepped)))
@@ -138,10 +140,13 @@ class NumbersRecorder:
                 checksums[name] = sum_of_bits(values)
         found = zip(checksums, read_checksums(list(checksums.values())))
         changed = {name: tensors[name] for name, checksum in found if checksum != self._start[name].checksum}
+        before = self._after.copy(), self._stuck.copy()
         self._after |= _measured(changed)
         for name in checksums.keys() & self._stamps.keys():
             if name not in changed and private.stamp_of(tensors[name]) != self._stamps[name]:
                 self._stuck.add(name)
+        if before != (self._after, self._stuck):
+            self._weights = ()
 
     def finish(self, *, after_forward: bool = False) -> None:
         """The user's own code may write to an average of the weights at any time up to now.
@@ -154,13 +159,14 @@ class NumbersRecorder:
             left_out = {*self._trained, *(self._after if after_forward else ())}
             self._note_after({name: tensor for name, tensor in tensors.items() if name not in left_out})
         self.is_done = True
+        free_signs()
 
     def numbers(self) -> Numbers | None:
         """As far as they have come."""
         if self._numbers is None:
             return None
-        weights = tuple(self._weight(*group) for group in _groups(self._start).items())
-        return replace(self._numbers, weights=weights, is_partial=not self.is_done)
+        self._weights = self._weights or tuple(self._weight(*group) for group in _groups(self._start).items())
+        return replace(self._numbers, weights=self._weights, is_partial=not self.is_done)
 
     def _weight(self, name: str, members: list[str]) -> Weight:
         def summary(of: Mapping[str, Sums]) -> Summary | None:

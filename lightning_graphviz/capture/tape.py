@@ -19,7 +19,7 @@ from . import passes, private
 from .addends import Addends
 from .containers import batch_entries, tensors_in
 from .crossings import Crossings
-from .interruptions import forgive, is_interruption, optional
+from .interruptions import forgive, is_interruption
 from .inventory import shape_of
 from .mode import this_thread
 from .stack import FrameRole, RunningCall, StackReader
@@ -186,11 +186,14 @@ class Tape(passes.PassListener):
         """One that writes would spoil a tensor that is yet to be measured."""
         if self.crossings is None or not (self._functions.get(id(function)) or self._describe(function))[1]:
             return
-        with optional("a tensor's numbers"), private.subclasses_off():
-            in_function = not torch.is_grad_enabled() and private.in_custom_forward()
-            if place := self._stack.place(frame, self._next_node() - 1, in_function):
-                tensors = _tensors_among(args[1:] if self._functions[id(function)][2] else args)
-                self.crossings.op_begins(tensors, list(map(self.source_of, tensors)), place[0])
+        try:
+            with private.subclasses_off():
+                in_function = not torch.is_grad_enabled() and private.in_custom_forward()
+                if place := self._stack.place(frame, self._next_node() - 1, in_function):
+                    tensors = _tensors_among(args[1:] if self._functions[id(function)][2] else args)
+                    self.crossings.op_begins(tensors, list(map(self.source_of, tensors)), place[0])
+        except Exception as error:
+            forgive(error, "a tensor's numbers")
 
     def op_ran(self, frame: FrameType, function: Any, args: Any, kwargs: Any, result: object) -> None:
         try:

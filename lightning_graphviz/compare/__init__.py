@@ -62,15 +62,14 @@ def _only_in(capture: Capture, other: Capture, *, in_one_run: bool) -> tuple[Fin
     if other.model.optimizers is None:
         return ()
     known = {(finding.code, finding.subjects) for finding in _warnings(other, in_one_run=in_one_run)}
-    return tuple(one for one in _warnings(capture, in_one_run=in_one_run) if (one.code, one.subjects) not in known)
+    lacking = [one for one in _warnings(capture, in_one_run=in_one_run) if (one.code, one.subjects) not in known]
+    return tuple(one for one in lacking if not in_one_run or other.step < capture.step or _would_have(other, one))
 
 
-def _is_disproved(finding: Finding, capture: Capture, other: Capture) -> bool:
-    """Would another capture of its run have it too, if it held then?"""
-    trouble = other.observed.trouble if other.observed else Trouble()
-    if other.step < capture.step:
-        return True
-    return finding.code not in _TOLD_ONCE and not (other.is_partial or trouble.after_nan or trouble.after_spike)
+def _would_have(later: Capture, finding: Finding) -> bool:
+    """Would a later capture of its run have it too, if it still held?"""
+    trouble = later.observed.trouble if later.observed else Trouble()
+    return finding.code not in _TOLD_ONCE and not (later.is_partial or trouble.after_nan or trouble.after_spike)
 
 
 def diff(a: Comparable, b: Comparable, *, settings: bool = False, numbers: bool = False) -> Diff:
@@ -107,9 +106,7 @@ def diff(a: Comparable, b: Comparable, *, settings: bool = False, numbers: bool 
         ops_removed=counts.all_removed if has_other_ops else 0,
         notes=(*notes, *setting_notes, *memory_notes(matched)),
         findings_new=_only_in(new, old, in_one_run=in_one_run),
-        findings_gone=tuple(
-            one for one in _only_in(old, new, in_one_run=in_one_run) if not in_one_run or _is_disproved(one, old, new)
-        ),
+        findings_gone=_only_in(old, new, in_one_run=in_one_run),
         settings=tuple(setting_changes),
         settings_count=settings,
         numbers=of_numbers,

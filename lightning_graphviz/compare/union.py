@@ -94,11 +94,6 @@ def _label_of_unmatched(edit: Edit, side: Side, spot: SideNode) -> str:
     return "added" if came else "removed"
 
 
-def _is_before_module(parted: Parting) -> bool:
-    """Its subject is then the module that is given another input."""
-    return ", in the code before " in parted.headline
-
-
 def _named_op(parted: Parting, side: Side) -> list[int]:
     """Its index is of the stored graph, which `side` may number anew. So it must also fit the parting's subjects."""
     if parted.op is None:
@@ -132,16 +127,15 @@ def _parting_nodes(diff: Diff, parted: Parting, side: Side) -> list[int]:
     if found := _named_op(parted, side):
         return found
     outputs = [at for at, label in side.labels.items() if label == OUTPUT]
-    if parted.stage == "later" and ", in the loss" in parted.headline:  # a loss may be named as a module is
-        return outputs if len(diff.pairs) == 1 or side.graph.name in parted.subjects else []
-    if parted.subjects == ("loss",) and "loss" not in side.active:
-        return outputs
+    if parted.is_of_loss:
+        is_this_loss = parted.stage != "later" or len(diff.pairs) == 1 or side.graph.name in parted.subjects
+        return outputs if is_this_loss else []
     # A layer that was added shifts the random draws of all that follow, and their marks would bury its own.
     subjects = set(parted.subjects[:1] if diff.changes else parted.subjects)
-    if _is_before_module(parted):
+    if parted.is_before:
         return _own_ops(side, subjects, ())[:1]
     if parted.stage in ("forward", "backward"):
-        return _own_ops(side, subjects, diff.numbers.distances) or _own_ops(side, subjects, ())
+        return _own_ops(side, subjects, diff.numbers.distances()) or _own_ops(side, subjects, ())
     leaves = [at for name, at in side.leaf_named.items() if not subjects.isdisjoint(paths.lineage(name))]
     owners = {name if name in side.active else paths.parent(name) for name in subjects}
     return leaves or _own_ops(side, owners, ())  # a buffer or a frozen weight has no node
@@ -157,7 +151,7 @@ class MergedGraph:
     """The new graphs' cores, with what was removed put back where it was."""
 
     def __init__(self, diff: Diff) -> None:
-        distances = diff.numbers.distances
+        distances = diff.numbers.distances()
         self.marks = Marks(quiet=True, distances=distances if max(distances.values(), default=0) >= ROUNDING else {})
         self.index: dict[SideNode, int] = {}
         self._nodes: list[Node] = []
@@ -199,7 +193,7 @@ class MergedGraph:
         ops = {at for at in self.parting if self._nodes[at].kind == "op"}
         modules = {self._calls[self._nodes[at].call].path for at in ops}
         text = f"the runs part in {paths.common(modules)}" if len(ops) > 1 and paths.common(modules) else _PARTS_HERE
-        if _is_before_module(parted):
+        if parted.is_before:
             text = f"the runs part before {parted.subjects[0] or 'the model'}"
         mark = Mark("parted", text, (_STAGES.get(parted.stage, f"from step {parted.step:,}"),), of_parameters=not ops)
         marked.update(dict.fromkeys(self.parting, mark))

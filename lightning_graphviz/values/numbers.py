@@ -54,6 +54,7 @@ class Activation(Value, frozen=True, gc=False):
 class MeasuredCall(Value, frozen=True, gc=False, array_like=True):
     path: str
     parent: Count = 0
+    chooses: bool = False  # it or a child of it picks the largest values, as of a router's scores
 
 
 class Pass(Value, frozen=True):

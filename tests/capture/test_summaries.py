@@ -77,7 +77,7 @@ def test_no_value_of_a_small_batch_is_in_the_record():
 
 
 def test_data_that_is_too_small_to_compare_is_named_beside_the_loss():
-    for folder, target in (("a", 0.5), ("b", 5.0)):
+    for folder, target in (("a", 0.5), ("b", 5.5)):
         torch.manual_seed(0)
         model = mlp(4, 8, 1)
         one_step(model, lambda m=model, y=target: F.mse_loss(m(torch.ones(1, 4)), torch.tensor([[y]])), folder)

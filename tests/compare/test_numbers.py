@@ -145,6 +145,7 @@ FAULTS = {
     ),
     "buffer": ({"edit": lambda net: net.stem[1].running_var.add_(1)}, "weights", "stem.1.running_var", "1 → 2"),
     "input's scale": ({"batch": lambda x, y, _: (255 * x, y)}, "batch", "x", "255 times as large"),
+    "blank input": ({"batch": lambda x, y, _: (0 * x, y)}, "batch", "x", "with 1 distinct value"),
     "one value": ({"batch": lambda x, y, _: (x + torch.eye(64, 12), y)}, "batch", "x", "differs by"),
     "shuffled labels": ({"batch": lambda x, y, _: (x, y.roll(1))}, "batch", "target", "in another order"),
     "masked labels": ({"batch": ignoring_most}, "batch", "target", "94% negative values, not 0%"),
@@ -292,6 +293,30 @@ def test_a_refactoring_that_moves_an_op_out_of_a_module_has_no_effect():
     assert result.parted is None
     assert "at blocks.2.act" in str(result)
     assert "with no effect on the loss or the gradient" in str(result)
+
+
+class Quantized(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.quantizer, self.head = mlp(12, 8, 8), Quantizer(), nn.Linear(8, 10)
+
+    def forward(self, x):
+        return self.head(self.quantizer(self.encoder(x)))
+
+
+class Quantizer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.codes = nn.Parameter(F.normalize(torch.randn(4096, 8)))
+
+    def forward(self, x):
+        return x + 9 * self.codes[(x @ self.codes.T).argmax(1)]
+
+
+def test_a_choice_that_rounding_flips_is_no_difference():
+    result = compared({"build": Quantized, "rows": 512}, **ROUNDING["bfloat16"])
+    assert result.numbers.distances()["quantizer"] > 0.05
+    assert result.parted is None
 
 
 def test_nesterovs_kernels_agree():
@@ -490,6 +515,16 @@ def test_a_baseline_tells_of_it_and_strict_stops_only_for_numbers(changes, caplo
     with pytest.raises(GraphError, match="The runs part at step"):
         train("c", steps=12, baseline="a", strict=True, numbers=True, **changes)
     train("d", steps=12, baseline="a", strict=True, numbers=True)
+
+
+def test_a_warning_that_still_holds_is_neither_gone_nor_new_between_steps():
+    def unused(net):
+        net.spare = nn.Linear(2, 2)
+
+    train("a", steps=30, edit=unused, batch=lambda x, y, step: (x / (step != 25), y))
+    first, last = "a/graphs/step=0", "a/graphs/step=25"
+    assert [finding.code for finding in load(first).warnings] == ["no-gradient"]
+    assert (diff(first, last).findings_gone, diff(last, first).findings_new) == ((), ())
 
 
 def test_the_first_line_tells_of_a_later_warning():

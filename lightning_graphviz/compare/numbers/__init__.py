@@ -1,7 +1,8 @@
 """Where two runs part: the first thing in which their numbers differ, stage by stage (docs/reference/comparing.md)."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache, partial
 
 from ...values import paths
 from ...values.flat_settings import LocalChange, differing, setting_texts
@@ -10,10 +11,13 @@ from ...values.text import listing
 from ..changes import Change
 from ..pair import Pair
 from . import weights
+from .backward import backward
+from .batch import batch
 from .comparison import Comparison, Difference, Parting
-from .differences import percent
+from .differences import LAST_BITS, capitalized, percent
+from .forward import forward, has_same_loss
 from .later import Histories
-from .passes import Passes
+from .ports import PassPair
 
 __all__ = ["NumbersDiff", "Parting", "compare_numbers", "why_not_comparable"]
 
@@ -27,9 +31,8 @@ class NumbersDiff:
     parted: Parting | None = None
     caveat: str = ""  # for the headline: why the numbers are not simply the same, if they do not part
     remarks: tuple[str, ...] = ()
-    distances: Mapping[str, float] = field(
-        default_factory=dict, compare=False
-    )  # of each module's output, from 0 to about 2
+    # How far apart each module's outputs are, from 0 to 2 or infinite. Only a picture asks.
+    distances: Callable[[], Mapping[str, float]] = field(default=dict, compare=False)
 
 
 def why_not_comparable(old: Capture, new: Capture) -> str:
@@ -55,7 +58,10 @@ def compare_numbers(
     if old.numbers is None or new.numbers is None or why_not_comparable(old, new):
         return NumbersDiff(remarks=(f"not compared, as {why_not_comparable(old, new)}",))
     runs = Comparison(old.numbers, new.numbers, (old, new), names, list(pairs))
-    found = next(filter(None, _first_step(runs)), None)
+    twins, was, now = weights.twins_of(runs), runs.old, runs.new
+    runs.other_seeds = was.seed != now.seed or (was.draws != now.draws and weights.are_redrawn(twins))
+    runs.other_samples = bool(was.steps and now.steps and weights.samples_text(runs, 0))
+    found = next(filter(None, _first_step(runs, twins)), None)
     histories = Histories(runs)
     found = found or histories.parting()
     conditions = {
@@ -64,7 +70,7 @@ def compare_numbers(
     remarks = [*runs.remarks, *(f"{name}: {values}" for name, values in conditions.items())]
     if runs.other_samples and not (found and found.stage == "gradient"):
         remarks.append(f"the batches differ by design, as {weights.samples_text(runs, 0)}")
-    distances = {} if runs.by_chance or runs.other_samples else runs.distances
+    distances = cache(partial(_distances, runs))
     if found is None:
         caveat, remark = _agreement(runs, histories)
         return NumbersDiff(None, caveat, tuple(filter(None, [remark, *remarks])), distances)
@@ -73,28 +79,14 @@ def compare_numbers(
     return NumbersDiff(_worded(found, runs, histories, causes), "", tuple(remarks), distances)
 
 
-def _first_step(runs: Comparison) -> Iterator[Difference | None]:
+def _first_step(runs: Comparison, twins: Sequence[weights.Twins]) -> Iterator[Difference | None]:
     """Each stage is run only if all before it have found nothing."""
-    old, new, twins = runs.old, runs.new, weights.twins_of(runs)
-    runs.other_seeds = old.seed != new.seed or (old.draws != new.draws and weights.are_redrawn(twins))
-    steps = min(len(old.steps), len(new.steps))
-    runs.other_samples = bool(weights.samples_text(runs, 0)) if steps else False
     yield weights.at_start(runs, twins)
+    steps = min(len(runs.old.steps), len(runs.new.steps))
     for index in range(steps + 1):
-        for a, b in zip(*([one for one in run.passes if one.after_steps == index] for run in (old, new))):
-            passes = Passes(runs, a, b)
-            yield passes.batch()
-            if runs.other_samples:
-                runs.note(1e-7)
-                continue
-            agreed = runs.agreed.copy()
-            found = passes.forward() or (None if runs.by_chance else passes.backward())
-            if found and not runs.by_chance and passes.has_same_loss() and weights.has_same_gradients(runs, twins):
-                # As when a refactoring moves a transposition from a module to its parent.
-                runs.remarks.append(f"they differ {found.place}, with no effect on the loss or the gradient")
-                runs.agreed, found = [*agreed, "the loss"], None
-                runs.note(1e-7)
-            yield found
+        for passes in _passes_before(runs, index):
+            yield batch(passes)
+            yield _in_passes(passes, twins)
         if index < steps:
             runs.by_chance |= runs.other_seeds and runs.other_samples
             yield None if runs.by_chance else weights.gradient(runs, twins, index)
@@ -103,6 +95,38 @@ def _first_step(runs: Comparison) -> Iterator[Difference | None]:
     if not runs.by_chance and not runs.other_samples:  # other samples may reach other experts
         yield weights.trained_by_one(runs, twins)
     yield weights.state(runs, twins)
+
+
+def _passes_before(runs: Comparison, step: int) -> Iterator[PassPair]:
+    olds, news = ([one for one in run.passes if one.after_steps == step] for run in (runs.old, runs.new))
+    return (PassPair(runs, old, new) for old, new in zip(olds, news))
+
+
+def _in_passes(passes: PassPair, twins: Sequence[weights.Twins]) -> Difference | None:
+    runs, agreed = passes.runs, passes.runs.agreed.copy()
+    if runs.other_samples:
+        runs.note(LAST_BITS)
+        return None
+    found = forward(passes)
+    if runs.by_chance:
+        return found
+    found = found or backward(passes)
+    if found and has_same_loss(passes) and weights.has_same_gradients(runs, twins):
+        # As when a refactoring moves a transposition from a module to its parent.
+        runs.remarks.append(f"they differ {found.place}, with no effect on the loss or the gradient")
+        runs.agreed = [*agreed, "the loss"]
+        runs.note(LAST_BITS)
+        return None
+    return found
+
+
+def _distances(runs: Comparison) -> dict[str, float]:
+    """Of each module's output in its first pass."""
+    distances: dict[str, float] = {}
+    if not (runs.by_chance or runs.other_samples):
+        for old, new in zip(runs.old.passes, runs.new.passes):
+            distances = PassPair(runs, old, new).distances() | distances
+    return distances
 
 
 def _causes(
@@ -121,7 +145,7 @@ def _causes(
             return any(word in words for word in _OF_THE_GRADIENT)
         if found.stage == "update":
             return not setting.path and bool(setting.owner) and setting.owner.split()[0] in optimizers
-        if found.subjects == ("loss",) or not found.subjects:
+        if found.stage != "later" and (found.is_of_loss or found.is_before or not found.subjects):
             return not setting.path and bool(setting.owner) and setting.owner.split()[0] not in optimizers
         return found.stage in ("forward", "backward", "state") and bool(setting.path) and is_there(setting.path)
 
@@ -151,9 +175,9 @@ def _worded(found: Difference, runs: Comparison, histories: Histories, causes: S
     elif histories.agree_until is not None and step > runs.new.step:
         details += f" Up to step {min(histories.agree_until, step - 1):,} they agree."
     elif runs.agreed:
-        agreed = _agreed_text(runs.agreed)
-        details += f" {agreed.replace('the ', 'The ', 1) if agreed.startswith('the ') else agreed}."
-    return Parting(found.stage, step, found.subjects, f"The runs part {when}, {found.place}{cause}.", details, found.op)
+        details += f" {capitalized(_agreed_text(runs.agreed))}."
+    headline = f"The runs part {when}, {found.place}{cause}."
+    return Parting(found.stage, step, found.subjects, headline, details, found.op, found.is_before, found.is_of_loss)
 
 
 def _agreement(runs: Comparison, histories: Histories) -> tuple[str, str]:

@@ -22,6 +22,8 @@ class Parting:
     headline: str
     details: str
     op: tuple[str, int] | None = field(default=None, compare=False)  # the second run's graph, and its node
+    is_before: bool = False  # the cause lies just before the subject, in code that is of no module
+    is_of_loss: bool = False  # the subject is a loss
 
     @property
     def message(self) -> str:
@@ -42,6 +44,8 @@ class Difference(NamedTuple):
     step: int | None = None  # if it is not the first
     until: int | None = None  # if only a span of steps is known
     is_of_rate: bool = False
+    is_of_loss: bool = False
+    is_before: bool = False
 
 
 class Tolerances(NamedTuple):
@@ -55,6 +59,7 @@ class Tolerances(NamedTuple):
 
 
 SINGLE, HALF = Tolerances(1e-4, 5e-2, 10, 1e-2, 1e-3), Tolerances(5e-2, 0.1, 3, 0.5, 1e-2)
+BY_CHANCE = 4  # under other seeds, the size of many values varies by less than this factor
 _EXACT = 1e-3  # for what follows from the very same bits
 
 
@@ -71,7 +76,6 @@ class Comparison:
     noise: float = 0.0  # the largest difference so far
     agreed: list[str] = field(default_factory=list)  # in words
     remarks: list[str] = field(default_factory=list)
-    distances: dict[str, float] = field(default_factory=dict)  # of each module's output, by its new path
 
     def __post_init__(self) -> None:
         self.is_coarse = self.old.is_coarse or self.new.is_coarse
@@ -93,7 +97,7 @@ class Comparison:
     def gradient_tolerance(self, size: int, *, is_exact: bool) -> float:
         """In half precision only sizes are compared, and that of a few values varies more."""
         if self.is_coarse:
-            return self.tolerances.backward if is_exact else self.tolerances.backward + 1.5 / size**0.5
+            return self.tolerances.backward if is_exact else self.tolerances.backward + 1.5 / max(size, 1) ** 0.5
         return _EXACT if is_exact else self.tolerances.backward
 
     def stands_out(self, distance: float, tolerance: float) -> bool:

@@ -2,10 +2,10 @@
 
 import math
 
-from ...values.numbers import UNIT, Labels, Summary
+from ...values.numbers import UNIT, Activation, Labels, Summary
 from ...values.text import number_text, plural
 
-_LEAST = UNIT / 10  # for tensors that differ only in their last bits
+LAST_BITS = UNIT / 10  # the distance of tensors that differ in nothing else
 _IN_PROPORTION = 0.01  # they are this close once both are brought to one size
 
 
@@ -34,7 +34,7 @@ def distance(a: Summary | None, b: Summary | None, floor: float = 0.0, *, by_siz
         return math.inf
     size_a, size_b = size_of(a), size_of(b)
     apart = abs(size_a - size_b) if by_size else min(_apart(a, b, size_a, size_b), size_a + size_b)
-    return max(apart / max(size_a, size_b, floor, 1e-300), _LEAST)
+    return max(apart / max(size_a, size_b, floor, 1e-300), LAST_BITS)
 
 
 def ratio(a: Summary | None, b: Summary | None) -> float:
@@ -49,11 +49,34 @@ def is_in_proportion(a: Summary, b: Summary) -> bool:
     return _apart(a, b, 1, 1) < _IN_PROPORTION * (distance(a, b) or 0)
 
 
-def labels_differ(a: Labels | None, b: Labels | None) -> bool:
+def _labels_differ(a: Labels | None, b: Labels | None) -> bool:
     if a is None or b is None:
         return False
     same_digest = (a.digest - b.digest) % 2 ** min(a.bits, b.bits, 64) == 0
     return (a.distinct, a.ignored, a.bits) != (b.distinct, b.ignored, b.bits) or not same_digest
+
+
+def _has_other_numbers(a: Activation, b: Activation) -> bool:
+    """Are they whole in only one run? That is looked for in what the step itself makes."""
+    return bool(a.labels) != bool(b.labels) and not any(one.maker or one.gradient for one in (a, b))
+
+
+def activation_distance(a: Activation, b: Activation, floor: float = 0.0) -> float | None:
+    if _labels_differ(a.labels, b.labels):
+        return math.inf
+    apart = distance(a.summary, b.summary, floor)
+    if apart is None and _has_other_numbers(a, b):
+        return math.inf
+    return 0.0 if apart is None and a.labels and b.labels else apart
+
+
+def with_line(text: str, line: str) -> str:
+    return f"{text} ({line})" if line else text
+
+
+def capitalized(text: str) -> str:
+    """A name stays as it is."""
+    return "T" + text[1:] if text.startswith("the ") else text
 
 
 def percent(share: float) -> str:
@@ -95,7 +118,17 @@ def difference_text(a: Summary, b: Summary, *, by_size: bool = False) -> str:
     return f"differs by {percent(apart)} {sizes}"
 
 
-def labels_text(a: Labels, b: Labels) -> str:
+def activation_text(a: Activation, b: Activation, *, by_size: bool) -> str:
+    if ratio(a.summary, b.summary) < 2:
+        if a.labels and b.labels and _labels_differ(a.labels, b.labels):
+            return _labels_text(a.labels, b.labels)
+        if _has_other_numbers(a, b) and (labels := a.labels or b.labels):
+            values = plural(labels.distinct, "distinct value")
+            return f"has only whole numbers in the {'first' if a.labels else 'second'} run, with {values}"
+    return difference_text(a.summary, b.summary, by_size=by_size)
+
+
+def _labels_text(a: Labels, b: Labels) -> str:
     texts = []
     if a.distinct != b.distinct:
         texts.append(f"{plural(b.distinct, 'distinct value')}, not {a.distinct:,}")

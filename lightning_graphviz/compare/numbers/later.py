@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ...values import paths
 from ...values.history import History, Number, Series
 from .comparison import Comparison, Difference
-from .differences import values_text
+from .differences import LAST_BITS, values_text
 
 # Training is chaotic: once two runs differ by rounding, only a sudden and large difference is something else.
 _FROM_SAME_BITS, _FROM_ROUNDING, _FROM_HALF, _JUMP = 1e-4, 1e-2, 0.2, 100
@@ -68,7 +68,7 @@ class Histories:
         self.agree_until: int | None = None  # the last step up to which the losses were compared, and are close
         self.drift_from: int | None = None
         self._largest_loss = 0.0
-        self._noise = min(runs.noise, 1e-7)
+        self._noise = min(runs.noise, LAST_BITS)
         self._losses, self._rates = self._twins("loss"), self._twins("rate")
         self._updates = self._twins("update")
         columns = {runs.renamed(module): at for at, module in enumerate(self._old.modules)}
@@ -108,7 +108,7 @@ class Histories:
             if apart > tolerance:
                 name = "the loss" if len(self._losses) == 1 else f"the loss {b.name}"
                 mean = "Its mean" if stretch.first < stretch.last else "It"
-                return Difference("later", (b.name,), f"in {name}", f"{mean} {_text(was, now)}.")
+                return Difference("later", (b.name,), f"in {name}", f"{mean} {_text(was, now)}.", is_of_loss=True)
             self._largest_loss = max(self._largest_loss, abs(now or 0))
             if apart > 3e-7 or len(stretch.old) == len(stretch.new) == 1:  # a mean of means is rounded twice
                 self._noise = max(self._noise, apart)

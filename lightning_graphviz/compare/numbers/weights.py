@@ -7,7 +7,7 @@ from ...values import paths
 from ...values.numbers import Summary, Weight
 from ...values.text import plural
 from .comparison import SINGLE, Comparison, Difference, Stage
-from .differences import difference_text, distance, is_in_proportion, ratio, size_of, values_text
+from .differences import LAST_BITS, difference_text, distance, is_in_proportion, ratio, size_of, values_text
 
 Twins = tuple[Weight, Weight]
 
@@ -111,7 +111,7 @@ def gradient(runs: Comparison, twins: Sequence[Twins], index: int) -> Difference
         if runs.stands_out(apart, runs.gradient_tolerance(b.gradient.size, is_exact=runs.is_exact)):
             found.append((a, b))
     if not found:
-        runs.note(max(distances, default=1e-7))
+        runs.note(max(distances, default=LAST_BITS))
         if distances:
             runs.agree("the optimizer's gradient")
         return None
@@ -160,7 +160,7 @@ def update(runs: Comparison, twins: Sequence[Twins], index: int) -> Difference |
         text = difference_text(a.update or a.start, b.update or b.start, by_size=not runs.is_exact)
         return _difference(runs, "update", found, "in the update{}", f"That of {b.name} {text}.")
     if any(a.update != b.update for a, b in twins):
-        runs.note(1e-7)
+        runs.note(LAST_BITS)
     if twins:
         runs.agree("the update")
     return None

@@ -1,0 +1,101 @@
+"""Pairs the tensors of two passes, by where they enter or leave a module call."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from itertools import accumulate
+from typing import Literal, NamedTuple
+
+from ...values.graph import Graph
+from ...values.numbers import Activation, Pass
+from ..grouping import grouped
+from .comparison import Comparison
+from .differences import activation_distance, size_of
+
+_MOST_ALIKE = 8  # tensors of one size at one port, as each is compared with each
+
+CallName = tuple[str | None, int]  # the path in the new run, and which of that module's calls
+_STEP: CallName = None, -1
+
+
+class Port(NamedTuple):
+    """Where tensors of one size enter a call, or leave it."""
+
+    call: CallName
+    way: Literal["in", "out"]
+    size: int
+
+    @property
+    def module(self) -> str:
+        return self.call[0] or ""
+
+
+class Twins(NamedTuple):
+    """A tensor at a port, in both runs."""
+
+    port: Port
+    old: Activation
+    new: Activation
+    position: int  # in the new pass
+    apart: float | None  # None if they can't be compared
+
+
+def _call_names(one: Pass, rename: Callable[[str], str | None]) -> list[CallName]:
+    names, seen = [_STEP], Counter[str]()
+    for call in one.calls[1:]:
+        names.append((rename(call.path), seen[call.path]))
+        seen[call.path] += 1
+    return names
+
+
+def _ports(one: Pass, names: list[CallName]) -> Iterator[tuple[Port, int]]:
+    """Those of each tensor, from its maker outwards and then inwards to its takers, each with its position."""
+    for position, tensor in enumerate(one.activations):
+        size, around_maker = tensor.summary.size, one.lineage(tensor.maker)
+        left, entered = dict[int, None](), dict[int, None]()
+        for around_taker in map(one.lineage, tensor.takers):
+            left.update((call, None) for call in around_maker if call not in around_taker)
+            entered.update((call, None) for call in reversed(around_taker) if call not in around_maker)
+        ports = [Port(names[call], "out", size) for call in left] + [Port(names[call], "in", size) for call in entered]
+        yield from ((port, position) for port in ports if port.call[0] is not None)
+        if tensor.role == "loss":
+            yield Port(_STEP, "out", size), position
+
+
+class PassPair:
+    """One pass of each run."""
+
+    def __init__(self, runs: Comparison, old: Pass, new: Pass) -> None:
+        self.runs, self.old, self.new = runs, old, new
+        self.old_calls, self.new_calls = _call_names(old, runs.renamed), _call_names(new, str)
+        self.twins = sorted(self._find_twins(), key=lambda twins: twins.position)
+        capture = runs.captures[1]
+        has_graph = capture.step == runs.new.step and new.graph < len(capture.graphs)
+        self.graph = capture.graphs[new.graph] if has_graph else Graph(())
+
+    def _find_twins(self) -> Iterator[Twins]:
+        """Kernels take tensors in different orders, so each is paired with the nearest; under other seeds by size."""
+        tensors, old_ports = self.new.activations, grouped(_ports(self.old, self.old_calls))
+        largest = list(accumulate((size_of(one.summary) if one.gradient else 0 for one in tensors), max))
+        for port, positions in grouped(_ports(self.new, self.new_calls)).items():
+            olds = sorted(
+                (self.old.activations[at] for at in old_ports.get(port, ())), key=lambda one: size_of(one.summary)
+            )
+            if len(olds) != len(positions) or len(olds) > _MOST_ALIKE:
+                continue
+            for at in sorted(positions, key=lambda at: size_of(tensors[at].summary)):
+                floor = largest[at] * self.runs.tolerances.output_floor if port.size > 1 else 0
+                distances = [activation_distance(old, tensors[at], floor) for old in olds]
+                nearest = 0 if self.runs.other_seeds else distances.index(min(distances, key=lambda apart: apart or 0))
+                yield Twins(port, olds.pop(nearest), tensors[at], at, distances[nearest])
+
+    def node_of(self, tensor: Activation) -> int | None:
+        """In `graph`, for a tensor of the new pass."""
+        return tensor.node if tensor.node is not None and tensor.node < len(self.graph.nodes) else None
+
+    def distances(self) -> dict[str, float]:
+        """How far apart the outputs of each module are."""
+        distances: dict[str, float] = {}
+        for port, _, _, _, apart in self.twins:
+            if port.way == "out" and port.module and apart is not None:
+                distances[port.module] = max(apart, distances.get(port.module, 0))
+        return distances
