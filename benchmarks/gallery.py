@@ -56,10 +56,13 @@ def draw_late_nan():
 
 def draw_sweep():
     """Five runs of a Llama, of which one has another activation in one block and one has a detach."""
-    models = [llama(32) for _ in range(5)]
+    models = []
+    for _ in range(5):
+        torch.manual_seed(0)
+        models.append(llama(32))
     models[2].net.model.layers[7].mlp.act_fn = torch.nn.ReLU()
     models[4].net.model.layers[20].self_attn.v_proj.register_forward_hook(lambda _, __, output: output.detach())
-    captures = [capture(model, "sweep") for model in models]
+    captures = [capture(model, "sweep", steps=40) for model in models]
     diff(captures[0], captures[2]).save(GALLERY / "diff.png")
     servers = import_module("servers")
     with sync_playwright() as playwright, servers.tensorboard("sweep/lightning_logs") as url:

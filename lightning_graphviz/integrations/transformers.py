@@ -135,7 +135,10 @@ class _TransformersRun:
         self._finalizer.cancel()
         self._calls.stop()
         self._steps.stop()
-        self.monitor.run_ends(error)
+        try:
+            self.monitor.run_ends(error)
+        finally:  # we and the monitor refer to each other, so the model would wait for a garbage collection
+            self._training = Training.of_nothing()
 
     def end_interrupted(self, error: BaseException | None = None) -> None:
         """If it has not ended by now, an exception has ended the training."""

@@ -83,8 +83,8 @@ def _numbers_text(run: SweepRun) -> str:
     if parted := run.numbers.parted:
         place = f", {clip(printable(parted.subjects[0]), _PLACE_WIDTH)}" if len(parted.subjects) == 1 else ""
         return f"part at step {parted.step:,} ({parted.stage}{place})"
-    if caveat := run.numbers.caveat:
-        return "drift apart" if "drift" in caveat else "other seeds"
+    if run.numbers.caveat:
+        return "other seeds" if run.numbers.other_seeds else "drift apart"
     return "agree"
 
 

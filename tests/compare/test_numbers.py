@@ -199,6 +199,29 @@ def test_a_wrong_backward_is_blamed_on_its_op(slope, words):
     assert "the forward pass agree" in parted.details
 
 
+class Scores(nn.Module):
+    """It hands masked scores to a module, and one tensor to two."""
+
+    def __init__(self):
+        super().__init__()
+        self.stem, self.left, self.right = nn.Linear(12, 10), nn.Linear(10, 10), nn.Linear(10, 10)
+        self.softmax, self.head, self.copy = nn.Softmax(1), nn.ELU(), lambda x: x
+
+    def forward(self, x):
+        x = self.stem(x)
+        scores = self.left(self.copy(x)).masked_fill(torch.arange(10) > 6, -1e9)
+        return self.head(self.softmax(scores) + self.right(x))
+
+
+def test_huge_scores_hide_nothing_after_them():
+    assert compared({"build": Scores}, edit=lambda net: setattr(net.head, "alpha", 2)).parted.subjects == ("head",)
+
+
+def test_a_copy_for_one_taker_is_not_blamed_for_a_later_fault():
+    changes = {"edit": lambda net: setattr(net, "copy", torch.clone), "before_step": clip}
+    assert compared({"build": Scores}, **changes).parted.stage == "gradient"
+
+
 def test_a_change_of_the_graph_is_joined_with_the_place():
     result = compared(edit=lambda net: setattr(net.blocks[2], "act", nn.Tanh()))
     assert result.parted.subjects == ("blocks.2.act",)

@@ -276,7 +276,9 @@ def test_no_memory_is_kept(precision):
     memory(None)  # cuBLAS keeps its workspace
     callback = GraphCallback(dirpath="out")
     (during, after), (during_alone, after_alone) = memory(callback), memory(None)
-    assert during - during_alone <= 16 * 1024  # norms that wait to be read; one activation has 8 MB or more
+    assert (
+        during - during_alone <= 512 * 1024
+    )  # the signs and the figures of the first step; one activation has 8 MB or more
     assert after == after_alone
 
 

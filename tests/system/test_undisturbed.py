@@ -43,7 +43,7 @@ def logged_steps(folder):
     return [event.step for event in EventAccumulator(folder).Reload().Scalars("index")]
 
 
-@pytest.mark.parametrize("limit", [20_000, 10**9])
+@pytest.mark.parametrize("limit", [50_000, 10**9])
 def test_a_limit_on_file_size_never_reaches_the_users_logger(limit):
     def train():
         limit_file_size(limit)
@@ -52,7 +52,7 @@ def test_a_limit_on_file_size_never_reaches_the_users_logger(limit):
         return fit(model, callback, loader=data(1), max_steps=100, enable_checkpointing=False).warned
 
     warned = in_child(train)
-    assert len(warned) == (limit == 20_000)
+    assert len(warned) == (limit == 50_000)
     assert logged_steps("lightning_logs/version_0") == list(range(100))
     assert PluginAccumulator("lightning_logs/version_0").Reload().PluginTagToContent("lightning_graphviz")
 

@@ -31,6 +31,7 @@ class NumbersDiff:
     parted: Parting | None = None
     caveat: str = ""  # for the headline: why the numbers are not simply the same, if they do not part
     remarks: tuple[str, ...] = ()
+    other_seeds: bool = False
     # How far apart each module's outputs are, from 0 to 2 or infinite. Only a picture asks.
     distances: Callable[[], Mapping[str, float]] = field(default=dict, compare=False)
 
@@ -73,10 +74,10 @@ def compare_numbers(
     distances = cache(partial(_distances, runs))
     if found is None:
         caveat, remark = _agreement(runs, histories)
-        return NumbersDiff(None, caveat, tuple(filter(None, [remark, *remarks])), distances)
+        return NumbersDiff(None, caveat, tuple(filter(None, [remark, *remarks])), runs.other_seeds, distances)
     causes = [f"{name}: {conditions[name]}" for name in _OF_THE_BATCH if name in conditions and found.stage == "batch"]
     causes += _causes(found, runs, changes, settings)
-    return NumbersDiff(_worded(found, runs, histories, causes), "", tuple(remarks), distances)
+    return NumbersDiff(_worded(found, runs, histories, causes), "", tuple(remarks), runs.other_seeds, distances)
 
 
 def _first_step(runs: Comparison, twins: Sequence[weights.Twins]) -> Iterator[Difference | None]:

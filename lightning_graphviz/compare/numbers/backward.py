@@ -17,7 +17,7 @@ def backward(passes: PassPair) -> Difference | None:
     """A gradient that is tiny beside an earlier one may be noise, as that of a mean behind a normalization is."""
     runs, is_exact = passes.runs, passes.runs.is_exact
     largest, has_agreed = 0.0, False
-    for twins in sorted(passes.twins, key=lambda twins: -(twins.new.node or 0)):
+    for twins in passes.with_gradients():
         a, b = twins.old.gradient, twins.new.gradient
         if a is None or b is None or (runs.is_coarse and "non-finite" in (a.rms, b.rms)):
             continue  # a gradient scaler overflows at first
@@ -59,7 +59,7 @@ def _ops_after(passes: PassPair, tensor: Activation) -> list[int]:
     """From it, up to the next tensors whose gradients were compared."""
     if (node := passes.node_of(tensor)) is None:
         return []
-    compared = {twins.new.node for twins in passes.twins if twins.new.gradient and twins.old.gradient}
+    compared = {twins.new.node for twins in passes.with_gradients()}
     consumers, found = passes.graph.consumers(), dict[int, None]()
     pending = list(consumers[node])
     for at in pending:  # the list grows meanwhile

@@ -55,7 +55,7 @@ class Tolerances(NamedTuple):
     backward: float  # one ReLU that flips changes a gradient by some percent
     jump: float  # over every earlier difference
     floor: float  # of a gradient, as a part of the largest in its module. That of a bias before batch norm is noise
-    output_floor: float  # as a part of the largest before it
+    output_floor: float  # as a part of the usual size
 
 
 SINGLE, HALF = Tolerances(1e-4, 5e-2, 10, 1e-2, 1e-3), Tolerances(5e-2, 0.1, 3, 0.5, 1e-2)

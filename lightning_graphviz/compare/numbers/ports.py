@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from itertools import accumulate
+from statistics import median
 from typing import Literal, NamedTuple
 
 from ...values.graph import Graph
@@ -75,7 +75,7 @@ class PassPair:
     def _find_twins(self) -> Iterator[Twins]:
         """Kernels take tensors in different orders, so each is paired with the nearest; under other seeds by size."""
         tensors, old_ports = self.new.activations, grouped(_ports(self.old, self.old_calls))
-        largest = list(accumulate((size_of(one.summary) if one.gradient else 0 for one in tensors), max))
+        usual = median([size_of(one.summary) for one in tensors if one.gradient] or [0])
         for port, positions in grouped(_ports(self.new, self.new_calls)).items():
             olds = sorted(
                 (self.old.activations[at] for at in old_ports.get(port, ())), key=lambda one: size_of(one.summary)
@@ -83,10 +83,20 @@ class PassPair:
             if len(olds) != len(positions) or len(olds) > _MOST_ALIKE:
                 continue
             for at in sorted(positions, key=lambda at: size_of(tensors[at].summary)):
-                floor = largest[at] * self.runs.tolerances.output_floor if port.size > 1 else 0
+                floor = usual * self.runs.tolerances.output_floor if port.size > 1 else 0
                 distances = [activation_distance(old, tensors[at], floor) for old in olds]
                 nearest = 0 if self.runs.other_seeds else distances.index(min(distances, key=lambda apart: apart or 0))
                 yield Twins(port, olds.pop(nearest), tensors[at], at, distances[nearest])
+
+    def with_gradients(self) -> list[Twins]:
+        """From the loss backwards. A gradient is a sum over all takers, so they must be the same ones."""
+        found = []
+        for twins in self.twins:
+            was = [self.old_calls[call] for call in (twins.old.maker, *twins.old.takers)]
+            now = [self.new_calls[call] for call in (twins.new.maker, *twins.new.takers)]
+            if twins.old.gradient and twins.new.gradient and set(was) == set(now):
+                found.append(twins)
+        return sorted(found, key=lambda twins: -(twins.new.node or 0))
 
     def node_of(self, tensor: Activation) -> int | None:
         """In `graph`, for a tensor of the new pass."""
