@@ -22,7 +22,7 @@ from .walk import Walk
 
 _MOST_CALLS = 256  # in a larger model, only modules down to the depth that fits are told apart
 _MOST_ACTIVATIONS = 512
-_CHOICES = frozenset({"argmax", "argmin", "topk", "sort", "round", "sign"})
+_CHOICES = frozenset({"argmax", "argmin", "max", "min", "topk", "sort", "round", "sign"})
 
 
 def _leading_to(ends: Iterable[Op], tape: Tape) -> list[Op]:

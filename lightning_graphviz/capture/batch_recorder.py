@@ -18,7 +18,7 @@ from .cuts import called_without_ops, find_cuts, module_calls
 from .events import Backward, Batch, Loss, Training
 from .inventory import Inventory
 from .leaks import LeakCheck
-from .ledger import Pass
+from .ledger import PassRow
 from .loss_recorder import LossRecorder
 from .membership import Membership
 from .numbers_recorder import NumbersRecorder
@@ -34,7 +34,7 @@ class Recorded(NamedTuple):
     """A capture, with what the next batches may add to it."""
 
     capture: Capture
-    rows: tuple[Pass | None, ...] = ()  # of its last graphs, in the ledger
+    rows: tuple[PassRow | None, ...] = ()  # of its last graphs, in the ledger
     leaks: LeakCheck | None = None
     membership: Membership | None = None
     known_terms: tuple[KnownTerms | None, ...] = ()  # as `rows`
@@ -65,7 +65,7 @@ class BatchRecorder:
         self._inventory = Inventory(training().model)
         self._trainable_at_start = _trainable(self._inventory)
         self._trainable_in_passes: list[set[str]] = []
-        self._losses: dict[LossRecorder, Pass | None] = {}
+        self._losses: dict[LossRecorder, PassRow | None] = {}
         self._running: list[LossRecorder] = []
         self._leaks = LeakCheck(self._inventory, max_nodes)
         self._tape: Tape | None = None  # if it has the forward pass of every loss
@@ -89,7 +89,7 @@ class BatchRecorder:
         """One that no scaler will skip."""
         return has_nan([recorder.graph for recorder in self._losses], scaled=self._scale is not None)
 
-    def backward_begins(self, backward: Backward, tape: Tape | None, row: Pass | None) -> None:
+    def backward_begins(self, backward: Backward, tape: Tape | None, row: PassRow | None) -> None:
         training = self._training()
         self.close()
         self._losses = {recorder: row for recorder, row in self._losses.items() if recorder.has_ended}

@@ -36,7 +36,7 @@ _PASSES_PER_LISTING = 64  # listing the model anew costs as much as a whole row,
 
 
 @dataclass(eq=False, slots=True)
-class Pass:
+class PassRow:
     step: int
     signature: Signature = ()
     is_captured: bool = False
@@ -57,7 +57,7 @@ class Pass:
 
 
 @dataclass(eq=False, slots=True)
-class Step:
+class StepRow:
     step: int
     optimizer: int  # its id
     held: Names
@@ -88,7 +88,7 @@ class Norms(NamedTuple):
     sizes: Sequence[float]
 
 
-Row = Pass | Step | Look
+Row = PassRow | StepRow | Look
 
 
 class ListedOptimizer(NamedTuple):
@@ -100,9 +100,9 @@ class ListedOptimizer(NamedTuple):
 class Reader(Protocol):
     """Hears of each row as it is entered."""
 
-    def pass_entered(self, row: Pass, norms: Norms, ledger: "Ledger") -> None: ...
+    def pass_entered(self, row: PassRow, norms: Norms, ledger: "Ledger") -> None: ...
 
-    def step_entered(self, row: Step, ledger: "Ledger") -> None: ...
+    def step_entered(self, row: StepRow, ledger: "Ledger") -> None: ...
 
 
 class Ledger:
@@ -125,13 +125,13 @@ class Ledger:
         self._may_wait = True
         self._is_routine = self._assigns_by_hand = False
         self._passes = self._rounds = self._last_node = 0
-        self._round_starts: deque[Pass] = deque()
+        self._round_starts: deque[PassRow] = deque()
         self._stamps: dict[str, tuple[int, int]] = {}  # of the gradients, as the last row left them; or empty
-        self._last = Pass(0)  # that has ended
-        self._running: tuple[Pass, float] | None = None  # with the trainer's factor
+        self._last = PassRow(0)  # that has ended
+        self._running: tuple[PassRow, float] | None = None  # with the trainer's factor
         self._checksums: dict[str, tuple[float, float]] = {}
-        self.batch_passes: list[Pass] = []
-        self._read_passes: list[Pass] = []  # those that were entered during this batch
+        self.batch_passes: list[PassRow] = []
+        self._read_passes: list[PassRow] = []  # those that were entered during this batch
         self._assigned: list[Names] = []  # whose gradient was set by hand for a step of this batch
         self._list_model()
 
@@ -173,7 +173,7 @@ class Ledger:
 
     def backward_begins(
         self, backward: Backward, step: int, *, closely: bool, muted: Set[tuple[Signature, int]] | None
-    ) -> Pass | None:
+    ) -> PassRow | None:
         """It waits for the device here, once in a step, as the graph can still tell what made a NaN loss.
 
         Ops near the loss are asked for their slope, but not those `muted` by loss and position; for None, none are.
@@ -186,7 +186,7 @@ class Ledger:
         loss = backward.likely_loss()
         near = nearest(loss.edge[0], self._last_node) if loss.edge[0] is not None else []
         self._last_node = private.op_counter()()
-        row = Pass(step, tuple([type(fn).__name__ for fn in near]))
+        row = PassRow(step, tuple([type(fn).__name__ for fn in near]))
         self._step = step
         self._note_leftovers(row, closely)
         if self._reader:
@@ -205,7 +205,7 @@ class Ledger:
             self.read()
         return row
 
-    def _look_at_model(self, row: Pass) -> None:
+    def _look_at_model(self, row: PassRow) -> None:
         modes = [module.training for module in self._modules.values()]
         if modes != self._modes[0]:
             self._modes = modes, frozenset(path for path, training in zip(self._modules, modes) if not training)
@@ -217,11 +217,11 @@ class Ledger:
             check.backward_begins()
         if row.step >= self._next_sparse:
             self._next_sparse = next_sparse(row.step)
-            self._updates.begin(self.parameters)
+            self._updates.begin({name: one for name, one in self.parameters.items() if one.requires_grad})
             for check in self.ranks:
                 check.look(row.step, self.readings)
 
-    def _note_leftovers(self, row: Pass, closely: bool) -> None:
+    def _note_leftovers(self, row: PassRow, closely: bool) -> None:
         gradients = self._gradients(self.parameters)
         before, self._stamps = self._stamps, {name: private.stamp_of(one) for name, one in gradients.items()}
         # Most loops clear every gradient before each pass. Then there is no need to note what happens to them.
@@ -267,7 +267,9 @@ class Ledger:
         self._last, self._has_stepped = row, False
         self.batch_passes.append(row)
 
-    def _enter_pass(self, row: Pass, names: list[str], factor: float, begins_round: bool, sizes: list[float]) -> None:
+    def _enter_pass(
+        self, row: PassRow, names: list[str], factor: float, begins_round: bool, sizes: list[float]
+    ) -> None:
         row.nonzero, row.is_finite = _nonzero(row.written, names, sizes), math.isfinite(sum(sizes))
         self.rows.append(row)
         self._read_passes.append(row)
@@ -299,7 +301,7 @@ class Ledger:
         if id(optimizer) not in self.optimizers:
             return
         _, held, group_of = self.optimizers[id(optimizer)]
-        row, self._has_stepped = Step(step, id(optimizer), held, group_of, []), True
+        row, self._has_stepped = StepRow(step, id(optimizer), held, group_of, []), True
         self._note_rates(row, optimizer)
         if not self._is_routine:
             self._note_edits(row)
@@ -314,7 +316,7 @@ class Ledger:
             self.read()
             self.rows.clear()
 
-    def _note_edits(self, row: Step) -> None:
+    def _note_edits(self, row: StepRow) -> None:
         stamps, before = {name: private.stamp_of(one) for name, one in self._gradients(row.held).items()}, self._stamps
         row.edited = frozenset(name for name, stamp in stamps.items() if before.get(name) != stamp)
         assigned = frozenset(name for name in row.edited if name not in before or before[name][0] != stamps[name][0])
@@ -323,14 +325,14 @@ class Ledger:
         if assigned:
             self._assigned, self._assigns_by_hand = [assigned.union(*self._assigned)], True
 
-    def _note_rates(self, row: Step, optimizer: Optimizer) -> None:
+    def _note_rates(self, row: StepRow, optimizer: Optimizer) -> None:
         for index, group in enumerate(optimizer.param_groups):
             rate = group.get("lr")
             row.rates.append(float(rate) if isinstance(rate, (int, float)) else None)
             if isinstance(rate, Tensor):
                 self.readings.ask([rate.detach().sum()], partial(_note_rate, row, index))
 
-    def _note_updates(self, row: Step) -> None:
+    def _note_updates(self, row: StepRow) -> None:
         moves = self._updates.take(row.group_of, self.parameters)
         changes = l2_norms({name: move.change for name, move in moves.items()})
         sizes = l2_norms({name: moves[name].before for name in changes})
@@ -342,7 +344,7 @@ class Ledger:
 
         self.readings.ask([*(changes[name] for name in sizes), *sizes.values()], note)
 
-    def _enter_step(self, row: Step) -> None:
+    def _enter_step(self, row: StepRow) -> None:
         """A weight whose rate is zero is looked at again, as one that has never moved is."""
         self.rows.append(row)
         if 0 in row.rates:
@@ -391,7 +393,9 @@ def _nonzero(names: Names, measured: list[str], sizes: list[float]) -> Names:
     return names if all(sizes) else names.difference(name for name, size in zip(measured, sizes) if not size)
 
 
-def _note_loss(row: Pass, positions: list[int], dtype: torch.dtype, factor: float | None, numbers: list[float]) -> None:
+def _note_loss(
+    row: PassRow, positions: list[int], dtype: torch.dtype, factor: float | None, numbers: list[float]
+) -> None:
     row.slopes = {position: math.isfinite(number) for position, number in zip(positions, numbers)}
     row.loss_is_finite = not any(is_bad_loss(loss, row.scale or 1.0, dtype) for loss in numbers[len(positions) :])
     total = sum(numbers[len(positions) :])
@@ -399,5 +403,5 @@ def _note_loss(row: Pass, positions: list[int], dtype: torch.dtype, factor: floa
         row.loss = total / factor / (row.scale or 1.0)
 
 
-def _note_rate(row: Step, group: int, numbers: list[float]) -> None:
+def _note_rate(row: StepRow, group: int, numbers: list[float]) -> None:
     row.rates[group] = numbers[0]

@@ -2,14 +2,14 @@
 
 import sys
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor, distributed
 from torch.utils.data import RandomSampler, SequentialSampler
 
-from ..values.numbers import Numbers, Pass, Step, Summary, Weight
+from ..values.numbers import Numbers, Pass, Step, Summary, WeightNumbers
 from ..values.settings import Entries, Plain
 from ..values.text import printable
 from . import private
@@ -18,9 +18,9 @@ from .events import Optimizer, Training, batch_size_of, is_distributed
 from .inventory import Inventory
 from .norms import gradient_of, sum_of_bits
 from .optimizers import parameters_of
-from .summaries import Sums, free_signs, measure, read_checksums, read_named, readable, together
+from .summaries import Sums, measure, read_checksums, read_named, readable, together
 from .tape import Tape
-from .updates import samples_of
+from .updates import Updates
 
 _MOST_WEIGHTS = 256  # in a larger model, they are taken together at the depth that fits
 _MOST_PASSES, _MOST_STEPS = 4, 8
@@ -36,21 +36,21 @@ class NumbersRecorder:
     """It takes the run's events until it `is_done`."""
 
     def __init__(self, training: Callable[[], Training]) -> None:
-        self.is_done = self.has_first_batch = False
+        self.is_done = self.has_first_batch = self._is_whole = False
         self._training = training
         self._numbers: Numbers | None = None  # from the first backward pass on, and without its weights
         self._batches = self._passes_since_step = 0
+        self._moves = Updates()
         # By the name of a parameter or a buffer:
         self._start: dict[str, Sums] = {}
         self._stamps: dict[str, tuple[int, int]] = {}  # at the start
         self._halves: set[str] = set()
-        self._samples: dict[str, Tensor] = {}  # at the start
         self._trained: dict[str, int] = {}  # by which step
         self._gradients: dict[str, Sums] = {}
         self._updates: dict[str, Sums] = {}
         self._after: dict[str, Sums] = {}
         self._stuck: set[str] = set()
-        self._weights: tuple[Weight, ...] = ()  # made of all those, until one changes
+        self._weights: tuple[WeightNumbers, ...] = ()  # made of all those, until one changes
 
     def crossings(self) -> Crossings | None:
         """For a tape that begins now."""
@@ -83,7 +83,7 @@ class NumbersRecorder:
             inventory = Inventory(training.model)
             parameters = {} if training.hidden_because else inventory.named()
             self._note_start(parameters)
-            self._samples = samples_of(parameters)
+            self._moves.begin(parameters)  # also of frozen ones, as a GAN freezes each network for the other's turn
             self._numbers = Numbers(
                 step,
                 is_coarse=any(map(private.may_round_coarsely, {parameter.device for parameter in parameters.values()})),
@@ -120,17 +120,11 @@ class NumbersRecorder:
         self._weights = ()
         self._trained |= dict.fromkeys(stepped, len(numbers.steps))
         self._gradients |= _measured({name: one.grad for name, one in stepped.items() if id(one) not in edited})
-        self._updates |= _measured(dict(self._changes(stepped)))
+        self._updates |= _measured({name: move.change for name, move in self._moves.take(stepped, stepped).items()})
         rates = tuple(_rate(group.get("lr")) for group in optimizer.param_groups)
         step = Step(printable(type(optimizer).__name__), self._passes_since_step, rates)
         self._numbers, self._passes_since_step = replace(numbers, steps=(*numbers.steps, step)), 0
         self._note_after(inventory.buffers())
-
-    def _changes(self, parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        for name, now in samples_of(parameters).items():
-            before = self._samples.get(name)
-            if before is not None and (before.shape, before.device) == (now.shape, now.device):
-                yield name, now.sub_(before)
 
     def _note_after(self, tensors: Mapping[str, Tensor]) -> None:
         """A frozen model may be large, so only what has changed is measured again."""
@@ -158,17 +152,17 @@ class NumbersRecorder:
             tensors = inventory.named() | inventory.buffers()
             left_out = {*self._trained, *(self._after if after_forward else ())}
             self._note_after({name: tensor for name, tensor in tensors.items() if name not in left_out})
+            self._is_whole = True
         self.is_done = True
-        free_signs()
 
     def numbers(self) -> Numbers | None:
         """As far as they have come."""
         if self._numbers is None:
             return None
         self._weights = self._weights or tuple(self._weight(*group) for group in _groups(self._start).items())
-        return replace(self._numbers, weights=self._weights, is_partial=not self.is_done)
+        return replace(self._numbers, weights=self._weights, is_partial=not self._is_whole)
 
-    def _weight(self, name: str, members: list[str]) -> Weight:
+    def _weight(self, name: str, members: list[str]) -> WeightNumbers:
         def summary(of: Mapping[str, Sums]) -> Summary | None:
             parts = [of[member] for member in members if member in of]
             return together(parts).summary() if parts else None
@@ -180,7 +174,9 @@ class NumbersRecorder:
         }
         after = summary(untrained) if self._after.keys() & untrained.keys() else None
         is_half, is_stuck = not self._halves.isdisjoint(members), not after and not self._stuck.isdisjoint(untrained)
-        return Weight(name, start, is_half, step, summary(self._gradients), summary(self._updates), after, is_stuck)
+        return WeightNumbers(
+            name, start, is_half, step, summary(self._gradients), summary(self._updates), after, is_stuck
+        )
 
 
 def _groups(names: Iterable[str]) -> dict[str, list[str]]:

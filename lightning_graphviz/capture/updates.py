@@ -1,5 +1,7 @@
 """How far a step moves each parameter, by a few of its values. They are the same ones in every run."""
 
+import itertools
+import math
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from typing import NamedTuple
@@ -10,13 +12,18 @@ from torch import Tensor
 from .norms import plain_values
 
 SAMPLED = 256  # of each parameter. A module's update is then mostly within a tenth of the truth
-_STRIDE = 1_000_003  # a prime, so that the values come from all rows and columns
+_GOLDEN = (math.sqrt(5) - 1) / 2  # a stride of this share spreads any number of values evenly over a tensor
 
 
 @lru_cache(maxsize=256)
 def _positions(size: int, count: int, device: torch.device) -> Tensor:
+    stride = next(stride for stride in itertools.count(round(_GOLDEN * size)) if math.gcd(stride, size) == 1)
     with torch.inference_mode(False):
-        return torch.arange(min(size, count), device=device) * _STRIDE % size
+        return torch.arange(min(size, count), device=device) * stride % size
+
+
+def free_positions() -> None:
+    _positions.cache_clear()
 
 
 def sample_of(values: Tensor, count: int) -> Tensor:
@@ -28,7 +35,7 @@ def samples_of(parameters: Mapping[str, Tensor], count: int = SAMPLED) -> dict[s
     samples = {}
     for name, parameter in parameters.items():
         values = plain_values(parameter)
-        if values is not None and values.is_floating_point() and values.numel():
+        if values is not None and values.is_floating_point() and values.element_size() > 1 and values.numel():
             sample = sample_of(values, count)
             samples[name] = sample if sample.element_size() >= 4 else sample.float()
     return samples
@@ -50,7 +57,7 @@ class Updates:
         return bool(self._before)
 
     def begin(self, parameters: Mapping[str, Tensor]) -> None:
-        self._before = samples_of({name: one for name, one in parameters.items() if one.requires_grad})
+        self._before = samples_of(parameters)
 
     def take(self, stepped: Iterable[str], parameters: Mapping[str, Tensor]) -> dict[str, Move]:
         """Of those whose optimizer has now stepped, for the first time since `begin`."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -132,7 +133,9 @@ class Group:
 def _compare_numbers(first: Capture, other: Capture) -> NumbersDiff:
     """Their modules have the same names, so nothing is matched unless an op of the backward pass is to be named."""
     numbers = compare_numbers(first, other, names={}, pairs=(), changes=(), settings={})
-    return diff(first, other).numbers if numbers.parted and numbers.parted.stage == "backward" else numbers
+    if numbers.parted and numbers.parted.stage == "backward":
+        numbers = diff(first, other).numbers
+    return dataclasses.replace(numbers, distances=dict)  # which would keep both captures
 
 
 class Sweep(NamedTuple):

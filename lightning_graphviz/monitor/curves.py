@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from ..capture.data_sizes import data_sizes
 from ..capture.events import Backward, Batch
 from ..capture.interruptions import optional
-from ..capture.ledger import Ledger, Norms, Pass, Step
+from ..capture.ledger import Ledger, Norms, PassRow, StepRow
 from ..capture.terms.later import KnownTerms, TermProbe
 from ..values.graph import Graph
 from ..values.history import next_sparse
@@ -18,6 +18,7 @@ from .history import FollowedLoss, HistoryKeeper
 from .spikes import RecentSteps, SpikeWatch
 
 _MOST_LOSSES = 16  # whose last ops vary at random must not fill the memory
+_MOST_RATES = 100  # of one optimizer
 
 
 class Curves:
@@ -28,7 +29,7 @@ class Curves:
         self._lead_ups: dict[FollowedLoss, tuple[int, list[Episode]]] = {}  # of each loss's latest spike, by its step
         self._known_terms: dict[Signature, KnownTerms] = {}
         self._due: dict[Signature, int] = {}  # each loss's next sparse step, as losses may take turns
-        self._probe: tuple[TermProbe, Pass] | None = None
+        self._probe: tuple[TermProbe, PassRow] | None = None
 
     @property
     def has_spike(self) -> bool:
@@ -37,7 +38,7 @@ class Curves:
 
     # While a pass has its graph
 
-    def backward_begins(self, row: Pass, backward: Backward, batch: Batch, ledger: Ledger) -> None:
+    def backward_begins(self, row: PassRow, backward: Backward, batch: Batch, ledger: Ledger) -> None:
         self.close()
         ops = which_loss(row.signature)
         watch = self._by_ops.get(ops)
@@ -65,7 +66,7 @@ class Curves:
             self._probe[0].close()
             self._probe = None
 
-    def captured(self, graph: Graph, row: Pass | None, known: KnownTerms | None) -> None:
+    def captured(self, graph: Graph, row: PassRow | None, known: KnownTerms | None) -> None:
         ops = which_loss(signature_of(graph))
         if known and (ops in self._known_terms or len(self._known_terms) < _MOST_LOSSES):
             self._known_terms[ops] = known
@@ -75,7 +76,7 @@ class Curves:
 
     # As the ledger's rows are entered
 
-    def pass_entered(self, row: Pass, norms: Norms, ledger: Ledger) -> None:
+    def pass_entered(self, row: PassRow, norms: Norms, ledger: Ledger) -> None:
         history = self.history
         history.meet(ledger.parameters)
         if norms.names and (row.is_finite or row.scale is None):
@@ -96,16 +97,18 @@ class Curves:
         if watch.spike and self._lead_ups.get(loss, (None,))[0] != (step := watch.spike.step):
             self._lead_ups[loss] = step, self._recent.lead_up(step, self.history.modules)
 
-    def step_entered(self, row: Step, ledger: Ledger) -> None:
+    def step_entered(self, row: StepRow, ledger: Ledger) -> None:
         self.history.meet(ledger.parameters)
         optimizer = ledger.optimizers.get(row.optimizer)
-        for group, rate in enumerate(row.rates):
+        for group, rate in enumerate(row.rates[:_MOST_RATES]):
             if optimizer and rate is not None:
                 name = optimizer.name if len(row.rates) == 1 else f"{optimizer.name} group {group}"
                 self.history.add(row.step, "rate", name, rate)
                 self._recent.add_rate(row.step, name, rate)
         if row.updates:
-            self.history.add_updates(row.step, row.updates, ledger.still.keys())
+            self.history.add_updates(
+                row.step, row.updates, {name for name, since in ledger.still.items() if since < row.step}
+            )
 
     # What they show
 

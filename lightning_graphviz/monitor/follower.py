@@ -7,7 +7,7 @@ from operator import and_
 
 from ..capture.attendance import Attendance
 from ..capture.events import Backward
-from ..capture.ledger import NONE, Ledger, Norms, Pass, Step
+from ..capture.ledger import NONE, Ledger, Norms, PassRow, StepRow
 from ..findings.rules.non_finite_gradient import MANY_SKIPS, MOST_SKIPS
 from ..values import paths
 from ..values.graph import Capture
@@ -100,7 +100,7 @@ class Follower:
         self.muted_ops: set[tuple[Signature, int]] = set()  # by loss and position: their poles have proved harmless
         self._op_alarms: Counter[tuple[Signature, int]] = Counter()
         self._loss_alarms = self._new_losses = 0
-        self._missed_nan: tuple[Pass, dict[str, float]] | None = None
+        self._missed_nan: tuple[PassRow, dict[str, float]] | None = None
         self._had_several_passes = False
         self._losses: set[Signature] = set()
         self._shown: set[str] = set()  # by the captures
@@ -114,7 +114,7 @@ class Follower:
     def awaits_a_loss(self) -> bool:
         return bool(self._awaited) and not self._after_nan.lasts
 
-    def reason_to_capture(self, row: Pass, backward: Backward, ledger: Ledger) -> Reason | None:
+    def reason_to_capture(self, row: PassRow, backward: Backward, ledger: Ledger) -> Reason | None:
         """Why this very pass should be captured, if so."""
         if self._after_nan.lasts or self._missed_nan:
             return None
@@ -124,7 +124,7 @@ class Follower:
             return Reason.NEW_LOSS
         return None
 
-    def _is_alarming(self, row: Pass) -> bool:
+    def _is_alarming(self, row: PassRow) -> bool:
         if not row.loss_is_finite:
             self._loss_alarms += 1
             return self._loss_alarms <= _MOST_ALARMS
@@ -146,7 +146,7 @@ class Follower:
     def _reaches_awaited(self, backward: Backward, ledger: Ledger) -> bool:
         return not backward.reached_parameters().isdisjoint(id(ledger.parameters.get(name)) for name in self._awaited)
 
-    def pass_entered(self, row: Pass, norms: Norms, ledger: Ledger) -> None:
+    def pass_entered(self, row: PassRow, norms: Norms, ledger: Ledger) -> None:
         if row.scale is not None:
             self._overflows.note(row.step, overflowed=not row.is_finite)
         self._after_nan.note_pass(is_finite=row.is_finite and row.loss_is_finite)
@@ -155,7 +155,7 @@ class Follower:
             self._missed_nan = row, dict(zip(*norms))
         self.curves.pass_entered(row, norms, ledger)
 
-    def step_entered(self, row: Step, ledger: Ledger) -> None:
+    def step_entered(self, row: StepRow, ledger: Ledger) -> None:
         self.curves.step_entered(row, ledger)
 
     def take_missed_nan(self) -> Capture | None:
@@ -179,7 +179,7 @@ class Follower:
             self._experts = {name for name in unreached if paths.pattern(name) in patterns}
             self._first_unreached = unreached - self._experts
 
-    def batch_ends(self, ledger: Ledger, passes: Sequence[Pass]) -> bool:
+    def batch_ends(self, ledger: Ledger, passes: Sequence[PassRow]) -> bool:
         """Has the set of trained parameters, or of modules in train mode, changed for good?"""
         self._had_several_passes |= len(passes) > 1
         if self._first_unreached is None:
@@ -198,7 +198,7 @@ class Follower:
         has_changed &= not self.curves.has_spike  # the spike's finding tells what has died of it
         return (self._went_into_eval(passes) or has_changed) and not self._after_nan.lasts
 
-    def _went_into_eval(self, passes: Sequence[Pass]) -> bool:
+    def _went_into_eval(self, passes: Sequence[PassRow]) -> bool:
         if not passes:
             return False
         in_eval, step = _in_eval(passes), passes[0].step
@@ -229,6 +229,6 @@ class Follower:
         return observed.with_episodes(_OF_THE_RUN, self._of_run)
 
 
-def _in_eval(passes: Sequence[Pass]) -> Set[str]:
+def _in_eval(passes: Sequence[PassRow]) -> Set[str]:
     """In all of a batch's passes, as a loop may switch a network for another's turn."""
     return reduce(and_, (row.in_eval for row in passes)) if passes else NONE

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
 from ..capture.grad_fn_reader import dtype_name
-from ..capture.ledger import NONE, Ledger, Look, Names, Pass, Row, Step
+from ..capture.ledger import NONE, Ledger, Look, Names, PassRow, Row, StepRow
 from ..values import paths
 from ..values.measurements import Episode
 
@@ -32,13 +32,13 @@ def reuses(rows: Sequence[Row]) -> Iterator[Reuse]:
     carried: dict[int, Names] = {}  # the same, once a pass has found them untouched
     written, steppers, leaks = NONE, set[int](), list[Reuse]()
     for row in rows:
-        if isinstance(row, Pass):
+        if isinstance(row, PassRow):
             if len(steppers) == 1:  # several optimizers that share a loss may well step at different rates
                 yield from leaks
             untouched = row.kept - row.edited
             carried = {one: (carried.get(one, NONE) | left.get(one, NONE)) & untouched for one in {*carried, *left}}
             left, written, steppers, leaks = {}, row.written, set(), []
-        elif isinstance(row, Step):
+        elif isinstance(row, StepRow):
             own = row.held - row.replaced - (row.edited - written)  # clipping is no new gradient
             if repeated := carried.get(row.optimizer, NONE) & own:
                 yield Reuse(row.optimizer, row.optimizer, repeated, row.step)
@@ -68,16 +68,16 @@ class Fate(NamedTuple):
     discarded: Names = NONE  # cleared before their optimizer stepped
 
 
-def fate_of(row: Pass, given: Set[str], zeros: Set[str], rows: Sequence[Row]) -> Fate:
+def fate_of(row: PassRow, given: Set[str], zeros: Set[str], rows: Sequence[Row]) -> Fate:
     """`zeros` were zero from the start, so finding zeros later proves nothing."""
     if row not in rows:
         return Fate()
     waiting, cleared, stepped, edited, is_used = row.written.intersection(given), NONE, NONE, NONE, False
     for later in rows[rows.index(row) + 1 :]:
-        if isinstance(later, Pass):
+        if isinstance(later, PassRow):
             cleared |= (waiting - later.present) | (waiting - later.kept).difference(zeros)
             waiting -= cleared
-        elif isinstance(later, Step):
+        elif isinstance(later, StepRow):
             is_used |= not waiting.isdisjoint(later.held)
             waiting, stepped, edited = waiting - later.held, stepped | later.held, edited | later.edited
     if not is_used and (row.scale is not None or not edited.isdisjoint(cleared)):
@@ -110,9 +110,9 @@ def _stillness(name: str, rows: Sequence[Row], moved: Set[str], dtype: str, step
     found_after_step: set[bool] = set()  # was a gradient that it had been given still there?
     is_fed, last = False, None
     for row in rows:
-        if isinstance(row, Pass) and name in row.written:
+        if isinstance(row, PassRow) and name in row.written:
             is_fed = row.is_finite and name in row.nonzero
-        elif isinstance(row, Step) and name in row.held:
+        elif isinstance(row, StepRow) and name in row.held:
             if last and (row.rate_of(name) or 0) > (last.rate_of(name) or 0):  # a warm-up
                 chances = 0
             elif is_fed and row.rate_of(name) != 0:
@@ -148,7 +148,7 @@ class GradientUse:
         self.episodes = self._reused + self._review_stillness(rows, optimizers, ledger, final)
 
     def _review_reuses(self, rows: Sequence[Row], optimizers: Mapping[int, str]) -> list[Episode]:
-        if any(isinstance(row, Pass) and row.kept for row in rows):
+        if any(isinstance(row, PassRow) and row.kept for row in rows):
             self._habits = habits(rows) | self._habits
         episodes = []
         for own, after, names, step in self._habits.values():
@@ -190,7 +190,7 @@ def _whole_layers(names: list[str], ledger: Ledger, since: int) -> list[str]:
 
 def _has_stalled(rows: Sequence[Row], since: int, final: bool) -> bool:
     """Has nothing at all been learnt, for too long to be a schedule's end or a warm-up's first epoch?"""
-    rates = {row.optimizer: row.rates for row in rows if isinstance(row, Step)}
+    rates = {row.optimizer: row.rates for row in rows if isinstance(row, StepRow)}
     if any(rate != 0 for of_groups in rates.values() for rate in of_groups):
         return False
     lasted = rows[-1].step - since

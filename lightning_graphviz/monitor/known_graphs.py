@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ..capture.ledger import Pass
+from ..capture.ledger import PassRow
 from ..values.base import as_size
 from ..values.graph import Capture, Graph
 from ..values.loss_names import loss_names
@@ -95,7 +95,7 @@ class KnownGraphs:
         renamed = tuple(replace(graph, name=name, model=model) for graph, name in zip(graphs, names))
         return replace(capture, graphs=renamed, model=model, limits=(*capture.limits, *limits))
 
-    def capture_of(self, missed: Pass, norms: Mapping[str, float], *, alone: bool) -> Capture | None:
+    def capture_of(self, missed: PassRow, norms: Mapping[str, float], *, alone: bool) -> Capture | None:
         """For a pass whose NaN was read when its graph was gone: its gradients, on the likest graph that we have."""
         known = self._like(missed.signature) or next(iter(self._by_signature.values()), None)
         if known is None:

@@ -14,7 +14,9 @@ from ..capture.ledger import Ledger
 from ..capture.mode import this_thread
 from ..capture.numbers_recorder import NumbersRecorder
 from ..capture.settings.reader import SettingsReader
+from ..capture.summaries import free_signs
 from ..capture.tape import Tape
+from ..capture.updates import free_positions
 from ..findings.rules.no_gradient import lost_to_checkpoint
 from ..findings.rules.non_finite_gradient import MOST_SKIPS
 from ..values.errors import GraphError
@@ -150,7 +152,9 @@ class Monitor(Guard):
                 self._follower.review(self._ledger, final=True)
         self._explain_missed_nan()
         self._judging.judge(self._ledger, final=True, error=error)
-        if self._numbers and not error:
+        if self._numbers and error:
+            self._numbers.is_done = True
+        elif self._numbers:
             self._numbers.finish(after_forward=self._taping.is_ahead)
         self._hand_in_numbers()
         self._reporter.compare_whole_run()
@@ -166,6 +170,8 @@ class Monitor(Guard):
         super().stop()
         self.batch_abandoned()
         self._ledger = self._follower = self._numbers = None
+        free_signs()
+        free_positions()
         self._judging, self._training = Judging(self._reporter, None), Training.of_nothing
 
     def _report(self) -> None:
@@ -362,8 +368,10 @@ class Monitor(Guard):
 
     def _hand_in_numbers(self) -> None:
         if self._numbers and (numbers := self._numbers.numbers()):
-            self._reporter.take_numbers(numbers)
-            self._numbers = None if self._numbers.is_done else self._numbers
+            self._reporter.take_numbers(numbers, final=self._numbers.is_done)
+            if self._numbers.is_done:
+                self._numbers = None
+                free_signs()
 
     def _drop_batch(self) -> None:
         self._let_go_of_graph()

@@ -8,7 +8,7 @@ from ..capture import constants
 from ..capture.attendance import Attendance
 from ..capture.batch_recorder import Recorded
 from ..capture.events import Backward, Training
-from ..capture.ledger import Ledger, Step
+from ..capture.ledger import Ledger, StepRow
 from ..findings import judge
 from ..values.graph import Capture, Finding, Graph
 from ..values.measurements import THE_LOSS, Episode, Observed
@@ -81,7 +81,9 @@ class PendingCapture:
         if self._leaks:
             self._leaks.batch_ends()
         rows = ledger.rows if ledger else ()
-        self._stepped.update(row.optimizer for row in rows if isinstance(row, Step) and row.step >= self.capture.step)
+        self._stepped.update(
+            row.optimizer for row in rows if isinstance(row, StepRow) and row.step >= self.capture.step
+        )
         if self._stepped and self._first_step_at is None:
             self._first_step_at = self._batches
 

@@ -132,6 +132,7 @@ class Reporter:
         self._objections: list[str] = []
         self._history = history
         self._numbers: Numbers | None = None
+        self._has_final_numbers = False
         self._first: _Published | None = None  # it has the numbers
         self._warned: dict[Entry, Capture] = {}  # each published capture, with nothing but its warnings
         self._awaited: tuple[Capture, str] | None = None  # the baseline and its name, until the runs have parted
@@ -145,16 +146,18 @@ class Reporter:
         run = Run(self._identity, tuple(self._warned.values()), self.history()())
         return run.completed(replace(capture, numbers=self._numbers))
 
-    def take_numbers(self, numbers: Numbers) -> None:
-        """They may be handed in again when they are further on."""
-        self._numbers = numbers
+    def take_numbers(self, numbers: Numbers, *, final: bool) -> None:
+        """They are handed in again until they are `final`."""
+        self._numbers, self._has_final_numbers = numbers, final
         if self._first and self._first.capture.numbers != self._stored_numbers(self._first):
             self._publish(self._first, self._first.capture)
         self.compare_whole_run()
 
     def _stored_numbers(self, published: _Published) -> Numbers | None:
         """Most runs add nothing after their first batch, and then need no second writing."""
-        return replace(self._numbers, is_partial=False) if self._numbers and published is self._first else None
+        if self._numbers is None or published is not self._first:
+            return None
+        return self._numbers if self._has_final_numbers else replace(self._numbers, is_partial=False)
 
     def compare_whole_run(self) -> None:
         """The baseline's numbers may part from ours after the first batch."""

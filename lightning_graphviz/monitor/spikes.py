@@ -16,6 +16,7 @@ from ..values.measurements import Episode
 
 _EARLY = 20  # steps
 _EARLY_HEIGHT, _HEIGHT = 1_000, 10  # times the largest loss so far
+_AFTER_RECOVERY = 3  # times the largest before it is all that a spike adds to that, or it would hide a later one
 _BEFORE, _JUST_BEFORE = 50, 10  # the steps that tell a loss's level, and that it was still there
 _WINDOW, _LASTING = 20, 50  # it has come back if the median of so many steps has; or else it lasts after so many
 
@@ -64,7 +65,7 @@ class SpikeWatch:
 
     def _begin(self, loss: float) -> None:
         level, self._is_early = median(self._before), self._steps < _EARLY
-        if self._is_early or median(list(self._before)[-_JUST_BEFORE:]) < level + abs(level) / 2:
+        if self._is_early or median(list(self._before)[-_JUST_BEFORE:]) <= level + abs(level) / 2:
             self.spike = Episode("spike", (), self._step, before=level, after=loss, peak=loss)
             self._high, self._stayed_high = _HEIGHT * self._largest, not self._is_early
             self._after.clear()
@@ -81,6 +82,7 @@ class SpikeWatch:
         if len(losses) >= _WINDOW and level <= bar:
             back = next(step for step, one in list(self._after)[-_WINDOW:] if one <= bar)
             self.spike = replace(spike, until=back, after=level, cause="")
+            self._largest = min(self._largest, _AFTER_RECOVERY * self._high / _HEIGHT)
         elif not spike.cause:  # then its figures stay, and so does the finding's text
             lasts = self._stayed_high and len(losses) >= _LASTING
             self.spike = replace(spike, after=level, peak=max(spike.peak, loss), cause="lasting" if lasts else "")

@@ -84,7 +84,7 @@ class Step(Value, frozen=True):
     rates: tuple[float | None, ...] = ()
 
 
-class Weight(Value, frozen=True, gc=False):
+class WeightNumbers(Value, frozen=True, gc=False):
     """A parameter or a buffer; or, in a large model, all that are in one module."""
 
     name: str
@@ -99,10 +99,10 @@ class Weight(Value, frozen=True, gc=False):
 
 class Numbers(Value, frozen=True):
     step: Count
-    weights: tuple[Weight, ...] = ()
+    weights: tuple[WeightNumbers, ...] = ()
     passes: tuple[Pass, ...] = ()  # of the first batch
     steps: tuple[Step, ...] = ()
-    is_partial: bool = False  # the step is still running, so more may change after it
+    is_partial: bool = False  # the end of the step was not seen, so more may have changed after it
     is_coarse: bool = False  # some op computed in half precision, or may have in TF32
     seed: str = ""  # of torch's generator
     draws: Count = 0  # a digest of that generator's state

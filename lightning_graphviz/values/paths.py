@@ -107,9 +107,14 @@ def _merge(paths: Sequence[str]) -> list[str]:
     return ["".join(min(column) if len(column) == 1 else _ranges(map(int, column)) for column in columns)]
 
 
-def summary(paths: Iterable[str], most: int = 4) -> str:
-    """`layers.0–31.mlp, head`."""
+def merged(paths: Iterable[str]) -> list[str]:
+    """With ranges for those that differ only in their numbers."""
     groups: dict[tuple[str, ...], list[str]] = {}
     for path in dict.fromkeys(paths):
         groups.setdefault(tuple(_NUMBER.split(path)[::2]), []).append(path)
-    return listing((text for group in groups.values() for text in _merge(group)), most)
+    return [text for group in groups.values() for text in _merge(group)]
+
+
+def summary(paths: Iterable[str], most: int = 4) -> str:
+    """`layers.0–31.mlp, head`."""
+    return listing(merged(paths), most)

@@ -32,21 +32,23 @@ class Run(Value, frozen=True):
 
     def completed(self, capture: Capture) -> Capture:
         """One of its captures, with what the others and the history know."""
-        known = {(finding.code, finding.subjects) for finding in capture.warnings}
-        others = []
-        for other in self.captures:
-            for finding in other.warnings:
-                if (finding.code, finding.subjects) not in known:
-                    known.add((finding.code, finding.subjects))
-                    others.append(replace(finding, step=other.step if finding.step is None else finding.step))
+        own = {(finding.code, finding.subjects) for finding in capture.warnings}
+        others = [
+            replace(finding, step=step if finding.step is None else finding.step)
+            for finding, step in self._dated_warnings()
+            if (finding.code, finding.subjects) not in own
+        ]
         numbers = next((one.numbers for one in (*self.captures, capture) if one.numbers), None)
         return replace(capture, history=self.history, numbers=numbers, run_warnings=tuple(others))
 
     @property
     def warnings(self) -> tuple[Finding, ...]:
-        """Each from the first capture that has it."""
-        warnings: list[Finding] = []
+        return tuple(finding for finding, _ in self._dated_warnings())
+
+    def _dated_warnings(self) -> list[tuple[Finding, int]]:
+        """Each from the first capture that has it, with that one's step."""
+        warnings: list[tuple[Finding, int]] = []
         for capture in self.captures:
-            known = {(finding.code, finding.subjects) for finding in warnings}
-            warnings += [finding for finding in capture.warnings if (finding.code, finding.subjects) not in known]
-        return tuple(warnings)
+            known = {(finding.code, finding.subjects) for finding, _ in warnings}
+            warnings += [(one, capture.step) for one in capture.warnings if (one.code, one.subjects) not in known]
+        return warnings

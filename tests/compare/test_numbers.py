@@ -444,6 +444,21 @@ def test_what_is_written_after_the_step_is_compared(follow):
     assert diff("a", train("d", **both)).parted is None
 
 
+def test_a_first_step_that_an_error_cut_short_does_not_part_in_its_state():
+    train("a", build=Averaged, after_step=averaging(0.9))
+    with pytest.raises(ZeroDivisionError):
+        train("b", build=Averaged, after_step=lambda *_: 1 / 0)
+    assert diff("a", "b").parted is None
+
+
+def test_a_frozen_weight_of_eight_bits_is_compared():
+    def with_table(value):
+        table = torch.full((8, 8), value).to(torch.float8_e4m3fn)
+        return lambda net: setattr(net, "table", nn.Parameter(table, requires_grad=False))
+
+    assert compared({"edit": with_table(1.0), "strict": True}, edit=with_table(2.0)).parted.subjects == ("table",)
+
+
 def test_the_second_loss_of_a_batch_is_compared_after_the_first_step():
     def gan(folder, weight=1, rate=0.01):
         torch.manual_seed(0)

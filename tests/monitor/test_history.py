@@ -84,6 +84,17 @@ def test_an_embedding_whose_sample_did_not_move_is_not_said_to_stand_still():
 
 
 @needs_constants
+@pytest.mark.parametrize(("rows", "is_seen"), [(slice(500, 1000), True), (slice(1, 2), False)])
+def test_an_update_is_sampled_all_over_a_round_tensor_and_is_never_a_false_zero(rows, is_seen):
+    table = nn.Embedding(1000, 1000)
+    with watch(table, optimizer := torch.optim.SGD(table.parameters(), 1)):
+        for _ in range(4):
+            step(optimizer, table(torch.arange(1000)[rows]).square().sum() / 10)
+    updates = [value for one in load("runs").history.of_kind("update") for value in one.values]
+    assert 0 not in updates
+    assert any(updates) or not is_seen
+
+
 def test_an_annealed_weight_and_its_share_are_followed():
     net, shares = mlp(), {}
     with watch(net, optimizer := torch.optim.Adam(net.parameters())) as run:

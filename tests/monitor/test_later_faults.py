@@ -70,6 +70,12 @@ def test_a_spike_that_comes_back_is_a_note():
     assert finding.message.startswith("At step 30 the loss jumped from 1 to 500, and came back at step 33.")
 
 
+@pytest.mark.parametrize("before", [{30: 1e4}, dict.fromkeys(range(5, 100), 0.0)], ids=["a blip", "a loss of zero"])
+def test_a_lasting_spike_is_told_after(before):
+    (warning,), _ = scripted(170, before | dict.fromkeys(range(100, 170), 5e3))
+    assert "At step 100 the loss jumped" in warning
+
+
 def test_a_late_recovery_takes_the_warning_back(console):
     (_,), (finding,) = scripted(140, dict.fromkeys(range(25, 100), 50.0))
     assert (finding.severity, "came back at step 100" in finding.message) == ("note", True)

@@ -80,7 +80,7 @@ def compare_numbers(
     return NumbersDiff(_worded(found, runs, histories, causes), "", tuple(remarks), runs.other_seeds, distances)
 
 
-def _first_step(runs: Comparison, twins: Sequence[weights.Twins]) -> Iterator[Difference | None]:
+def _first_step(runs: Comparison, twins: Sequence[weights.WeightPair]) -> Iterator[Difference | None]:
     """Each stage is run only if all before it have found nothing."""
     yield weights.at_start(runs, twins)
     steps = min(len(runs.old.steps), len(runs.new.steps))
@@ -103,7 +103,7 @@ def _passes_before(runs: Comparison, step: int) -> Iterator[PassPair]:
     return (PassPair(runs, old, new) for old, new in zip(olds, news))
 
 
-def _in_passes(passes: PassPair, twins: Sequence[weights.Twins]) -> Difference | None:
+def _in_passes(passes: PassPair, twins: Sequence[weights.WeightPair]) -> Difference | None:
     runs, agreed = passes.runs, passes.runs.agreed.copy()
     if runs.other_samples:
         runs.note(LAST_BITS)
@@ -162,7 +162,7 @@ def _causes(
 
 def _agreed_text(agreed: Sequence[str]) -> str:
     text = agreed[0] if len(agreed) == 1 else f"{', '.join(agreed[:-1])} and {agreed[-1]}"
-    verb = "agrees" if len(agreed) == 1 and not text.endswith("weights") else "agree"
+    verb = "agrees" if len(agreed) == 1 and not text.endswith(("weights", "before it")) else "agree"
     return f"{text} {verb}"
 
 

@@ -1,15 +1,15 @@
 """The stage of the forward pass: the first tensor that differs as it leaves a module, or enters one."""
 
 import math
-import re
 
 from ...values import paths
 from ...values.text import listing
 from .batch import data_name, is_too_small
 from .comparison import BY_CHANCE, Difference
 from .differences import LAST_BITS, activation_text, distance, ratio, size_of, with_line
-from .ports import PassPair, Twins
+from .ports import PassPair, TensorPair
 
+_MOST_NAMED = 4
 _ENOUGH_VALUES = 256  # to compare their size under other seeds
 
 
@@ -19,7 +19,8 @@ def forward(passes: PassPair) -> Difference | None:
     first = _first_beyond_chance(passes) if runs.by_chance else _first_beyond_rounding(passes)
     if first is None:
         return None
-    for modules in filter(None, re.split(", | and ", paths.summary(_done_before(passes, first)))):
+    done = paths.merged(_done_before(passes, first))
+    for modules in done if len(done) <= _MOST_NAMED else ["all modules before it"]:
         runs.agree(modules)
     return _worded(passes, first)
 
@@ -28,7 +29,7 @@ def has_same_loss(passes: PassPair) -> bool:
     return not any(_differs(passes, twins) for twins in passes.twins if twins.new.role == "loss")
 
 
-def _differs(passes: PassPair, twins: Twins) -> bool:
+def _differs(passes: PassPair, twins: TensorPair) -> bool:
     apart, tolerance = twins.apart or 0, passes.runs.tolerances.forward
     size = max(size_of(twins.old.summary), size_of(twins.new.summary))
     if apart <= tolerance or twins.port.size > 1 or not apart * size < tolerance:
@@ -38,7 +39,7 @@ def _differs(passes: PassPair, twins: Twins) -> bool:
     return next((found for found in gradients if found is not None), 1) > tolerance
 
 
-def _first_beyond_rounding(passes: PassPair) -> Twins | None:
+def _first_beyond_rounding(passes: PassPair) -> TensorPair | None:
     runs, outputs = passes.runs, [twins for twins in passes.twins if twins.port.way == "out"]
     unchanged = {one.port.call for one in outputs} - {one.port.call for one in outputs if _differs(passes, one)}
     has_signature = False
@@ -60,15 +61,14 @@ def _first_beyond_rounding(passes: PassPair) -> Twins | None:
     return None
 
 
-def _may_have_flipped(passes: PassPair, twins: Twins) -> bool:
+def _may_have_flipped(passes: PassPair, twins: TensorPair) -> bool:
     """In half precision, rounding often changes the choice of a code or an expert."""
-    calls = passes.new.calls
-    call = passes.new_calls.index(twins.port.call)
-    call = calls[call].parent if twins.port.way == "in" else call
-    return passes.runs.is_coarse and not passes.runs.is_exact and calls[call].chooses
+    call = passes.call_at(twins.port)
+    call = passes.new.calls[call.parent] if twins.port.way == "in" else call
+    return passes.runs.is_coarse and not passes.runs.is_exact and call.chooses
 
 
-def _first_beyond_chance(passes: PassPair) -> Twins | None:
+def _first_beyond_chance(passes: PassPair) -> TensorPair | None:
     """In a narrow model sizes vary more, which the earlier ones show."""
     usual = 1.0
     for twins in passes.twins:
@@ -80,7 +80,7 @@ def _first_beyond_chance(passes: PassPair) -> Twins | None:
     return None
 
 
-def _done_before(passes: PassPair, first: Twins) -> list[str]:
+def _done_before(passes: PassPair, first: TensorPair) -> list[str]:
     """The outermost modules whose outputs agree, and that have no later call."""
     done, later = dict[str, None](), set()
     for twins in passes.twins:
@@ -93,7 +93,7 @@ def _done_before(passes: PassPair, first: Twins) -> list[str]:
     return [path for path in done if path in agreeing and agreeing.isdisjoint(paths.lineage(paths.parent(path)))]
 
 
-def _worded(passes: PassPair, twins: Twins) -> Difference:
+def _worded(passes: PassPair, twins: TensorPair) -> Difference:
     port, tensor = twins.port, twins.new
     module, text = port.module or "the model", activation_text(twins.old, tensor, by_size=passes.runs.by_chance)
     node = passes.node_of(tensor)
@@ -120,13 +120,12 @@ def _worded(passes: PassPair, twins: Twins) -> Difference:
     details = f"What {module} is given {text}."
     if maker and passes.new_calls[tensor.maker] not in passes.old_calls:
         return at(maker, f"at {maker}", details)
-    call = passes.new.calls[passes.new_calls.index(port.call)]
-    if parent := passes.new.calls[call.parent].path:
+    if parent := passes.new.calls[passes.call_at(port).parent].path:
         return at(parent, f"in {parent} before {module}", details)
     return at(port.module, f"in the code before {module}", details)._replace(op=op, is_before=True)
 
 
-def _input_agrees(passes: PassPair, first: Twins) -> bool:
+def _input_agrees(passes: PassPair, first: TensorPair) -> bool:
     inputs = [twins for twins in passes.twins if (twins.port.call, twins.port.way) == (first.port.call, "in")]
     compared = [twins for twins in inputs if twins.apart is not None and twins.new.role != "given"]
     return bool(compared) and not passes.runs.by_chance and not any(_differs(passes, twins) for twins in compared)

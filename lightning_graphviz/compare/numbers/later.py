@@ -68,6 +68,8 @@ class Histories:
         self.agree_until: int | None = None  # the last step up to which the losses were compared, and are close
         self.drift_from: int | None = None
         self._largest_loss = 0.0
+        self._suspect: Difference | None = None
+        self._patience = 0  # for the loss to confirm it
         self._noise = min(runs.noise, LAST_BITS)
         self._losses, self._rates = self._twins("loss"), self._twins("rate")
         self._updates = self._twins("update")
@@ -80,24 +82,27 @@ class Histories:
         return [(old[one.name], one) for one in self._new.series if one.kind == kind and one.name in old]
 
     def parting(self) -> Difference | None:
-        """A gradient or an update that differs may be noise, so it counts only if the loss soon follows."""
-        runs, suspect, patience = self._runs, None, 0
-        has_same_data = not (runs.other_seeds or runs.other_samples)
+        has_same_data = not (self._runs.other_seeds or self._runs.other_samples)
         for stretch in stretches(self._old, self._new):
-            is_wide = stretch.first < stretch.last
-            found = self._in_rate(stretch) if is_wide else None  # within a span, it is the likelier cause
-            if has_same_data and stretch.last > runs.new.step:
-                found = found or self._in_loss(stretch)
-                if patience and (found or self.drift_from is not None):
-                    return suspect
-                patience = max(0, patience - 1)
-                if not (found or patience) and (suspect := self._in_sizes(stretch)):
-                    suspect, patience = suspect._replace(step=stretch.first, until=stretch.last), _PATIENCE
-            if found := found or self._in_rate(stretch):
-                return found._replace(step=stretch.first, until=stretch.last)
+            # A step's rate comes after its loss. Within several steps, it is the likelier cause.
+            found = self._in_rate(stretch)
+            if has_same_data and stretch.last > self._runs.new.step and not (found and stretch.first < stretch.last):
+                found = self._in_training(stretch) or found
+            if found:
+                return found if found.step is not None else found._replace(step=stretch.first, until=stretch.last)
             if has_same_data and self._losses and self.drift_from is None:
                 self.agree_until = stretch.last
         return None
+
+    def _in_training(self, stretch: Stretch) -> Difference | None:
+        """A gradient or an update that differs may be noise, so it counts only if the loss soon follows."""
+        found = self._in_loss(stretch)
+        if self._patience:
+            self._patience -= 1
+            return self._suspect if found or self.drift_from is not None else None
+        if not found and (suspect := self._in_sizes(stretch)):
+            self._suspect, self._patience = suspect._replace(step=stretch.first, until=stretch.last), _PATIENCE
+        return found
 
     def _in_loss(self, stretch: Stretch) -> Difference | None:
         least = _FROM_HALF if self._runs.is_coarse else _FROM_ROUNDING

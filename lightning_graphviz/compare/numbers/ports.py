@@ -6,7 +6,7 @@ from statistics import median
 from typing import Literal, NamedTuple
 
 from ...values.graph import Graph
-from ...values.numbers import Activation, Pass
+from ...values.numbers import Activation, MeasuredCall, Pass
 from ..grouping import grouped
 from .comparison import Comparison
 from .differences import activation_distance, size_of
@@ -29,7 +29,7 @@ class Port(NamedTuple):
         return self.call[0] or ""
 
 
-class Twins(NamedTuple):
+class TensorPair(NamedTuple):
     """A tensor at a port, in both runs."""
 
     port: Port
@@ -48,13 +48,13 @@ def _call_names(one: Pass, rename: Callable[[str], str | None]) -> list[CallName
 
 
 def _ports(one: Pass, names: list[CallName]) -> Iterator[tuple[Port, int]]:
-    """Those of each tensor, from its maker outwards and then inwards to its takers, each with its position."""
+    """Those of each tensor, with its position."""
     for position, tensor in enumerate(one.activations):
         size, around_maker = tensor.summary.size, one.lineage(tensor.maker)
         left, entered = dict[int, None](), dict[int, None]()
         for around_taker in map(one.lineage, tensor.takers):
             left.update((call, None) for call in around_maker if call not in around_taker)
-            entered.update((call, None) for call in reversed(around_taker) if call not in around_maker)
+            entered.update((call, None) for call in around_taker if call not in around_maker)
         ports = [Port(names[call], "out", size) for call in left] + [Port(names[call], "in", size) for call in entered]
         yield from ((port, position) for port in ports if port.call[0] is not None)
         if tensor.role == "loss":
@@ -67,12 +67,18 @@ class PassPair:
     def __init__(self, runs: Comparison, old: Pass, new: Pass) -> None:
         self.runs, self.old, self.new = runs, old, new
         self.old_calls, self.new_calls = _call_names(old, runs.renamed), _call_names(new, str)
-        self.twins = sorted(self._find_twins(), key=lambda twins: twins.position)
+        self._index_of = {name: index for index, name in enumerate(self.new_calls)}
+        self.twins = sorted(self._find_twins(), key=self._order)
         capture = runs.captures[1]
         has_graph = capture.step == runs.new.step and new.graph < len(capture.graphs)
         self.graph = capture.graphs[new.graph] if has_graph else Graph(())
 
-    def _find_twins(self) -> Iterator[Twins]:
+    def _order(self, twins: TensorPair) -> tuple[int, bool, int]:
+        """A tensor leaves its innermost call first, and enters its outermost first."""
+        call, enters = self._index_of[twins.port.call], twins.port.way == "in"
+        return twins.position, enters, call if enters else -call
+
+    def _find_twins(self) -> Iterator[TensorPair]:
         """Kernels take tensors in different orders, so each is paired with the nearest; under other seeds by size."""
         tensors, old_ports = self.new.activations, grouped(_ports(self.old, self.old_calls))
         usual = median([size_of(one.summary) for one in tensors if one.gradient] or [0])
@@ -86,9 +92,9 @@ class PassPair:
                 floor = usual * self.runs.tolerances.output_floor if port.size > 1 else 0
                 distances = [activation_distance(old, tensors[at], floor) for old in olds]
                 nearest = 0 if self.runs.other_seeds else distances.index(min(distances, key=lambda apart: apart or 0))
-                yield Twins(port, olds.pop(nearest), tensors[at], at, distances[nearest])
+                yield TensorPair(port, olds.pop(nearest), tensors[at], at, distances[nearest])
 
-    def with_gradients(self) -> list[Twins]:
+    def with_gradients(self) -> list[TensorPair]:
         """From the loss backwards. A gradient is a sum over all takers, so they must be the same ones."""
         found = []
         for twins in self.twins:
@@ -97,6 +103,9 @@ class PassPair:
             if twins.old.gradient and twins.new.gradient and set(was) == set(now):
                 found.append(twins)
         return sorted(found, key=lambda twins: -(twins.new.node or 0))
+
+    def call_at(self, port: Port) -> MeasuredCall:
+        return self.new.calls[self._index_of[port.call]]
 
     def node_of(self, tensor: Activation) -> int | None:
         """In `graph`, for a tensor of the new pass."""

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 
 from ...values import paths
-from ...values.numbers import Summary, Weight
+from ...values.numbers import Summary, WeightNumbers
 from ...values.text import plural
 from .comparison import SINGLE, Comparison, Difference, Stage
-from .differences import LAST_BITS, difference_text, distance, is_in_proportion, ratio, size_of, values_text
+from .differences import LAST_BITS, difference_text, distance, is_in_proportion, ratio, size_of, values_text, with_line
 
-Twins = tuple[Weight, Weight]
+WeightPair = tuple[WeightNumbers, WeightNumbers]
 
 _SINGLE, _HALF = 1e-4, 1e-2  # what a cast or a reload may change in a weight
 _UNRELATED = 0.3  # two draws are 1.4 apart, which a signature puts above this
@@ -17,39 +17,38 @@ _SAME_RATE = 1e-5
 _ULP, _HALF_ULP = 2.0**-23, 2.0**-7
 
 
-def twins_of(runs: Comparison) -> list[Twins]:
+def twins_of(runs: Comparison) -> list[WeightPair]:
     old = {runs.renamed(weight.name): weight for weight in runs.old.weights}
     return [(old[b.name], b) for b in runs.new.weights if b.name in old and old[b.name].start.size == b.start.size]
 
 
-def are_redrawn(twins: Sequence[Twins]) -> bool:
+def are_redrawn(twins: Sequence[WeightPair]) -> bool:
     """Is every weight that is no constant unrelated to its twin?"""
     spread = [(a, b) for a, b in twins if b.start.size >= 32 and size_of(b.start) and abs(b.start.mean) < 500_000]
     trained = [(a, b) for a, b in spread if b.step is not None] or spread
     return bool(trained) and all((distance(a.start, b.start) or 0) > _UNRELATED for a, b in trained)
 
 
-def _difference(runs: Comparison, stage: Stage, found: Sequence[Twins], place: str, details: str) -> Difference:
-    """`place` has a gap for where. It is left out if that is everywhere."""
+def _difference(runs: Comparison, stage: Stage, found: Sequence[WeightPair], place: str, details: str) -> Difference:
+    """`place` has a gap for where. It is left out if that is all that could differ there."""
     names = [b.name for _, b in found]
-    others = {weight.name for weight in runs.new.weights if _takes_part(weight, stage)}.difference(names)
-    subjects = paths.cover(
-        names, {weight.name for weight in runs.new.weights}.difference(names) if stage == "state" else others
+    is_of_trained = stage in ("gradient", "update") and all(a.step is not None and b.step is not None for a, b in found)
+    others = {weight.name for weight in runs.new.weights if weight.step is not None or not is_of_trained}.difference(
+        names
     )
-    where = f", at {paths.summary(subjects)}" if others or len(subjects) == 1 else ""
-    line = runs.captures[1].first_lines.get(subjects[0]) if where and len(subjects) == 1 else None
-    return Difference(stage, tuple(subjects), place.format(where + (f" ({line})" if line else "")), details)
-
-
-def _takes_part(weight: Weight, stage: Stage) -> bool:
-    return weight.step is not None if stage in ("gradient", "update") else True
+    subjects, where = paths.cover(names, others), ""
+    if len(subjects) == 1:
+        where = with_line(f", at {subjects[0]}", runs.captures[1].first_lines.get(subjects[0], ""))
+    elif others:
+        where = f", at {paths.summary(subjects)}"
+    return Difference(stage, tuple(subjects), place.format(where), details)
 
 
 def _beyond_chance(a: Summary, b: Summary) -> bool:
     return b.size >= 8 and ratio(a, b) > 1.25 * math.exp(6 / math.sqrt(b.size))
 
 
-def at_start(runs: Comparison, twins: Sequence[Twins]) -> Difference | None:
+def at_start(runs: Comparison, twins: Sequence[WeightPair]) -> Difference | None:
     found, floors = [], _floors(twins, lambda weight: weight.start, SINGLE.floor)
     for a, b in twins:
         if (distance(a.start, b.start, floors[b.name]) or 0) > (_HALF if a.is_half or b.is_half else _SINGLE):
@@ -68,7 +67,9 @@ def at_start(runs: Comparison, twins: Sequence[Twins]) -> Difference | None:
     return _difference(runs, "weights", found, "in the first weights{}", details)
 
 
-def _floors(twins: Sequence[Twins], of: Callable[[Weight], Summary | None], share: float) -> dict[str, float]:
+def _floors(
+    twins: Sequence[WeightPair], of: Callable[[WeightNumbers], Summary | None], share: float
+) -> dict[str, float]:
     """For each weight, the size below which its figure may be noise."""
     largest: dict[str, float] = {}
     for a, b in twins:
@@ -78,7 +79,7 @@ def _floors(twins: Sequence[Twins], of: Callable[[Weight], Summary | None], shar
     return {b.name: share * max(largest[paths.parent(b.name)], of_model) for _, b in twins}
 
 
-def _of_step(twins: Sequence[Twins], index: int) -> list[Twins]:
+def _of_step(twins: Sequence[WeightPair], index: int) -> list[WeightPair]:
     return [(a, b) for a, b in twins if a.step == b.step == index]
 
 
@@ -92,14 +93,14 @@ def samples_text(runs: Comparison, index: int) -> str:
     return f"the step {', and '.join(texts)}" if texts else ""
 
 
-def has_same_gradients(runs: Comparison, twins: Sequence[Twins]) -> bool:
+def has_same_gradients(runs: Comparison, twins: Sequence[WeightPair]) -> bool:
     """As closely as outputs agree, which they can only if no ReLU has flipped."""
     floors = _floors(twins, lambda weight: weight.gradient, runs.tolerances.floor)
     distances = [distance(a.gradient, b.gradient, floors[b.name]) for a, b in twins]
     return max((apart for apart in distances if apart is not None), default=1) < SINGLE.forward
 
 
-def gradient(runs: Comparison, twins: Sequence[Twins], index: int) -> Difference | None:
+def gradient(runs: Comparison, twins: Sequence[WeightPair], index: int) -> Difference | None:
     twins = _of_step(twins, index)
     floors = _floors(twins, lambda weight: weight.gradient, runs.tolerances.floor)
     found, distances = [], []
@@ -126,7 +127,7 @@ def gradient(runs: Comparison, twins: Sequence[Twins], index: int) -> Difference
     return _difference(runs, "gradient", found, place, details)
 
 
-def rates(runs: Comparison, twins: Sequence[Twins], index: int) -> Difference | None:
+def rates(runs: Comparison, twins: Sequence[WeightPair], index: int) -> Difference | None:
     was, now = runs.old.steps[index], runs.new.steps[index]
     if len(was.rates) != len(now.rates):
         return None
@@ -140,7 +141,7 @@ def rates(runs: Comparison, twins: Sequence[Twins], index: int) -> Difference | 
     return None
 
 
-def _other_updates(runs: Comparison, twins: Sequence[Twins]) -> Iterator[Twins]:
+def _other_updates(runs: Comparison, twins: Sequence[WeightPair]) -> Iterator[WeightPair]:
     """Adam makes a whole step of a gradient that is noise. So unless that had the same bits, only sizes count."""
     floors = _floors(twins, lambda weight: weight.gradient, runs.tolerances.floor)
     for a, b in twins:
@@ -153,7 +154,7 @@ def _other_updates(runs: Comparison, twins: Sequence[Twins]) -> Iterator[Twins]:
             yield a, b
 
 
-def update(runs: Comparison, twins: Sequence[Twins], index: int) -> Difference | None:
+def update(runs: Comparison, twins: Sequence[WeightPair], index: int) -> Difference | None:
     twins = _of_step(twins, index)
     if found := list(_other_updates(runs, twins)):
         a, b = max(found, key=lambda pair: distance(pair[0].update, pair[1].update) or 0)
@@ -161,12 +162,12 @@ def update(runs: Comparison, twins: Sequence[Twins], index: int) -> Difference |
         return _difference(runs, "update", found, "in the update{}", f"That of {b.name} {text}.")
     if any(a.update != b.update for a, b in twins):
         runs.note(LAST_BITS)
-    if twins:
+    if any(size_of(b.update) for _, b in twins):
         runs.agree("the update")
     return None
 
 
-def trained_by_one(runs: Comparison, twins: Sequence[Twins]) -> Difference | None:
+def trained_by_one(runs: Comparison, twins: Sequence[WeightPair]) -> Difference | None:
     if len(runs.old.steps) != len(runs.new.steps):
         return None
     found = [(a, b) for a, b in twins if (a.step is None) != (b.step is None)]
@@ -174,10 +175,10 @@ def trained_by_one(runs: Comparison, twins: Sequence[Twins]) -> Difference | Non
         return None
     b = found[0][1]
     details = f"{b.name} is trained only in the {'first' if b.step is None else 'second'} run."
-    return _difference(runs, "weights", found, "in the update{}", details)._replace(stage="update")
+    return _difference(runs, "update", found, "in the update{}", details)
 
 
-def state(runs: Comparison, twins: Sequence[Twins]) -> Difference | None:
+def state(runs: Comparison, twins: Sequence[WeightPair]) -> Difference | None:
     """An average of weights that begin at zero has their noise, unless all had the same bits."""
     floors = _floors(twins, lambda weight: weight.after or weight.start, 0 if runs.is_exact else 1)
     has_ended = not (runs.old.is_partial or runs.new.is_partial)
