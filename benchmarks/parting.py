@@ -145,7 +145,7 @@ class State(Change):
 
     def on_train_batch_end(self, trainer, model, *rest):
         self.has_fired = True
-        model.get_buffer(self.place).mul_(1.1).add_(0.01)
+        model.get_buffer(self.place).data.mul_(1.1).add_(0.01)
         super().on_train_batch_end(trainer, model, *rest)
 
 
