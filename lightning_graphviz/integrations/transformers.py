@@ -41,7 +41,7 @@ else:
 # Training arguments that change nothing in what is learnt, or that differ from rank to rank.
 _NO_SETTING = re.compile(
     r"^_|^log|^do_|save|eval|report|hub|push|output|run_name|project|track|local_rank|tqdm|resume|best|greater"
-    r"|debug|memory|workers|prefetch|timeout|seen|per_second|(^|_)(dir|path|token)$"
+    r"|debug|memory|workers|prefetch|timeout|seen|per_second|(^|_)(dir|path|token|seed)$"
 )
 
 

@@ -12,6 +12,7 @@ def test_two_seeds_give_no_difference(case, watched, other_seed):
     assert watched.weights != other_seed.weights
     difference = diff(watched.folder, other_seed.folder)
     assert not difference.changes, difference
+    assert difference.parted is None, difference
     # A hyperparameter is followed, in brackets, by the settings that took its value.
     differing = [setting.subject.partition(" (")[0] for setting in difference.settings]
     assert differing == ([case.stored_seed] if case.stored_seed else []), difference
