@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..values.numbers import Activation, MeasuredCall, Pass, Role, Summary
 from .attribution import path_of
-from .crossings import Crossing, is_given
+from .crossings import Crossing, Draw, is_given
 from .events import Loss
 from .inventory import Inventory
 from .private import GradFn, outside_compiler
@@ -23,6 +23,7 @@ from .walk import Walk
 _MOST_CALLS = 256  # in a larger model, only modules down to the depth that fits are told apart
 _MOST_ACTIVATIONS = 512
 _CHOICES = frozenset({"argmax", "argmin", "max", "min", "topk", "sort", "round", "sign"})
+_COMPARISONS = frozenset({"gt", "ge", "lt", "le"})
 
 
 def _leading_to(ends: Iterable[Op], tape: Tape) -> list[Op]:
@@ -67,24 +68,28 @@ class _Calls:
 class _Choice:
     """Which crossings a pass keeps, and what each is to it."""
 
-    def __init__(self, walk: Walk, tape: Tape, random_ops: set[int], inventory: Inventory) -> None:
+    def __init__(self, walk: Walk, tape: Tape, draws: Mapping[int, Draw], inventory: Inventory) -> None:
         ops = _leading_to(walk.taped.values(), tape)
-        self._ops, self._random_ops = {op.index for op in ops}, random_ops
-        self.is_random = not random_ops.isdisjoint(self._ops)
+        self._ops, self._all_draws = {op.index for op in ops}, draws
         innermost = {*walk.calls, *(op.call for op in ops)}
         self._used = {around for call in innermost if call for around in call.lineage()}
+        # Compiled kernels draw from seeds that no op is seen to take.
+        self.draws = [draws[op.index] for op in tape.ops if op.index in draws and self._is_used(op)]
         self._first_call = next((call for call in tape.calls if call in self._used), None)
         self.calls = _Calls(self._used, tape, inventory)
         for op in ops:
-            if op.name in _CHOICES:
+            if op.name in _CHOICES or (op.live and op.name in _COMPARISONS):
                 self.calls.note_choice(op.call)
         self._knows_batch = tape.knows_batch
         self._nodes = {(op.call and op.call.function) or op: node for node, op in walk.taped.items()}
 
+    def _is_used(self, op: Op) -> bool:
+        return op.index in self._ops or bool(op.call and op.call.function in self._used)
+
     def activation(self, crossing: Crossing) -> Activation | None:
         """Without its figures."""
         source = crossing.source
-        ops = [op for op in crossing.takers if op.index in self._ops or (op.call and op.call.function in self._used)]
+        ops = [op for op in crossing.takers if self._is_used(op)]
         takers = [op.call for op in ops] + ([crossing.argument_of] if crossing.argument_of in self._used else [])
         maker = self.calls.index(source.call) if isinstance(source, Op) else 0
         others = tuple(dict.fromkeys(index for index in map(self.calls.index, takers) if index != maker))
@@ -119,7 +124,7 @@ class _Choice:
         if crossing.has_graph or not is_given(source):
             return "made"
         began = self._first_call.first if self._first_call else 0
-        is_noise = any(op.index in self._random_ops and op.index > began for op in ancestors(source))
+        is_noise = any(op.index in self._all_draws and op.index > began for op in ancestors(source))
         return "given" if self._knows_batch or is_noise or not in_step or crossing.shape == () else "data"
 
 
@@ -140,17 +145,20 @@ class PassProbe(Probe):
         self._pass = Pass(0, (MeasuredCall(""),), (), is_whole=False)
         if tape is None or (crossings := tape.crossings) is None:
             return
-        choice = _Choice(walk, tape, crossings.random_ops, inventory)
-        for crossing in crossings.found.values():
+        choice = _Choice(walk, tape, crossings.draws, inventory)
+        before_draws = 0
+        for position, crossing in enumerate(crossings.found.values()):
             if activation := choice.activation(crossing):
                 self._kept.append((activation, crossing))
+                before_draws += bool(choice.draws) and position < choice.draws[0].after
         is_whole = not crossings.is_full and len(self._kept) <= _MOST_ACTIVATIONS
         del self._kept[_MOST_ACTIVATIONS:]
         last_op = None if self._last.node is None else walk.taped.get(self._last.node)
         self._last = replace(self._last, maker=choice.calls.index(last_op.call) if last_op else 0)
         calls = choice.calls.calls
         used = max((call for one, _ in self._kept for call in (one.maker, *one.takers)), default=0)
-        self._pass = Pass(0, tuple(calls[: max(used, self._last.maker) + 1]), (), 0, choice.is_random, is_whole)
+        draws = tuple(sorted(Counter(draw.kind for draw in choice.draws).items()))
+        self._pass = Pass(0, tuple(calls[: max(used, self._last.maker) + 1]), (), 0, draws, before_draws, is_whole)
 
     def hook(self, ops: Mapping[int, GradFn]) -> None:
         """`ops` are by their index in the graph."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -34,6 +35,13 @@ class Crossing:
     is_first_argument: bool = False
 
 
+class Draw(NamedTuple):
+    """Of random numbers."""
+
+    after: int  # so many crossings
+    kind: str
+
+
 def module_call(call: RunningCall | None) -> RunningCall | None:
     """The innermost around an op, as a Function's is none."""
     while call and not call.kind:
@@ -50,10 +58,9 @@ class Crossings:
     def __init__(self, model_begins: Callable[[], None]) -> None:
         """`model_begins` is called before the first op of any module can have changed a buffer."""
         self.found: dict[tuple[object, int], Crossing] = {}  # by the tensor's source and id
-        self.random_ops: set[int] = set()  # by their index on the tape
+        self.draws: dict[int, Draw] = {}  # by an op's index on the tape
         self.has_half = False
         self._model_begins: Callable[[], None] | None = model_begins
-        self._is_random: dict[str, bool] = {}  # by an op's name
 
     @property
     def is_full(self) -> bool:
@@ -68,11 +75,13 @@ class Crossings:
         """For one that will write into what it takes."""
         self._cross(tensors, sources, call, is_known=not all(map(is_given, sources)))
 
-    def op_ran(self, op: Op, function: object, tensors: Sequence[Tensor]) -> None:
-        if op.name not in self._is_random:
-            self._is_random[op.name] = torch.Tag.nondeterministic_seeded in getattr(function, "tags", ())
-        if self._is_random[op.name]:
-            self.random_ops.add(op.index)
+    def op_drew(self, op: Op, result: object) -> None:
+        """One seed gives other numbers on another device, in another kernel or in another layout."""
+        is_strided = isinstance(result, Tensor) and private.is_ordinary(result) and not result.is_contiguous()
+        device = result.device.type if isinstance(result, Tensor) else ""
+        self.draws[op.index] = Draw(len(self.found), f"{op.name} {device}{' strided' * is_strided}")
+
+    def op_ran(self, op: Op, tensors: Sequence[Tensor]) -> None:
         for crossing in self._cross(tensors, op.takes, op.call, is_known=op.is_known):
             crossing.takers.append(op)
 

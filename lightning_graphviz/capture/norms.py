@@ -49,15 +49,16 @@ def plain_values(parameter: Tensor) -> Tensor | None:
     return values if is_plain and (not values.numel() or values.untyped_storage().nbytes()) else None
 
 
-def _pieces(values: Tensor) -> list[Tensor]:
+def pieces_of(values: Tensor, most: int) -> list[Tensor]:
+    """Views of at most so many elements, in the order of the flat tensor."""
     pieces, pending = [], [values]
     while pending:
         piece = pending.pop()
-        if piece.numel() <= _PIECE:
+        if piece.numel() <= most:
             pieces.append(piece)
         else:
             dim = next(dim for dim, size in enumerate(piece.shape) if size > 1)
-            pending += piece.split(max(1, _PIECE * piece.shape[dim] // piece.numel()), dim)
+            pending += piece.split(max(1, most * piece.shape[dim] // piece.numel()), dim)[::-1]
     return pieces
 
 
@@ -69,7 +70,11 @@ def norm_of(tensor: Tensor | None, order: float) -> Tensor | None:
         values = local_values(tensor)
         wider = torch.float32 if values.dtype in (torch.float16, torch.bfloat16) else None
         if wider and values.is_cpu and values.numel() > _PIECE:
-            values = torch.stack([torch.linalg.vector_norm(piece, order, dtype=wider) for piece in _pieces(values)])
+            pieces = pieces_of(values, _PIECE)
+            # A result of its own for each would lie between the freed copies, and keep their memory from being reused.
+            values = torch.empty(len(pieces), dtype=wider, device=values.device)
+            for piece, result in zip(pieces, values):
+                torch.linalg.vector_norm(piece, order, dtype=wider, out=result)
         norm: Tensor = torch.linalg.vector_norm(values, order, dtype=wider)
     except Exception as error:  # in a hook it would abort the user's backward pass
         forgive(error, "a norm")

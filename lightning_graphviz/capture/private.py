@@ -163,6 +163,14 @@ def is_ordinary(tensor: Tensor) -> bool:
     return not has_own_ops and tensor.layout is torch.strided and not tensor.is_nested
 
 
+def draws_numbers(function: Any, args: Sequence[object], kwargs: dict[str, object]) -> bool:
+    """Attention is tagged as random also if it has no dropout."""
+    if torch.Tag.nondeterministic_seeded not in getattr(function, "tags", ()):
+        return False
+    names = [argument.name for argument in function._schema.arguments]
+    return "dropout_p" not in names or bool((dict(zip(names, args)) | kwargs).get("dropout_p"))
+
+
 def may_round_coarsely(device: torch.device) -> bool:
     """May products of float32 be computed in TF32 or bfloat16 there?"""
     try:

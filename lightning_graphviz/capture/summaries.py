@@ -15,72 +15,67 @@ from torch.linalg import vector_norm
 from ..values.numbers import UNIT, Labels, Summary
 from . import private
 from .interruptions import forgive
-from .norms import can_read, is_recording_cuda_graph, joined, plain_values, sum_of_bits
-from .updates import sample_of
+from .norms import can_read, is_recording_cuda_graph, joined, pieces_of, plain_values, sum_of_bits
+from .updates import SAMPLED, sample_of
 
 # A flat tensor is seen as rows. Each projection gives a value the sign of its row times that of its column.
-_COLUMNS, _ROWS = 1021, 1031  # primes, so that no dimension of a tensor falls into step with them
+_WIDTH = 1021  # a prime, so that no dimension of a tensor falls into step with it
 _PROJECTIONS = 8  # they estimate a difference within a factor of about two
 _VALUES_PER_PROJECTION = 8  # so that the values can't be solved for
-_SMALLEST_PIECE, _MOST_PIECES = 2**16, 32  # a tensor is copied to float32 piece by piece
-_SMALL = 5 * _COLUMNS
+_SMALLEST_PIECE, _MOST_PIECES = 4 * _WIDTH, 64  # where a tensor has to be copied, that is done piece by piece
 _MOST_LABELS = 2**14  # that are looked at
+_CHECKSUMS = 65_521  # a prime, so that every bit counts
 _MOST_BITS = 24
 _BITS_BEYOND_GUESSING = 256
 
 
-class _Signs(NamedTuple):
-    """A line for the sum and one for each projection."""
-
-    columns: Tensor
-    rows: Tensor  # twice over, so that a piece may begin at any
-    first_values: Tensor  # the two multiplied out, which makes a small tensor one product
-
-
-def _random_signs(count: int) -> Tensor:
-    """From no generator of the user's."""
-    noise = hashlib.shake_128(str(count).encode()).digest(count * _PROJECTIONS)
-    signs = (torch.frombuffer(bytearray(noise), dtype=torch.uint8) % 2).view(-1, count).float() * 2 - 1
-    return torch.cat([signs.new_ones(1, count), signs])
-
-
 @cache
-def _signs(device: torch.device) -> _Signs:
-    columns, rows = _random_signs(_COLUMNS).to(device), _random_signs(_ROWS).to(device)
-    return _Signs(columns, rows.repeat(1, 2), (rows[:, : _SMALL // _COLUMNS, None] * columns[:, None]).flatten(1))
+def _signs(device: torch.device) -> Tensor:
+    """For each row or column: a one for the sum, and a sign for each projection. They are from no generator."""
+    noise = hashlib.shake_128(b"signs").digest(_WIDTH * (1 + _PROJECTIONS))
+    signs = torch.frombuffer(bytearray(noise), dtype=torch.uint8).bitwise_and_(1).float().view(_WIDTH, -1)
+    signs[0] = signs[:, 0] = 1
+    return signs.mul_(2).sub_(1).to(device)
 
 
 def free_signs() -> None:
     _signs.cache_clear()
 
 
-def _pieces(values: Tensor) -> Iterator[Tensor]:
-    """Views, in the order of the flat tensor."""
-    most = min(max(_SMALLEST_PIECE, values.numel() // _MOST_PIECES), (_ROWS - 2) * _COLUMNS)
-    pending = [values]
-    while pending:
-        piece = pending.pop()
-        if piece.numel() <= most:
-            yield piece
-        else:
-            dim = next(dim for dim, size in enumerate(piece.shape) if size > 1)
-            pending += piece.split(max(1, most * piece.shape[dim] // piece.numel()), dim)[::-1]
+def _blocks(values: Tensor) -> Iterator[tuple[Tensor, int, int]]:
+    """Whole rows or a part of one, in float32, each with its first row and column. Each holds until the next."""
+    least = _SMALLEST_PIECE if values.is_cpu else _WIDTH**2  # on an accelerator each op costs more, and memory less
+    most = min(max(least, values.numel() // _MOST_PIECES // _WIDTH * _WIDTH), values.numel())
+    is_ready = values.is_contiguous() and values.dtype is torch.float32
+    buffer = values.view(-1) if is_ready else values.new_empty(most, dtype=torch.float32)
+    offset = 0
+    for piece in [values] if is_ready else pieces_of(values.view(-1) if values.is_contiguous() else values, most):
+        flat, start = buffer[: piece.numel()], 0
+        if not is_ready:
+            flat.view(piece.shape).copy_(piece)
+        while left := piece.numel() - start:
+            row, column = divmod((offset + start) % _WIDTH**2, _WIDTH)
+            width = min(_WIDTH - column, left)
+            count = min(left // _WIDTH, _WIDTH - row) if width == _WIDTH else 1
+            yield flat[start : start + count * width].view(count, width), row, column
+            start += count * width
+        offset += start
 
 
-def _sums_of(piece: Tensor, offset: int, signs: _Signs) -> tuple[Tensor, Tensor]:
-    """Its sum with its projections, and its norm. It begins at that offset in the flat tensor.
-
-    Autocast leaves a product alone if that has an `out`.
-    """
-    if not offset and piece.numel() <= _SMALL:
-        flat = piece.reshape(-1).float()
-        return torch.mv(signs.first_values[:, : len(flat)], flat, out=flat.new_empty(0)), vector_norm(flat)
-    first_row, lead = divmod(offset, _COLUMNS)
-    count, first_row = math.ceil((lead + piece.numel()) / _COLUMNS), first_row % _ROWS
-    rows = signs.rows.new_zeros(count, _COLUMNS)
-    rows.view(-1)[lead : lead + piece.numel()].view(piece.shape).copy_(piece)
-    by_column = torch.mm(signs.rows[:, first_row : first_row + count], rows, out=rows.new_empty(0))
-    return by_column.mul_(signs.columns).sum(1), vector_norm(vector_norm(rows, dim=1))  # one long sum would be off
+def _sums_and_norm(values: Tensor) -> tuple[Tensor, Tensor]:
+    """Autocast leaves a product alone if that has an `out`."""
+    signs = _signs(values.device)
+    sums = signs.new_zeros(1 + _PROJECTIONS)
+    if values.numel() <= _WIDTH:  # as most tensors are, for which this is three times as quick
+        flat = values.reshape(-1).float()
+        return torch.mv(signs[: len(flat)].T, flat, out=sums), vector_norm(flat)
+    norm = signs.new_zeros(())
+    for block, row, column in _blocks(values):
+        count, width = block.shape
+        by_row = torch.mm(block, signs[column : column + width], out=signs.new_empty(0))
+        sums += by_row.mul_(signs[row : row + count]).sum(0)
+        norm.hypot_(vector_norm(vector_norm(block, dim=1)))  # one long sum would be off
+    return sums, norm
 
 
 class Measurement(NamedTuple):
@@ -105,12 +100,7 @@ def measure(tensor: Tensor | None) -> Measurement | None:
         if tensor is None or (values := readable(tensor)) is None:
             return None
         with private.modes_off():  # or a counter of the user's would take our products for the model's
-            signs, (first, *others) = _signs(values.device), _pieces(values)
-            (sums, norm), offset = _sums_of(first, 0, signs), first.numel()
-            for piece in others:
-                more_sums, more_norm = _sums_of(piece, offset, signs)
-                sums, norm, offset = sums + more_sums, norm.hypot(more_norm), offset + piece.numel()
-            return Measurement(offset, sums, norm, sum_of_bits(values))
+            return Measurement(values.numel(), *_sums_and_norm(values), sum_of_bits(values))
     except Exception as error:  # in a hook it would abort the user's pass
         forgive(error, "a tensor's numbers")
         return None
@@ -137,7 +127,7 @@ class Sums(NamedTuple):
             return Summary(self.size, 0.0)
         signature = tuple([round(projection / norm / UNIT) for projection in self.projections[:count]])
         rms, mean = float(f"{norm / root / scale:.7g}"), round(self.total / root / norm / UNIT)
-        return Summary(self.size, rms, mean, signature, self.checksum % 2**16 if count else 0)
+        return Summary(self.size, rms, mean, signature, self.checksum % _CHECKSUMS if count else 0)
 
 
 def read(measurements: Sequence[Measurement | None]) -> list[Sums | None]:
@@ -179,10 +169,12 @@ def together(parts: Sequence[Sums]) -> Sums:
 def labels_of(values: Tensor) -> tuple[Labels | None, bool]:
     """None if they are not whole numbers. With whether they are few or alike enough to be found by trying."""
     with private.modes_off():
-        sample = sample_of(values, _MOST_LABELS)
-        if sample.is_floating_point() and bool(sample.frac().any()):
+        if values.is_floating_point() and bool(sample_of(values, SAMPLED).frac().any()):
             return None, False
-        labels = [int(label) for label in sample.tolist()]
+        labels = (values.flatten() if values.numel() <= _MOST_LABELS else sample_of(values, _MOST_LABELS)).tolist()
+    if not all(label % 1 == 0 for label in labels):
+        return None, False
+    labels = list(map(int, labels))
     counts = Counter(labels)
     orders = math.lgamma(len(labels) + 1) - sum(math.lgamma(count + 1) for count in counts.values())
     bits_of_order = orders / math.log(2)

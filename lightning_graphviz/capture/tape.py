@@ -283,7 +283,9 @@ class Tape(passes.PassListener):
         if name == "mul" and live and through is FrameRole.SCALER:
             self.scales.append((op, args[1]))
         if self.crossings:
-            self.crossings.op_ran(op, function, tensors)
+            self.crossings.op_ran(op, tensors)
+            if private.draws_numbers(function, args, kwargs):
+                self.crossings.op_drew(op, result)
         self._note_result(op, result, writes)
         if live and with_gradients and result is not None:
             op.amounts = self._addends.follow(op, function, args, kwargs, result)

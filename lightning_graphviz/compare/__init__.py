@@ -100,6 +100,8 @@ def diff(a: Comparable, b: Comparable, *, settings: bool = False, numbers: bool 
     if old.observed and new.observed and not in_one_run:
         places = {change.message: found for change, found in setting_changes.items()}
         of_numbers = compare_numbers(old, new, names.paths, matched, changes, places)
+    if numbers and of_numbers.is_void:
+        raise GraphError("the numbers can't be compared, as the runs recorded no tensor in common")
     return Diff(
         changes=changes,
         ops_added=counts.all_added if has_other_ops else 0,

@@ -1,5 +1,6 @@
 """Follows the numbers that people look at: each loss, rate, gradient and update goes into the history."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from ..values.history import next_sparse
 from ..values.loss_names import parameters_in
 from ..values.measurements import Episode
 from ..values.near_loss import Signature, signature_of, which_loss
+from ..values.nodes import Term
 from .history import FollowedLoss, HistoryKeeper
 from .spikes import RecentSteps, SpikeWatch
 
@@ -51,7 +53,7 @@ class Curves:
                 sizes = data_sizes(batch.data(), backward, ledger.parameters)
                 note = partial(self._recent.add_data, row.step, list(sizes), is_usual=not is_high)
                 ledger.readings.ask(list(sizes.values()), note)
-        if is_due and ops in self._known_terms and not row.is_captured and len(backward.tensors) == 1:
+        if (is_due or is_high) and ops in self._known_terms and not row.is_captured and len(backward.tensors) == 1:
             with optional("the terms at this step"):
                 self._probe = TermProbe(self._known_terms[ops], backward.likely_loss(), ledger.inventory), row
 
@@ -73,6 +75,11 @@ class Curves:
         if known and row and row.loss is not None:
             loss = self.history.loss_for(row.step, ops, row.written or frozenset(parameters_in(graph)))
             self.history.add_terms(row.step, loss, graph.terms)
+            self._note_weights(row.step, graph.terms, is_usual=True)
+
+    def _note_weights(self, step: int, terms: Sequence[Term], *, is_usual: bool) -> None:
+        weights = {f"the weight of {term.name}": abs(term.weight) for term in terms if term.weight is not None}
+        self._recent.add_data(step, list(weights), list(weights.values()), is_usual=is_usual, cause="weight")
 
     # As the ledger's rows are entered
 
@@ -90,6 +97,7 @@ class Curves:
         watch = self._watches.get(loss) or self._watches.setdefault(loss, SpikeWatch())
         if ops in self._due:
             self._by_ops[ops] = watch
+        self._note_weights(row.step, row.terms, is_usual=not watch.is_high(row.loss))
         watch.add(row.step, row.loss)
         self._note_lead_up(loss, watch)
 

@@ -16,13 +16,15 @@ from ..values.measurements import Episode
 
 _EARLY = 20  # steps
 _EARLY_HEIGHT, _HEIGHT = 1_000, 10  # times the largest loss so far
+_AS_GOOD_AS_ZERO = 0.01  # of the largest loss before a spike
+_LEAST_EARLY = 0.1  # a trained model's first few samples may all be easy
 _AFTER_RECOVERY = 3  # times the largest before it is all that a spike adds to that, or it would hide a later one
 _BEFORE, _JUST_BEFORE = 50, 10  # the steps that tell a loss's level, and that it was still there
 _WINDOW, _LASTING = 20, 50  # it has come back if the median of so many steps has; or else it lasts after so many
 
 _RECENT = 21  # steps
 _LEAD = 4  # steps before a spike, in which its cause is sought
-_UNUSUAL = {"data": 4, "rate": 3, "gradient": 10}  # times the usual
+_UNUSUAL = {"data": 4, "weight": 3, "rate": 3, "gradient": 10}  # times the usual
 _TELLING_GROWTH = 100  # before a NaN. Healthy gradients vary by ten times from batch to batch
 
 
@@ -42,8 +44,8 @@ class SpikeWatch:
         return self.spike is not None and self.spike.until is None
 
     def is_high(self, loss: float) -> bool:
-        height = _EARLY_HEIGHT if self._steps < _EARLY else _HEIGHT
-        return not self.is_up and 0 < height * self._largest < loss < math.inf
+        bar = _EARLY_HEIGHT * max(self._largest, _LEAST_EARLY) if self._steps < _EARLY else _HEIGHT * self._largest
+        return not self.is_up and self._largest > 0 and bar < loss < math.inf
 
     def add(self, step: int, loss: float) -> None:
         if step != self._step:
@@ -78,6 +80,7 @@ class SpikeWatch:
             self._stayed_high = True
         is_fault = self._is_early and self._stayed_high
         bar = spike.before + abs(spike.before) * (-0.25 if is_fault else 0.5)
+        bar = bar if is_fault else max(bar, self._high / _HEIGHT * _AS_GOOD_AS_ZERO)
         level = median(losses[-_WINDOW:])
         if len(losses) >= _WINDOW and level <= bar:
             back = next(step for step, one in list(self._after)[-_WINDOW:] if one <= bar)
@@ -113,13 +116,14 @@ class RecentSteps:
     def add_rate(self, step: int, name: str, rate: float) -> None:
         self._rates.setdefault(name, deque(maxlen=_RECENT)).append((step, rate))
 
-    def add_data(self, step: int, names: list[str], sizes: list[float], *, is_usual: bool) -> None:
+    def add_data(self, step: int, names: list[str], sizes: list[float], *, is_usual: bool, cause: str = "data") -> None:
+        """The sizes of the data, or the weights of terms."""
         for name, size in zip(names, sizes):
             usual = self._usual_data.get(name, 0.0)
             if is_usual:
                 self._usual_data[name] = max(usual, size) if math.isfinite(size) else usual
-            elif 0 < _UNUSUAL["data"] * usual < size < math.inf:
-                self._unusual_data.append(Episode("jumped", (name,), step, cause="data", before=usual, after=size))
+            elif name in self._usual_data and _UNUSUAL[cause] * usual < size < math.inf:
+                self._unusual_data.append(Episode("jumped", (name,), step, cause=cause, before=usual, after=size))
 
     def _norms(self, positions: Iterable[int]) -> dict[int, float]:
         """Of some modules together, by step."""

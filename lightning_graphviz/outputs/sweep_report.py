@@ -84,7 +84,7 @@ def _numbers_text(run: SweepRun) -> str:
         place = f", {clip(printable(parted.subjects[0]), _PLACE_WIDTH)}" if len(parted.subjects) == 1 else ""
         return f"part at step {parted.step:,} ({parted.stage}{place})"
     if run.numbers.caveat:
-        return "other seeds" if run.numbers.other_seeds else "drift apart"
+        return "other seeds" if run.numbers.other_seeds else "unclear"
     return "agree"
 
 

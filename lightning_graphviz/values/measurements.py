@@ -158,7 +158,7 @@ EpisodeKind = Literal[
     "still",  # they get gradients from `optimizer`, and do not move. `cause` may be the dtype that rounds updates away
     "grew",  # a module's gradient went from `before` to `after`
     "spike",  # a loss went from `before` to `peak`, and then to `after`. `cause` is "lasting" if it does not recover
-    "jumped",  # at or just before a spike, something went from `before` to `after`: `cause` is data, rate or gradient
+    "jumped",  # at or just before a spike, something went from `before` to `after`: in data, weight, rate or gradient
     "died",  # parameters have had only zeros as their gradient since a spike
     "eval",  # modules went into eval mode
     "apart",  # parameters differ from those of the rank that `cause` names

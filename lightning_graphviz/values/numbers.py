@@ -64,7 +64,8 @@ class Pass(Value, frozen=True):
     calls: tuple[MeasuredCall, ...]  # call 0 is the step itself, around the model's call
     activations: tuple[Activation, ...]  # in the order in which they were first taken, and the loss last
     after_steps: Count = 0  # how many of Numbers.steps came before it
-    is_random: bool = False  # one of its ops may draw random numbers
+    draws: tuple[tuple[str, Count], ...] = ()  # how many ops drew random numbers in each way
+    before_draws: Count = 0  # so many activations were taken before the first
     is_whole: bool = True  # or else some calls that led to the loss were not measured
 
     def lineage(self, call: int) -> list[int]:

@@ -1,12 +1,13 @@
 """What the record of the first step keeps of a tensor, and what it does not."""
 
 import itertools
+import re
 from pathlib import Path
 
 import msgspec
 import pytest
 import torch
-from helpers import mlp
+from helpers import in_child, mlp
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -14,6 +15,7 @@ from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
 from lightning_graphviz import diff, load, watch
+from lightning_graphviz.capture.norms import norm_of
 from lightning_graphviz.capture.summaries import labels_of, measure, read
 from lightning_graphviz.compare.numbers.differences import distance
 
@@ -124,3 +126,21 @@ def test_a_counter_of_the_users_does_not_count_our_products():
                 model(torch.randn(8, 64)).sum().backward()
         totals.append(counter.get_total_flops())
     assert totals[0] == totals[1]
+
+
+@pytest.mark.skipif(not Path("/proc/self/status").exists(), reason="it reads Linux's peak of memory")
+def test_a_large_tensor_in_half_precision_is_measured_in_little_memory():
+    def growth():
+        def peak():
+            return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+        torch.set_num_threads(1)
+        tensor = torch.ones(2**25, dtype=torch.bfloat16)  # 64 MB
+        for measured in (tensor[: 2**17], tensor):  # the first loads the kernels
+            before = peak()
+            norm, _ = norm_of(measured, 2), measure(measured)
+        return peak() - before, float(norm)
+
+    kilobytes, norm = in_child(growth)
+    assert kilobytes < 8_000
+    assert norm == pytest.approx(2**12.5, rel=1e-4)

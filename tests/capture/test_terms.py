@@ -392,3 +392,14 @@ def test_cross_entropy_with_label_smoothing_is_one_term_without_the_tape(monkeyp
     capture = captured(model, max_steps=1)
     assert "can't watch ops" in capture.limits[0]
     assert [term.weight for term in capture.graph().terms] == [1]
+
+
+def test_a_named_mean_stays_one_term_though_its_formula_has_a_named_tensor():
+    def step(m, x, y):
+        mean, logvar = m.net(x).chunk(2, 1)
+        var = logvar.exp()
+        fit = F.mse_loss(mean + logvar, y)
+        kl = (mean.pow(2) + var - 1 - logvar).sum(1).mean()
+        return fit + 0.01 * kl
+
+    assert list(terms_of(Lit(step, net=mlp(4, 2)))) == ["fit", "kl"]

@@ -395,6 +395,54 @@ def test_dead_units_and_a_lost_schedule_are_told_under_other_seeds():
     assert (parted.stage, parted.step) == ("later", 2)
 
 
+def test_rates_that_may_follow_the_loss_are_told_and_are_no_parting_under_other_seeds():
+    result = compared({"steps": 14}, seed=1, after_step=rate_from(10, 0.001))
+    assert result.parted is None
+    assert "The rates differ from step 10 on" in result.headline
+
+
+def test_a_blanked_batch_may_be_chance_and_a_loss_of_another_order_is_not():
+    assert compared(seed=1, **FAULTS["blank input"][0]).parted is None
+    scaled_loss = train("c", seed=1, loss=lambda *pair: 1e4 * F.cross_entropy(*pair))
+    assert diff("a", scaled_loss).parted.subjects == ("loss",)
+
+
+def test_dropout_in_another_layout_draws_other_masks_and_is_not_blamed():
+    def dropping(layout):
+        return between(lambda x: F.dropout(layout(x), 0.3))
+
+    result = compared({"edit": dropping(lambda x: x)}, edit=dropping(lambda x: x.T.contiguous().T))
+    assert result.parted is None
+    assert "other random draws" in result.headline
+
+
+def spoilt_from(first):
+    return lambda x, y, step: (x, (y + 5) % 10 if step >= first else y)
+
+
+@pytest.mark.parametrize("change", [{"parts": 4}, ROUNDING["bfloat16"]], ids=["accumulation", "bfloat16"])
+def test_a_gross_later_fault_is_found_beside(change):
+    both = {"build": lambda: mlp(12, 32, 10), "steps": 50}
+    parted = compared(both, batch=spoilt_from(40), **change).parted
+    assert (parted.stage, parted.step) == ("later", 40)
+    assert diff("a", train("c", **both, **change)).parted is None
+
+
+def test_noise_that_the_step_draws_as_its_target_is_named():
+    def denoising(shift):
+        return lambda out, _: F.mse_loss(out, torch.randn_like(out).roll(shift, 0))
+
+    assert "Its target differs" in compared({"loss": denoising(0)}, loss=denoising(1)).parted.details
+
+
+def test_runs_with_no_tensor_in_common_are_no_test():
+    first = load(train("a"))
+    other = replace(first, run="another", numbers=replace(first.numbers, weights=(), passes=()))
+    assert "None of their numbers could be compared" in diff(first, other).headline
+    with pytest.raises(GraphError, match="no tensor in common"):
+        diff(first, other, numbers=True)
+
+
 def test_a_checkpoint_that_was_not_loaded_is_no_other_draw():
     def build():
         return mlp(12, 32, 10)

@@ -76,6 +76,34 @@ def test_a_lasting_spike_is_told_after(before):
     assert "At step 100 the loss jumped" in warning
 
 
+def test_a_loss_that_was_zero_has_come_back_once_it_is_tiny():
+    warned, _ = scripted(170, dict.fromkeys(range(5, 100), 0.0) | dict.fromkeys(range(101, 170), 1e-5) | {100: 50})
+    assert warned == []
+
+
+def test_easy_first_samples_of_a_trained_model_are_no_spike():
+    assert scripted(90, dict.fromkeys(range(90), 2e-4) | {0: 6e-7, 1: 6e-7, 2: 0.6}) == ([], ())
+
+
+@needs_constants
+@pytest.mark.parametrize("what", ["term", "reward"])
+def test_a_term_or_a_reward_that_sets_in_is_only_a_note(what):
+    net = mlp()
+
+    def loss_of(step, x):
+        guess = net(x)
+        fit, extra = (
+            F.mse_loss(guess, torch.full((16, 1), 30.0 * (what == "reward" and step >= 100))),
+            guess.cos().mean(),
+        )
+        return fit + 100.0 * (what == "term" and step >= 100) * extra
+
+    warned, findings = train(net, torch.optim.SGD(net.parameters(), 1e-6), 170, loss_of)
+    (spike,) = (finding for finding in findings if finding.code == "loss-spike")
+    assert (warned, spike.severity) == ([], "note")
+    assert f"{'the weight of extra' if what == 'term' else 'the target'} was no longer zero" in spike.message
+
+
 def test_a_late_recovery_takes_the_warning_back(console):
     (_,), (finding,) = scripted(140, dict.fromkeys(range(25, 100), 50.0))
     assert (finding.severity, "came back at step 100" in finding.message) == ("note", True)

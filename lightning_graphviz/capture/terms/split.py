@@ -171,6 +171,7 @@ class Splitter:
         """What its author named, and a reduction, stays one term, unless there is a named part or a stack inside."""
         named: set[LossPart] = set()
         has_named_part_or_stack: dict[LossPart, bool] = {}
+        is_all_named: dict[LossPart, bool] = {}  # of its parts
         is_sum: dict[LossPart, bool] = {}
         has_several: dict[LossPart, bool] = {}
         for part in reversed(every):
@@ -188,12 +189,17 @@ class Splitter:
             has_named_part_or_stack[part] = name in ("Stack", "Cat") or any(
                 one in named or has_named_part_or_stack[one] for one in part.parts
             )
+            is_all_named[part] = name in ("Stack", "Cat") or (
+                bool(part.parts) and all(one in named or is_all_named[one] for one in part.parts)
+            )
             is_sum[part] = name in _SUMS or len(part.parts) > 1 or any(is_sum[one] for one in part.parts)
         whole_loss = self._down_to_first_sum(every[0]) if is_sum[every[0]] else []
         for part in every:
             if any(one.reduction is part for one in part.parts):
-                # `kl = per_sample.mean()` has nothing inside but its own other name.
-                is_whole = not has_named_part_or_stack[part] or (part in named and not is_sum[part])
+                # `kl = per_sample.mean()` has nothing inside but its own other name, or a formula's `var`.
+                is_whole = not has_named_part_or_stack[part] or (
+                    part in named and not (is_sum[part] and is_all_named[part])
+                )
             else:
                 is_whole = part in named and not has_named_part_or_stack[part] and part not in whole_loss
             if is_whole:

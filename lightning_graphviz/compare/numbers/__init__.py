@@ -7,7 +7,7 @@ from functools import cache, partial
 from ...values import paths
 from ...values.flat_settings import LocalChange, differing, setting_texts
 from ...values.graph import Capture
-from ...values.text import listing
+from ...values.text import clip, listing, number_text
 from ..changes import Change
 from ..pair import Pair
 from . import weights
@@ -21,6 +21,8 @@ from .ports import PassPair
 
 __all__ = ["NumbersDiff", "Parting", "compare_numbers", "why_not_comparable"]
 
+_LONGEST_CAUSE = 100
+_NOTHING = "None of their numbers could be compared."
 _OF_THE_BATCH = ("batch size", "shuffle")
 _OF_THE_GRADIENT = ("clip", "grad_norm", "accumul")
 _OF_THE_RATE = ("lr", "learning_rate", "schedul", "warmup")
@@ -34,6 +36,11 @@ class NumbersDiff:
     other_seeds: bool = False
     # How far apart each module's outputs are, from 0 to 2 or infinite. Only a picture asks.
     distances: Callable[[], Mapping[str, float]] = field(default=dict, compare=False)
+
+    @property
+    def is_void(self) -> bool:
+        """Could nothing be compared, as between whole weights and shards?"""
+        return self.caveat == _NOTHING
 
 
 def why_not_comparable(old: Capture, new: Capture) -> str:
@@ -85,6 +92,8 @@ def _first_step(runs: Comparison, twins: Sequence[weights.WeightPair]) -> Iterat
     yield weights.at_start(runs, twins)
     steps = min(len(runs.old.steps), len(runs.new.steps))
     for index in range(steps + 1):
+        if index and runs.agreed and (index < steps or any(one.after_steps == index for one in runs.new.passes)):
+            runs.agreed = ["the earlier optimizer steps"]
         for passes in _passes_before(runs, index):
             yield batch(passes)
             yield _in_passes(passes, twins)
@@ -112,7 +121,7 @@ def _in_passes(passes: PassPair, twins: Sequence[weights.WeightPair]) -> Differe
     if runs.by_chance:
         return found
     found = found or backward(passes)
-    if found and has_same_loss(passes) and weights.has_same_gradients(runs, twins):
+    if found and found.may_be_harmless and has_same_loss(passes) and weights.has_same_gradients(runs, twins):
         # As when a refactoring moves a transposition from a module to its parent.
         runs.remarks.append(f"they differ {found.place}, with no effect on the loss or the gradient")
         runs.agreed = [*agreed, "the loss"]
@@ -162,17 +171,17 @@ def _causes(
 
 def _agreed_text(agreed: Sequence[str]) -> str:
     text = agreed[0] if len(agreed) == 1 else f"{', '.join(agreed[:-1])} and {agreed[-1]}"
-    verb = "agrees" if len(agreed) == 1 and not text.endswith(("weights", "before it")) else "agree"
+    verb = "agrees" if len(agreed) == 1 and not text.endswith(("weights", "before it", "steps")) else "agree"
     return f"{text} {verb}"
 
 
 def _worded(found: Difference, runs: Comparison, histories: Histories, causes: Sequence[str]) -> Parting:
     step = runs.new.step if found.step is None else found.step
     when = f"between steps {step:,} and {found.until:,}" if (found.until or step) > step else f"at step {step:,}"
-    cause = f", with {listing(causes, 2)}" if causes else ""
+    cause = f", with {listing([clip(cause, _LONGEST_CAUSE) for cause in causes], 2)}" if causes else ""
     details = found.details
     if runs.by_chance:
-        details += " The runs began from other random draws, but this is beyond chance."
+        details += " The runs had other random draws, but this is beyond chance."
     elif histories.agree_until is not None and step > runs.new.step:
         details += f" Up to step {min(histories.agree_until, step - 1):,} they agree."
     elif runs.agreed:
@@ -182,19 +191,34 @@ def _worded(found: Difference, runs: Comparison, histories: Histories, causes: S
 
 
 def _agreement(runs: Comparison, histories: Histories) -> tuple[str, str]:
-    """For runs that do not part: a sentence for the headline if they are not simply the same, and a remark."""
+    """For runs that do not part: what the headline says if they are not simply the same, and a remark."""
+    remark = f"at step {runs.new.step:,} {_agreed_text(runs.agreed)}" if runs.agreed and not runs.by_chance else ""
     if runs.by_chance:
-        return "The runs began from other random draws, and their first step differs by no more than chance.", ""
-    remark = f"at step {runs.new.step:,} {_agreed_text(runs.agreed)}" if runs.agreed else "nothing could be compared"
-    if runs.noise > runs.tolerances.backward and not runs.is_coarse:
-        return f"The numbers drift apart by up to {percent(runs.noise)} in the first step, at no one place.", ""
-    if runs.other_seeds:
-        return "The first step agrees. After it the runs have other seeds, so only their rates are compared.", remark
-    if histories.drift_from is not None:
-        return (
-            f"The losses drift apart from step {histories.drift_from:,} on, slowly, as they would by rounding.",
-            remark,
+        caveat = "The runs had other random draws, and their first step differs by no more than chance."
+    elif not runs.agreed:
+        return _NOTHING, ""
+    elif runs.noise > runs.tolerances.backward and not runs.is_coarse:
+        caveat, remark = (
+            f"The numbers drift apart by up to {percent(runs.noise)} in the first step, at no one place.",
+            "",
         )
-    if histories.agree_until is not None and histories.agree_until > runs.new.step:
-        remark += f"; so does the loss up to step {histories.agree_until:,}"
-    return "", remark
+    elif runs.other_seeds:
+        caveat = "The first step agrees. After it the runs have other seeds."
+    elif not histories.has_same_data:
+        caveat = "The first step agrees. Later losses are of other samples, and are not compared."
+    elif histories.drift_from is not None:
+        caveat = (
+            f"The losses drift apart from step {histories.drift_from:,} on, with no step that stands out from rounding."
+        )
+    else:
+        is_followed = histories.agree_until is not None and histories.agree_until > runs.new.step
+        return "", remark + (f"; so does the loss up to step {histories.agree_until:,}" if is_followed else "")
+    if histories.rates_from is not None:
+        caveat += (
+            f" The rates differ from step {histories.rates_from:,} on, as they may if a scheduler follows the loss."
+        )
+    if ends := histories.unlike_ends():
+        caveat += (
+            f" The loss ends near {number_text(ends[0])} in the first run, and {number_text(ends[1])} in the second."
+        )
+    return caveat, remark

@@ -25,10 +25,11 @@ def backward(passes: PassPair) -> Difference | None:
         largest = max(largest, size_of(b) * math.sqrt(b.size))
         if (apart := distance(a, b, floor, by_size=runs.is_coarse)) is None:
             continue
-        if runs.stands_out(apart, runs.gradient_tolerance(b.size, is_exact=is_exact)):
+        is_sure = not any(map(passes.may_have_flipped, twins.new.takers))
+        if is_sure and runs.stands_out(apart, runs.gradient_tolerance(b.size, is_exact=is_exact)):
             subject = "The gradient that it gets agrees, and the one" if has_agreed else "The gradient"
             details = f"{subject} that it sends on {difference_text(a, b, by_size=runs.is_coarse)}."
-            return _worded(passes, twins.new, details)
+            return _worded(passes, twins.new, details)._replace(may_be_harmless=True)
         runs.note(apart)
         has_agreed = True
     if has_agreed:

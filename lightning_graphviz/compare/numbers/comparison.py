@@ -43,6 +43,7 @@ class Difference(NamedTuple):
     op: tuple[str, int] | None = None
     step: int | None = None  # if it is not the first
     until: int | None = None  # if only a span of steps is known
+    may_be_harmless: bool = False  # as the same values in another order, or a gradient that reaches no weight
     is_of_rate: bool = False
     is_of_loss: bool = False
     is_before: bool = False

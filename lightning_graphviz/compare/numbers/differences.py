@@ -6,6 +6,7 @@ from ...values.numbers import UNIT, Activation, Labels, Summary
 from ...values.text import number_text, plural
 
 LAST_BITS = UNIT / 10  # the distance of tensors that differ in nothing else
+_OF_OUR_SUMS = 5 * UNIT  # they are rounded in another way for another layout
 _IN_PROPORTION = 0.01  # they are this close once both are brought to one size
 
 
@@ -34,6 +35,8 @@ def distance(a: Summary | None, b: Summary | None, floor: float = 0.0, *, by_siz
         return math.inf
     size_a, size_b = size_of(a), size_of(b)
     apart = abs(size_a - size_b) if by_size else min(_apart(a, b, size_a, size_b), size_a + size_b)
+    if a.signature and a.checksum == b.checksum and apart < _OF_OUR_SUMS * size_a:
+        return 0.0
     return max(apart / max(size_a, size_b, floor, 1e-300), LAST_BITS)
 
 

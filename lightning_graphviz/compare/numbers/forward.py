@@ -9,20 +9,33 @@ from .comparison import BY_CHANCE, Difference
 from .differences import LAST_BITS, activation_text, distance, ratio, size_of, with_line
 from .ports import PassPair, TensorPair
 
+_OF_A_LOSS = 1000  # a first loss varies 25 times with the seed, and one that crosses zero by any factor
 _MOST_NAMED = 4
 _ENOUGH_VALUES = 256  # to compare their size under other seeds
 
 
 def forward(passes: PassPair) -> Difference | None:
     runs = passes.runs
-    runs.by_chance |= runs.other_seeds and (passes.old.is_random or passes.new.is_random)
-    first = _first_beyond_chance(passes) if runs.by_chance else _first_beyond_rounding(passes)
+    first = None if runs.by_chance else _first_beyond_rounding(passes)
+    if first and _has_other_draws(passes) and first.position >= passes.new.before_draws:
+        runs.by_chance = runs.other_seeds = True
+    if runs.by_chance:
+        first = _first_beyond_chance(passes)
     if first is None:
         return None
     done = paths.merged(_done_before(passes, first))
     for modules in done if len(done) <= _MOST_NAMED else ["all modules before it"]:
         runs.agree(modules)
-    return _worded(passes, first)
+    is_rearranged = first.new.node is None or ratio(first.old.summary, first.new.summary) < 1 + runs.tolerances.forward
+    return _worded(passes, first)._replace(may_be_harmless=is_rearranged)
+
+
+def _has_other_draws(passes: PassPair) -> bool:
+    """With one seed too, if as many draws were made in other ways, or all by other kernels."""
+    was, now = dict(passes.old.draws), dict(passes.new.draws)
+    if passes.runs.other_seeds or not (was and now):
+        return passes.runs.other_seeds and bool(was or now)
+    return was != now and (sum(was.values()) == sum(now.values()) or was.keys().isdisjoint(now))
 
 
 def has_same_loss(passes: PassPair) -> bool:
@@ -49,7 +62,11 @@ def _first_beyond_rounding(passes: PassPair) -> TensorPair | None:
         if _differs(passes, twins):
             if twins.port.way == "in" and twins.new.node is None and twins.port.call in unchanged:
                 continue  # as a mask of -1e4 and one of -1e9
-            if runs.stands_out(twins.apart, 0) and not _may_have_flipped(passes, twins):
+            index = passes.index_of[twins.port.call]
+            call = passes.new.calls[index]
+            if runs.stands_out(twins.apart, 0) and not passes.may_have_flipped(
+                call.parent if twins.port.way == "in" else index
+            ):
                 return twins
         if twins.port.size > 1:
             runs.note(min(twins.apart, 2))
@@ -61,13 +78,6 @@ def _first_beyond_rounding(passes: PassPair) -> TensorPair | None:
     return None
 
 
-def _may_have_flipped(passes: PassPair, twins: TensorPair) -> bool:
-    """In half precision, rounding often changes the choice of a code or an expert."""
-    call = passes.call_at(twins.port)
-    call = passes.new.calls[call.parent] if twins.port.way == "in" else call
-    return passes.runs.is_coarse and not passes.runs.is_exact and call.chooses
-
-
 def _first_beyond_chance(passes: PassPair) -> TensorPair | None:
     """In a narrow model sizes vary more, which the earlier ones show."""
     usual = 1.0
@@ -75,9 +85,17 @@ def _first_beyond_chance(passes: PassPair) -> TensorPair | None:
         found = ratio(twins.old.summary, twins.new.summary)
         if twins.port.size >= _ENOUGH_VALUES and twins.new.role == "made" and found > BY_CHANCE * usual:
             return twins
+        if twins.new.role == "loss" and found > _OF_A_LOSS and _smaller(twins) > 1 / _OF_A_LOSS:
+            return twins
+        if twins.new.role != "made" and (found == math.inf or bool(twins.old.labels) != bool(twins.new.labels)):
+            return None  # a loop may blank an input at random
         if twins.port.size > 1 and found < math.inf:
             usual = max(usual, found)
     return None
+
+
+def _smaller(twins: TensorPair) -> float:
+    return min(size_of(twins.old.summary), size_of(twins.new.summary))
 
 
 def _done_before(passes: PassPair, first: TensorPair) -> list[str]:
@@ -114,13 +132,15 @@ def _worded(passes: PassPair, twins: TensorPair) -> Difference:
         return at(port.module, f"at {module}", details + (_doubts(passes) if port.size == 1 else ""))
     if tensor.role == "data":
         return Difference("batch", (tensor.name,), "in the batch", f"What {module} is given {text}.")
+    if not port.call[0] and not tensor.takers:
+        return at("loss", "at the loss", f"Its {tensor.name} {text}.")._replace(is_of_loss=True)
     if tensor.role == "given":
         details = f"What it is given{' as ' + tensor.name if tensor.name.isidentifier() else ''} {text}."
         return at(port.module, f"at {module}", ("Its input agrees. " if _input_agrees(passes, twins) else "") + details)
     details = f"What {module} is given {text}."
     if maker and passes.new_calls[tensor.maker] not in passes.old_calls:
         return at(maker, f"at {maker}", details)
-    if parent := passes.new.calls[passes.call_at(port).parent].path:
+    if parent := passes.new.calls[passes.new.calls[passes.index_of[port.call]].parent].path:
         return at(parent, f"in {parent} before {module}", details)
     return at(port.module, f"in the code before {module}", details)._replace(op=op, is_before=True)
 

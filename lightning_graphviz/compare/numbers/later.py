@@ -11,8 +11,10 @@ from .differences import LAST_BITS, values_text
 
 # Training is chaotic: once two runs differ by rounding, only a sudden and large difference is something else.
 _FROM_SAME_BITS, _FROM_ROUNDING, _FROM_HALF, _JUMP = 1e-4, 1e-2, 0.2, 100
+_GROSS, _GROSS_JUMP = 0.5, 5
 _OF_A_SIZE = 1e-2  # of a gradient or an update, of which few digits are kept
 _SAME_RATE = 1e-4
+_BEFORE_A_PLATEAU = 8  # steps
 _PATIENCE = 3  # stretches
 
 
@@ -67,6 +69,7 @@ class Histories:
         self._old, self._new = (capture.history for capture in runs.captures)
         self.agree_until: int | None = None  # the last step up to which the losses were compared, and are close
         self.drift_from: int | None = None
+        self.rates_from: int | None = None  # they differ, which may be no fault
         self._largest_loss = 0.0
         self._suspect: Difference | None = None
         self._patience = 0  # for the loss to confirm it
@@ -75,6 +78,35 @@ class Histories:
         self._updates = self._twins("update")
         columns = {runs.renamed(module): at for at, module in enumerate(self._old.modules)}
         self._modules = [(name, columns[name], at) for at, name in enumerate(self._new.modules) if name in columns]
+        self._scale = self._scale_of_losses() if runs.other_samples else 1.0
+        self.has_same_data = self._scale is not None and not runs.other_seeds
+
+    def _scale_of_losses(self) -> float | None:
+        """Under another accumulation a step's mean loss is the same, but that a loop may divide it by its passes."""
+        runs, first = self._runs, next(stretches(self._old, self._new), None)
+        if first is None or len(self._losses) != 1 or runs.old.ranks != runs.new.ranks:
+            return None
+        was, now = _mean(self._losses[0][0], first.old), _mean(self._losses[0][1], first.new)
+        scales = (1.0, runs.new.steps[0].passes / max(1, runs.old.steps[0].passes))
+        return next((scale for scale in scales if now and _apart(was, scale * now) < runs.tolerances.forward), None)
+
+    def _may_follow_the_loss(self, stretch: Stretch) -> bool:
+        """Once the losses differ by chance, so do the rates of a scheduler that waits for a plateau."""
+        if (self.has_same_data and self.drift_from is None) or stretch.first < self._runs.new.step + _BEFORE_A_PLATEAU:
+            return False
+        settings = [capture.model.settings for capture in self._runs.captures]
+        optimizers = [one for stored in settings if stored for one in stored.optimizers or ()]
+        schedulers = [scheduler.name for one in optimizers for scheduler in one.schedulers or ()]
+        return not schedulers or any("Plateau" in name for name in schedulers)
+
+    def unlike_ends(self) -> tuple[float, float] | None:
+        """The mean losses over the last tenth of what both runs have, if one is twice the other."""
+        shared = list(stretches(self._old, self._new))
+        if len(self._losses) != 1 or len(shared) < 20 or self._scale is None:
+            return None
+        (a, b), first, last = self._losses[0], shared[-len(shared) // 10], shared[-1]
+        was, now = _mean(a, range(first.old.start, last.old.stop)), _mean(b, range(first.new.start, last.new.stop))
+        return (was, now) if was and now and 0.5 < _apart(was, self._scale * now) < math.inf else None
 
     def _twins(self, kind: str) -> list[tuple[Series, Series]]:
         rename = self._runs.renamed if kind == "update" else str
@@ -82,15 +114,20 @@ class Histories:
         return [(old[one.name], one) for one in self._new.series if one.kind == kind and one.name in old]
 
     def parting(self) -> Difference | None:
-        has_same_data = not (self._runs.other_seeds or self._runs.other_samples)
         for stretch in stretches(self._old, self._new):
             # A step's rate comes after its loss. Within several steps, it is the likelier cause.
             found = self._in_rate(stretch)
-            if has_same_data and stretch.last > self._runs.new.step and not (found and stretch.first < stretch.last):
+            if found and self._may_follow_the_loss(stretch):
+                found, self.rates_from = None, self.rates_from or stretch.first
+            if (
+                self.has_same_data
+                and stretch.last > self._runs.new.step
+                and not (found and stretch.first < stretch.last)
+            ):
                 found = self._in_training(stretch) or found
             if found:
                 return found if found.step is not None else found._replace(step=stretch.first, until=stretch.last)
-            if has_same_data and self._losses and self.drift_from is None:
+            if self.has_same_data and self._losses and self.drift_from is None:
                 self.agree_until = stretch.last
         return None
 
@@ -106,9 +143,11 @@ class Histories:
 
     def _in_loss(self, stretch: Stretch) -> Difference | None:
         least = _FROM_HALF if self._runs.is_coarse else _FROM_ROUNDING
-        tolerance = max(least, _JUMP * self._noise) if self._noise else _FROM_SAME_BITS
+        tolerance = min(max(least, _JUMP * self._noise), max(_GROSS, _GROSS_JUMP * self._noise))
+        tolerance = tolerance if self._noise else _FROM_SAME_BITS
         for a, b in self._losses:
             was, now = _mean(a, stretch.old), _mean(b, stretch.new)
+            now = now and now * (self._scale or 1)
             apart = _apart(was, now, self._largest_loss / 100 if self._noise else 0)
             if apart > tolerance:
                 name = "the loss" if len(self._losses) == 1 else f"the loss {b.name}"

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Literal, NamedTuple
 
 from ...values.graph import Graph
-from ...values.numbers import Activation, MeasuredCall, Pass
+from ...values.numbers import Activation, Pass
 from ..grouping import grouped
 from .comparison import Comparison
 from .differences import activation_distance, size_of
@@ -59,6 +59,8 @@ def _ports(one: Pass, names: list[CallName]) -> Iterator[tuple[Port, int]]:
         yield from ((port, position) for port in ports if port.call[0] is not None)
         if tensor.role == "loss":
             yield Port(_STEP, "out", size), position
+        elif tensor.role == "given" and not tensor.takers and size > 1:
+            yield Port(_STEP, "in", size), position
 
 
 class PassPair:
@@ -67,7 +69,7 @@ class PassPair:
     def __init__(self, runs: Comparison, old: Pass, new: Pass) -> None:
         self.runs, self.old, self.new = runs, old, new
         self.old_calls, self.new_calls = _call_names(old, runs.renamed), _call_names(new, str)
-        self._index_of = {name: index for index, name in enumerate(self.new_calls)}
+        self.index_of = {name: index for index, name in enumerate(self.new_calls)}
         self.twins = sorted(self._find_twins(), key=self._order)
         capture = runs.captures[1]
         has_graph = capture.step == runs.new.step and new.graph < len(capture.graphs)
@@ -75,7 +77,7 @@ class PassPair:
 
     def _order(self, twins: TensorPair) -> tuple[int, bool, int]:
         """A tensor leaves its innermost call first, and enters its outermost first."""
-        call, enters = self._index_of[twins.port.call], twins.port.way == "in"
+        call, enters = self.index_of[twins.port.call], twins.port.way == "in"
         return twins.position, enters, call if enters else -call
 
     def _find_twins(self) -> Iterator[TensorPair]:
@@ -95,17 +97,18 @@ class PassPair:
                 yield TensorPair(port, olds.pop(nearest), tensors[at], at, distances[nearest])
 
     def with_gradients(self) -> list[TensorPair]:
-        """From the loss backwards. A gradient is a sum over all takers, so they must be the same ones."""
+        """From the loss backwards. A gradient is a sum over all takers, so a copy for one of them has another."""
         found = []
         for twins in self.twins:
-            was = [self.old_calls[call] for call in (twins.old.maker, *twins.old.takers)]
-            now = [self.new_calls[call] for call in (twins.new.maker, *twins.new.takers)]
-            if twins.old.gradient and twins.new.gradient and set(was) == set(now):
+            was = {self.old_calls[call] for call in (twins.old.maker, *twins.old.takers)}
+            now = {self.new_calls[call] for call in (twins.new.maker, *twins.new.takers)}
+            if twins.old.gradient and twins.new.gradient and (twins.port.way == "out" or was == now):
                 found.append(twins)
         return sorted(found, key=lambda twins: -(twins.new.node or 0))
 
-    def call_at(self, port: Port) -> MeasuredCall:
-        return self.new.calls[self._index_of[port.call]]
+    def may_have_flipped(self, call: int) -> bool:
+        """In half precision, rounding often changes the choice of a code or an expert."""
+        return self.runs.is_coarse and not self.runs.is_exact and self.new.calls[call].chooses
 
     def node_of(self, tensor: Activation) -> int | None:
         """In `graph`, for a tensor of the new pass."""

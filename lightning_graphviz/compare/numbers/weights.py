@@ -62,7 +62,7 @@ def at_start(runs: Comparison, twins: Sequence[WeightPair]) -> Difference | None
         return None
     a, b = max(found, key=lambda pair: _beyond_chance(pair[0].start, pair[1].start))
     details = f"{b.name} {difference_text(a.start, b.start, by_size=runs.by_chance)}."
-    if len(found) < len(twins):
+    if 2 * len(found) < len(twins):
         runs.agree("the other weights")
     return _difference(runs, "weights", found, "in the first weights{}", details)
 
@@ -87,7 +87,7 @@ def samples_text(runs: Comparison, index: int) -> str:
     """How the runs gather the samples of a step in different ways, if they do."""
     was, now, texts = runs.old.steps[index].passes, runs.new.steps[index].passes, []
     if runs.old.ranks != runs.new.ranks:
-        texts.append(f"is of {plural(runs.new.ranks, 'rank')}, not {runs.old.ranks}")
+        texts.append(f"is taken on {plural(runs.new.ranks, 'rank')}, not {runs.old.ranks}")
     if was != now:
         texts.append(f"comes after {plural(now, 'backward pass', 'backward passes')}, not {was}")
     return f"the step {', and '.join(texts)}" if texts else ""
@@ -168,13 +168,13 @@ def update(runs: Comparison, twins: Sequence[WeightPair], index: int) -> Differe
 
 
 def trained_by_one(runs: Comparison, twins: Sequence[WeightPair]) -> Difference | None:
-    if len(runs.old.steps) != len(runs.new.steps):
+    if runs.old.is_partial or runs.new.is_partial:
         return None
     found = [(a, b) for a, b in twins if (a.step is None) != (b.step is None)]
     if not found:
         return None
     b = found[0][1]
-    details = f"{b.name} is trained only in the {'first' if b.step is None else 'second'} run."
+    details = f"{b.name} is trained in the first batch only by the {'first' if b.step is None else 'second'} run."
     return _difference(runs, "update", found, "in the update{}", details)
 
 

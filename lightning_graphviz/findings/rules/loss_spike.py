@@ -11,17 +11,25 @@ from ..wording import Modules, times
 
 _JUMPS = {
     "data": "{name} was {times} its usual size",
+    "weight": "{name} rose {times}",
     "rate": "the rate of {name} rose {times}",
     "gradient": "the gradient grew most in {name}, {times}",
 }
+_OVERSHOOT = 10
 _ADVICE = {"data": "Check that batch, or clip the gradient.", "rate": "Check the schedule."}
 
 
 def _jump_text(jump: Episode) -> str:
+    if not jump.before:
+        return f"{jump.names[0]} was no longer zero"
     text = _JUMPS[jump.cause].format(name=jump.names[0], times=times(jump.after / jump.before))
     if jump.step == jump.until:
         return text
     return f"{text.replace('grew most', 'grew first')}, at step {jump.step}"
+
+
+def _changes_the_task(jump: Episode) -> bool:
+    return jump.cause == "weight" or (jump.cause == "data" and not jump.before)
 
 
 def _outcome(spike: Episode) -> str:
@@ -43,12 +51,14 @@ def _suspicion(spike: Episode, capture: Capture, observed: Observed) -> Suspicio
     dead = [one for died in observed.episodes_of("died") if died.step == spike.step for one in died.names]
     if modules := Modules(capture.model).holding(dead):
         message += f" Since then the gradient of {paths.summary(modules)} has died."
-    if spike.cause:
+    # A term or a reward that sets in lifts the loss to a new level, with no peak far above it.
+    has_new_task = spike.peak < _OVERSHOOT * spike.after and not dead and any(map(_changes_the_task, jumps))
+    if spike.cause and not has_new_task:
         advice = (_ADVICE[jump.cause] for jump in jumps if jump.cause in _ADVICE)
         message += f" {next(advice, 'Lower the learning rate, warm it up, or clip the gradient.')}"
     spots = [Spot(graph.name, len(graph.nodes) - 1) for graph in capture.graphs if graph.name == name]
     details = (f"step {spike.step}: {before} → {peak}",)
-    return Suspicion([], message, spots, note=not spike.cause, step=spike.step, details=details)
+    return Suspicion([], message, spots, note=has_new_task or not spike.cause, step=spike.step, details=details)
 
 
 def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
