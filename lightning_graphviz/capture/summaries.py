@@ -33,7 +33,7 @@ _BITS_BEYOND_GUESSING = 256
 def _signs(device: torch.device) -> Tensor:
     """For each row or column: a one for the sum, and a sign for each projection. They are from no generator."""
     noise = hashlib.shake_128(b"signs").digest(_WIDTH * (1 + _PROJECTIONS))
-    signs = torch.frombuffer(bytearray(noise), dtype=torch.uint8).bitwise_and_(1).float().view(_WIDTH, -1)
+    signs = torch.frombuffer(bytearray(noise), dtype=torch.int8).bitwise_and_(1).view(_WIDTH, -1)
     signs[0] = signs[:, 0] = 1
     return signs.mul_(2).sub_(1).to(device)
 
@@ -64,7 +64,7 @@ def _blocks(values: Tensor) -> Iterator[tuple[Tensor, int, int]]:
 
 def _sums_and_norm(values: Tensor) -> tuple[Tensor, Tensor]:
     """Autocast leaves a product alone if that has an `out`."""
-    signs = _signs(values.device)
+    signs = _signs(values.device).float()
     sums = signs.new_zeros(1 + _PROJECTIONS)
     if values.numel() <= _WIDTH:  # as most tensors are, for which this is three times as quick
         flat = values.reshape(-1).float()

@@ -13,7 +13,7 @@ from ..storage.runs import run_name
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding, Graph
 from ..values.measurements import Trouble
-from .changes import gather, phrase
+from .changes import Change, gather, phrase
 from .edits import Edit, Hiding, InputGradient
 from .explaining import explain
 from .explaining.model import renumbering
@@ -72,6 +72,15 @@ def _would_have(later: Capture, finding: Finding) -> bool:
     return finding.code not in _TOLD_ONCE and not (later.is_partial or trouble.after_nan or trouble.after_spike)
 
 
+def _with_later_losses(change: Change, old: Capture, new: Capture) -> Change:
+    """A loss that only one capture has may take turns with others in the other's run."""
+    in_both_runs = all(any(loss.name == change.subject for loss in one.history.of_kind("loss")) for one in (old, new))
+    if change.kind != "loss" or not in_both_runs or old.run == new.run:
+        return change
+    side = "first" if any(graph.name == change.subject for graph in new.graphs) else "second"
+    return change._replace(message=f"{change.subject}: in the {side} run this loss is only in other batches")
+
+
 def diff(a: Comparable, b: Comparable, *, settings: bool = False, numbers: bool = False) -> Diff:
     """What changed from `a` to `b`: graphs, captures, or paths that `load` takes.
 
@@ -96,7 +105,7 @@ def diff(a: Comparable, b: Comparable, *, settings: bool = False, numbers: bool 
             edits.append(Edit("model", renumbered))
     setting_changes, setting_notes = compare_settings(old, new, names.paths, matched)
     has_other_ops = not all(isinstance(edit.what, (Hiding, InputGradient)) for edit in edits)  # these only show or hide
-    changes, of_numbers = tuple(gather(edits)), NumbersDiff()
+    changes, of_numbers = tuple(_with_later_losses(change, old, new) for change in gather(edits)), NumbersDiff()
     if old.observed and new.observed and not in_one_run:
         places = {change.message: found for change, found in setting_changes.items()}
         of_numbers = compare_numbers(old, new, names.paths, matched, changes, places)

@@ -507,24 +507,41 @@ def test_a_frozen_weight_of_eight_bits_is_compared():
     assert compared({"edit": with_table(1.0), "strict": True}, edit=with_table(2.0)).parted.subjects == ("table",)
 
 
-def test_the_second_loss_of_a_batch_is_compared_after_the_first_step():
-    def gan(folder, weight=1, rate=0.01):
-        torch.manual_seed(0)
-        nets = {"generator": mlp(4, 8, 4), "critic": mlp()}
-        for_generator, for_critic = Adam(nets["generator"].parameters()), Adam(nets["critic"].parameters(), rate)
-        with watch(nets, [for_generator, for_critic], folder):
-            for x, _ in data(32):
-                fake = nets["generator"](torch.randn_like(x))
-                for_critic.zero_grad()
-                (nets["critic"](fake.detach()) - nets["critic"](x)).exp().mean().backward()
-                for_critic.step()
+def gan(folder, weight=1, rate=0.01, every=1, penalty_at=None):
+    torch.manual_seed(0)
+    nets = {"generator": mlp(4, 8, 4), "critic": mlp()}
+    for_generator, for_critic = Adam(nets["generator"].parameters()), Adam(nets["critic"].parameters(), rate)
+    with watch(nets, [for_generator, for_critic], folder):
+        for turn, (x, _) in enumerate(data(8), 1):
+            fake = nets["generator"](torch.randn_like(x))
+            for_critic.zero_grad()
+            (nets["critic"](fake.detach()) - nets["critic"](x)).exp().mean().backward()
+            if penalty_at and turn % penalty_at == 0:
+                nets["critic"](x).square().sum().backward()
+            for_critic.step()
+            if turn % every == 0:
                 for_generator.zero_grad()
                 (weight * nets["critic"](fake).exp().mean()).backward()
                 for_generator.step()
-        return folder
+    return folder
 
+
+def test_the_second_loss_of_a_batch_is_compared_after_the_first_step():
     assert diff(gan("a"), gan("b", rate=0.1)).parted.stage == "update"
-    assert diff("a", gan("c", weight=2)).parted.subjects == ("loss",)
+    parted = diff("a", gan("c", weight=2)).parted
+    assert parted.subjects == ("loss",)
+    assert "The earlier optimizer steps" in parted.details
+
+
+def test_a_loss_of_other_batches_is_not_gone_and_a_late_one_is_told():
+    result = diff(gan("a"), gan("b", every=5))
+    assert [change.message for change in result.changes if change.kind == "loss"] == [
+        "generator: in the second run this loss is only in other batches"
+    ]
+    assert (result.parted.stage, result.parted.subjects) == ("update", ("generator",))
+    parted = diff("a", gan("c", penalty_at=6)).parted
+    assert (parted.stage, parted.step) == ("later", 10)
+    assert parted.details.startswith("Only the second run has it.")
 
 
 @pytest.mark.parametrize("job", [{}, {"accumulate": 2}, {"precision": "bf16"}, {"precision": "16"}], ids=str)

@@ -115,20 +115,32 @@ class Histories:
 
     def parting(self) -> Difference | None:
         for stretch in stretches(self._old, self._new):
-            # A step's rate comes after its loss. Within several steps, it is the likelier cause.
-            found = self._in_rate(stretch)
-            if found and self._may_follow_the_loss(stretch):
-                found, self.rates_from = None, self.rates_from or stretch.first
-            if (
-                self.has_same_data
-                and stretch.last > self._runs.new.step
-                and not (found and stretch.first < stretch.last)
-            ):
-                found = self._in_training(stretch) or found
-            if found:
+            if found := self._in_lone_loss(stretch) or self._in_stretch(stretch):
                 return found if found.step is not None else found._replace(step=stretch.first, until=stretch.last)
             if self.has_same_data and self._losses and self.drift_from is None:
                 self.agree_until = stretch.last
+        return None
+
+    def _in_stretch(self, stretch: Stretch) -> Difference | None:
+        """A step's rate comes after its loss. Within several steps, it is the likelier cause."""
+        of_rate = self._in_rate(stretch)
+        if of_rate and self._may_follow_the_loss(stretch):
+            of_rate, self.rates_from = None, self.rates_from or stretch.first
+        if not self.has_same_data or stretch.last == self._runs.new.step or (of_rate and stretch.first < stretch.last):
+            return of_rate
+        return self._in_training(stretch) or of_rate
+
+    def _in_lone_loss(self, stretch: Stretch) -> Difference | None:
+        """One that begins after the first batch, in a run that has all of the other's too."""
+        paired = {b.name for _, b in self._losses}
+        sides = ("first", self._old, self._new, stretch.old), ("second", self._new, self._old, stretch.new)
+        for side, own, other, spans in sides:
+            if not paired or len(paired) < len(other.of_kind("loss")):
+                continue
+            for loss in own.of_kind("loss"):
+                if loss.name not in paired and any(loss.counts[at] for at in spans) and not any(loss.counts[:2]):
+                    details = f"Only the {side} run has it."
+                    return Difference("later", (loss.name,), f"in the loss {loss.name}", details, is_of_loss=True)
         return None
 
     def _in_training(self, stretch: Stretch) -> Difference | None:
@@ -142,7 +154,9 @@ class Histories:
         return found
 
     def _in_loss(self, stretch: Stretch) -> Difference | None:
-        least = _FROM_HALF if self._runs.is_coarse else _FROM_ROUNDING
+        least = _FROM_ROUNDING
+        if self._runs.is_coarse:  # only the first few steps show what the optimizer makes of so much rounding
+            least = _FROM_HALF if stretch.first > self._runs.new.step + _PATIENCE else _GROSS
         tolerance = min(max(least, _JUMP * self._noise), max(_GROSS, _GROSS_JUMP * self._noise))
         tolerance = tolerance if self._noise else _FROM_SAME_BITS
         for a, b in self._losses:

@@ -63,6 +63,14 @@ def _ports(one: Pass, names: list[CallName]) -> Iterator[tuple[Port, int]]:
             yield Port(_STEP, "in", size), position
 
 
+def _route(one: Pass, names: list[CallName], tensor: Activation) -> tuple[CallName, set[CallName]]:
+    """Its maker, and the outermost calls that it enters."""
+    around_maker, entered = one.lineage(tensor.maker), set()
+    for taker in tensor.takers:
+        entered.add(next((call for call in reversed(one.lineage(taker)) if call not in around_maker), taker))
+    return names[tensor.maker], {names[call] for call in entered}
+
+
 class PassPair:
     """One pass of each run."""
 
@@ -100,8 +108,7 @@ class PassPair:
         """From the loss backwards. A gradient is a sum over all takers, so a copy for one of them has another."""
         found = []
         for twins in self.twins:
-            was = {self.old_calls[call] for call in (twins.old.maker, *twins.old.takers)}
-            now = {self.new_calls[call] for call in (twins.new.maker, *twins.new.takers)}
+            was, now = _route(self.old, self.old_calls, twins.old), _route(self.new, self.new_calls, twins.new)
             if twins.old.gradient and twins.new.gradient and (twins.port.way == "out" or was == now):
                 found.append(twins)
         return sorted(found, key=lambda twins: -(twins.new.node or 0))

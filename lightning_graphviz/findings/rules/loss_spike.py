@@ -28,8 +28,11 @@ def _jump_text(jump: Episode) -> str:
     return f"{text.replace('grew most', 'grew first')}, at step {jump.step}"
 
 
-def _changes_the_task(jump: Episode) -> bool:
-    return jump.cause == "weight" or (jump.cause == "data" and not jump.before)
+def _changes_the_task(jump: Episode, spike: Episode) -> bool:
+    """A reward that sets in lifts the loss for good. So does a term, with no peak far above the new level."""
+    if jump.cause == "weight":
+        return spike.peak < _OVERSHOOT * spike.after
+    return jump.cause == "data" and not jump.before
 
 
 def _outcome(spike: Episode) -> str:
@@ -51,8 +54,7 @@ def _suspicion(spike: Episode, capture: Capture, observed: Observed) -> Suspicio
     dead = [one for died in observed.episodes_of("died") if died.step == spike.step for one in died.names]
     if modules := Modules(capture.model).holding(dead):
         message += f" Since then the gradient of {paths.summary(modules)} has died."
-    # A term or a reward that sets in lifts the loss to a new level, with no peak far above it.
-    has_new_task = spike.peak < _OVERSHOOT * spike.after and not dead and any(map(_changes_the_task, jumps))
+    has_new_task = not dead and any(_changes_the_task(jump, spike) for jump in jumps)
     if spike.cause and not has_new_task:
         advice = (_ADVICE[jump.cause] for jump in jumps if jump.cause in _ADVICE)
         message += f" {next(advice, 'Lower the learning rate, warm it up, or clip the gradient.')}"
