@@ -197,9 +197,8 @@ class Splitter:
         for part in every:
             if any(one.reduction is part for one in part.parts):
                 # `kl = per_sample.mean()` has nothing inside but its own other name, or a formula's `var`.
-                is_whole = not has_named_part_or_stack[part] or (
-                    part in named and not (is_sum[part] and is_all_named[part])
-                )
+                is_of_terms = is_sum[part] and (is_all_named[part] or part in whole_loss)
+                is_whole = not has_named_part_or_stack[part] or (part in named and not is_of_terms)
             else:
                 is_whole = part in named and not has_named_part_or_stack[part] and part not in whole_loss
             if is_whole:
