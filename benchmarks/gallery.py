@@ -48,6 +48,13 @@ def draw_spike():
     callback.capture.save(GALLERY / "spike.png")
 
 
+def draw_parting():
+    example = import_module("parting")
+    example.train("last_week")
+    example.train("today", unmasked=[2])
+    diff("last_week", "today").save(GALLERY / "parting.png")
+
+
 def draw_late_nan():
     callback = GraphCallback(dirpath="late")
     pl.Trainer(callbacks=[callback], max_epochs=1, enable_progress_bar=False).fit(import_module("late_nan").Embedder())
@@ -87,4 +94,5 @@ if __name__ == "__main__":
         draw_models()
         draw_late_nan()
         draw_spike()
+        draw_parting()
         draw_sweep()
