@@ -538,6 +538,11 @@ def _mode_breaks_as_subclass() -> bool:
     return False
 
 
+def mode_would_break(model: Callable[[], nn.Module]) -> bool:
+    """Older torch can't make a lazy module's buffers beside a mode."""
+    return _mode_breaks_as_subclass() and any(isinstance(one, nn.UninitializedBuffer) for one in model().buffers())
+
+
 def why_no_mode() -> str:
     """What older torch does not do beside a dispatch mode, if this process may need it."""
     if mode_would_stop_compiling():

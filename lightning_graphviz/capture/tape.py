@@ -6,7 +6,7 @@ It only watches. It holds no activation but single numbers, and the addends of a
 from __future__ import annotations
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import islice
 from types import FrameType, MethodType
 from typing import Any
@@ -49,8 +49,8 @@ def _tensors_among(values: Any) -> list[Tensor]:
 class Tape(passes.PassListener):
     """It records this thread's ops from its making to `stop`, or until its patience is at an end."""
 
-    def __init__(self, patience: int = _MOST_OPS, crossings: Crossings | None = None) -> None:
-        self.crossings = crossings  # if the numbers are measured too
+    def __init__(self, patience: int = _MOST_OPS) -> None:
+        self.crossings: Crossings | None = None  # if the numbers are measured too
         self.ops: list[Op] = []
         self.calls: list[RunningCall] = []
         self.first = 0  # the index of ops[0]
@@ -88,6 +88,11 @@ class Tape(passes.PassListener):
         self._addends.clear()
         self._mode.remove(self)
         passes.stop_listening(self)
+
+    def spare(self, model: Callable[[], nn.Module]) -> None:
+        """Give up if the model can't run beside it."""
+        if self.is_whole and private.mode_would_break(model):
+            self._give_up()
 
     def close(self) -> None:
         """Stop, and let go of all tensors without waiting for a garbage collection."""

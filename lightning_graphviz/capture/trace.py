@@ -104,6 +104,7 @@ def record(model: nn.Module, *, source_lines: bool = False) -> Iterator[Recordin
     this_thread.mode.begin_afresh()
     tape = Tape()
     try:
+        tape.spare(lambda: model)
         yield Recording(model, tape)
     finally:
         tape.stop()

@@ -204,6 +204,12 @@ class _Constants:
 
     def _is_chosen(self, was: Term, now: Term, factors: Sequence[OpChange]) -> bool:
         """With no changed factor, one was added or removed; or a mean is of more terms, or of more turns."""
+        if not all(
+            side.nodes[term.nodes[0]].shapes
+            for side, term in ((self._pair.old, was), (self._pair.new, now))
+            if term.nodes
+        ):
+            return False  # older torch shows no constants, so a weight may as well be data
         if self._old_weights.is_data(was) or self._new_weights.is_data(now):
             return False
         if factors:

@@ -98,6 +98,8 @@ class _FabricRun(PlainLoop):
         self._wrappers.append(weakref.ref(wrapper, self._wrapper_dropped))
         self._ddp_wraps_all &= ddp_needs_all_within(wrapper)
         self._taken.add(module)
+        if self.monitor.tape:
+            self.monitor.tape.spare(lambda: module)
         if not any(module is known for known in self._modules):
             self._modules.append(module)
             self._whole = None

@@ -163,7 +163,8 @@ def _checked_schedulers(schedulers: object) -> list[object] | None:
     given = _listed(schedulers)
     for one in given:
         if not hasattr(one, "step"):
-            raise GraphError(f"schedulers must be a scheduler or a list of them, not a {type(one).__name__}")
+            wrong = schedulers if isinstance(schedulers, Mapping) else one
+            raise GraphError(f"schedulers must be a scheduler or a list of them, not a {type(wrong).__name__}")
     return given
 
 

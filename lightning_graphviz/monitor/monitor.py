@@ -6,9 +6,9 @@ from collections.abc import Callable
 from msgspec.structs import replace
 
 from ..capture.batch_recorder import BatchRecorder, Recorded
-from ..capture.crossings import Crossings
 from ..capture.events import Backward, Batch, Optimizer, Training, is_distributed
 from ..capture.forward_errors import capture_forward_error, capture_graphless
+from ..capture.interruptions import optional
 from ..capture.inventory import Inventory
 from ..capture.ledger import Ledger
 from ..capture.mode import this_thread
@@ -59,7 +59,7 @@ class Monitor(Guard):
         super().__init__(strict=options.strict, speaks=speaks)
         self._options, self._training, self._rank, self._advice = options, training, rank, advice
         self._numbers = NumbersRecorder(training) if speaks else None  # until they are published whole
-        self._taping, self._settings = Taping(self._crossings, patient=patient), SettingsReader()
+        self._taping, self._settings = Taping(self._prepare_tape, patient=patient), SettingsReader()
         self._triggers, self._overflows, self._after_nan = Triggers(options), Overflows(), AfterNan()
         self._follower = Follower(self._overflows, self._after_nan) if options.follow else None
         history = self._follower.curves.history if self._follower else None
@@ -363,8 +363,10 @@ class Monitor(Guard):
         self._recorder = BatchRecorder(self._training, batch, self._options.max_nodes, self._settings, numbers)
         self._reason = reason
 
-    def _crossings(self) -> Crossings | None:
-        return self._numbers.crossings() if self._numbers else None
+    def _prepare_tape(self, tape: Tape) -> None:
+        tape.crossings = self._numbers.crossings() if self._numbers else None
+        with optional("a look at the model, which Fabric has not shown yet"):
+            tape.spare(lambda: self._training().model)
 
     def _hand_in_numbers(self) -> None:
         if self._numbers and (numbers := self._numbers.numbers()):

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from enum import Enum, auto
 
 from ..capture import private
-from ..capture.crossings import Crossings
 from ..capture.events import Batch
 from ..capture.tape import LONG_PATIENCE, PATIENCE, Tape
 from .options import MonitorOptions
@@ -61,8 +60,8 @@ _MISSING = "each op's module is inferred, and there are no lines, cuts, names of
 class Taping:
     """It sees to it that a long stretch without a backward pass is not slowed for long."""
 
-    def __init__(self, crossings: Callable[[], Crossings | None], *, patient: bool) -> None:
-        self._crossings = crossings  # for each new tape
+    def __init__(self, prepare: Callable[[Tape], None], *, patient: bool) -> None:
+        self._prepare = prepare  # for each new tape
         self._tape: Tape | None = None
         self._patience = LONG_PATIENCE if patient else PATIENCE
         self._after_last_pass = 0  # an index on the tape
@@ -98,7 +97,8 @@ class Taping:
                 tape.take_keywords_for_batch()
 
     def _start(self) -> Tape:
-        self._tape, self._after_last_pass, self._had_pass = Tape(self._patience, self._crossings()), 0, False
+        self._tape, self._after_last_pass, self._had_pass = Tape(self._patience), 0, False
+        self._prepare(self._tape)
         return self._tape
 
     def pass_ended(self, *, is_last: bool) -> None:

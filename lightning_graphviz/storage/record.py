@@ -56,7 +56,7 @@ def read_fit(file: Place) -> Fit | None:
     try:
         found = _FIT.search(file.read(_FIT_BYTES))
         return msgspec.json.decode(found[1], type=Fit) if found else None
-    except (OSError, msgspec.MsgspecError, UnicodeError):
+    except (OSError, KeyError, msgspec.MsgspecError, UnicodeError):  # an older fsspec has a KeyError for an archive
         return None
 
 

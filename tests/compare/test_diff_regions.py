@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import Net, adam, drawn
+from helpers import Net, adam, drawn, needs_shapes
 from models import gpt2, llama
 from msgspec.structs import replace
 from torch import nn
@@ -63,6 +63,7 @@ def unseen(a, b):
     return [note for note in diff(a, b).notes if "could not be compared" in note]
 
 
+@needs_shapes
 @pytest.mark.parametrize("wrap", [compiled, checkpointed])
 def test_an_edit_inside_is_a_change_under_the_same_fingerprint(wrap):
     relu, tanh = run(wrap), run(wrap, nn.Tanh)
@@ -82,6 +83,7 @@ def test_ops_that_a_side_does_not_show_are_said_to_be_unknown(wrap):
         assert note.startswith(f"the ops of {wrap.__name__} code in ")
 
 
+@needs_shapes
 def test_another_backend_is_the_same():
     def layer(backend):
         torch.compiler.reset()
@@ -93,6 +95,7 @@ def test_another_backend_is_the_same():
     assert (told(a, b), unseen(a, b)) == ([], [])
 
 
+@needs_shapes
 @pytest.mark.parametrize("build", [gpt2, llama])
 def test_compiling_the_whole_in_place_of_each_block_is_one_change(build):
     def language_model(whole):
@@ -129,6 +132,7 @@ def test_checkpointed_ops_are_compared_with_eager_ones():
     assert drawn(result)
 
 
+@needs_shapes
 def test_only_a_constant_outside_is_known_to_be_a_setting():
     def scaled(factor):
         return lambda: Net(lambda _, x: factor * x)
@@ -138,6 +142,7 @@ def test_only_a_constant_outside_is_known_to_be_a_setting():
     assert [note for note in result.notes if "3 → 5" in note and "may be data" in note]
 
 
+@needs_shapes
 def test_a_sweep_keeps_runs_apart_that_differ_in_compiled_code(cli):
     relu, tanh = run(compiled), run(compiled, nn.Tanh)
     for name, capture in {"a": without_regions(relu), "b": without_regions(relu), "relu": relu, "tanh": tanh}.items():

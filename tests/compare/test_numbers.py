@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 import torch
-from helpers import Lit, data, fit, mlp, regress
+from helpers import Lit, data, fit, mlp, needs_shapes, regress
 from loops import LOOPS, Job, lightning, transformers
 from msgspec.structs import replace
 from torch import nn
@@ -407,6 +407,7 @@ def test_a_blanked_batch_may_be_chance_and_a_loss_of_another_order_is_not():
     assert diff("a", scaled_loss).parted.subjects == ("loss",)
 
 
+@needs_shapes  # older torch draws its mask in one layout
 def test_dropout_in_another_layout_draws_other_masks_and_is_not_blamed():
     def dropping(layout):
         return between(lambda x: F.dropout(layout(x), 0.3))

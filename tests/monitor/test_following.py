@@ -3,6 +3,7 @@
 import gc
 import gzip
 import json
+import sys
 import tracemalloc
 from itertools import pairwise
 from pathlib import Path
@@ -428,7 +429,7 @@ def test_memory_stays_flat():
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
-    assert sizes[1] - sizes[0] < 30_000
+    assert sizes[1] - sizes[0] < (30_000 if sys.version_info >= (3, 11) else 60_000)  # which keeps freed frames
 
 
 def test_a_chain_that_grows_over_the_steps_is_freed_without_a_crash():

@@ -95,6 +95,7 @@ def test_an_update_is_sampled_all_over_a_round_tensor_and_is_never_a_false_zero(
     assert any(updates) or not is_seen
 
 
+@needs_constants
 def test_an_annealed_weight_and_its_share_are_followed():
     net, shares = mlp(), {}
     with watch(net, optimizer := torch.optim.Adam(net.parameters())) as run:

@@ -114,6 +114,7 @@ def test_figures_in_a_repeat_say_whose_they_are():
     assert f"gradient (RMS): {min(sizes):.3g} to {max(sizes):.3g} each" in tip
 
 
+@needs_shapes
 def test_the_overview_is_the_model_at_a_glance(monkeypatch):
     model, shown = gpt2(12), []
     with record(model) as recording:

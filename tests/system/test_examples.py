@@ -151,8 +151,10 @@ def test_the_parting_is_told_as_the_manual_tells_it(capsys):
     runpy.run_path(str(EXAMPLES / "parting.py"), run_name="__main__")
     told = " ".join(capsys.readouterr().out.splitlines()[-2:]).replace(str(EXAMPLES.parent) + "/", "")
     told = re.sub(r"\(\S*parting.py", "(examples/parting.py", " ".join(told.split()))
+    before, after = re.split(r"\d+% \(rms .*?\)", told)  # each version of torch draws other masks
     for page in ("README.md", "docs/guide.md"):
-        assert told in " ".join((EXAMPLES.parent / page).read_text("utf-8").split())
+        text = " ".join((EXAMPLES.parent / page).read_text("utf-8").split())
+        assert re.search(rf"{re.escape(before)}\d+% \(rms [^)]*\){re.escape(after)}", text)
 
 
 def test_the_spike_is_told_as_the_guide_tells_it():

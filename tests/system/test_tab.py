@@ -11,7 +11,7 @@ from urllib.request import Request, urlopen
 import pytest
 import torch
 from boards import HOSTILE, board, each_board, get, growing, listed, logs, servers, train, wait_for  # noqa: F401
-from helpers import ROOT, Lit, Net, Stack, mlp, regress, svg_boxes
+from helpers import ROOT, Lit, Net, Stack, mlp, needs_shapes, regress, svg_boxes
 from marionette_driver import By, Wait
 from marionette_driver.keys import Keys
 from PIL import Image
@@ -93,6 +93,7 @@ def test_the_list_of_runs(tab):
     expect(frame.locator(".sheet svg")).to_contain_text("Lit · generator")
 
 
+@needs_shapes
 def test_the_place_outlasts_back_and_a_reload(tab):
     page, frame = tab
     frame.get_by_label("Colour").select_option("memory")
@@ -475,6 +476,7 @@ def test_a_term_trains_neither_what_it_only_reaches_nor_a_call_under_no_grad(pag
     expect(page.locator(".node", has_text="run under no_grad")).not_to_have_class(re.compile("lit"))
 
 
+@needs_shapes
 def test_a_module_counts_only_the_parameters_that_it_holds(page):
     choose(page, "quantized")
     search(page, "quantizer")

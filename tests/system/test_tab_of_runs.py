@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 import torch
 from boards import listed, train, wait_for
-from helpers import Lit, Net, Stack, mlp, regress
+from helpers import Lit, Net, Stack, mlp, needs_shapes, regress
 from playwright.sync_api import expect
 from servers import opened, tensorboard, viewer
 from torch import nn
@@ -130,6 +130,7 @@ def test_a_finding_that_still_holds_at_a_later_step_is_not_gone(visit):
     expect(tab.locator(".marks .lane")).to_have_count(1)
 
 
+@needs_shapes
 def test_runs_whose_compiled_code_differs_are_in_two_groups(visit):
     tab = visit("relu")
     expect(tab.locator("nav section", has_text="relu").locator(".name")).to_have_text(["relu"])
@@ -170,6 +171,7 @@ def test_two_histories_are_overlaid_and_a_click_goes_to_that_steps_capture(visit
     expect(chosen(tab, "Step")).to_have_text("0")
 
 
+@needs_shapes
 def test_the_chart_by_keyboard(visit):
     tab = visit("annealed")
     expect(tab.locator(".lanes .key b")).to_have_text(["loss", "rate", "weight of term", "share of term"])
