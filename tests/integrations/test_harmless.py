@@ -159,7 +159,8 @@ def test_nothing_is_left_behind(ending, manual):
     except (ZeroDivisionError, SystemExit):
         assert ending not in ("normally", "by skipping")
     else:
-        assert ending in ("normally", "by skipping")
+        swallows = ending == "by Ctrl-C" and pl.__version__.startswith("2.2.")
+        assert ending in ("normally", "by skipping") or swallows
     finally:
         signal.signal(signal.SIGINT, signal.default_int_handler)  # Lightning ignores it after one
     gc.collect()
