@@ -88,6 +88,12 @@ def pictures_only_if_marked(request, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
+def wide_terminal(monkeypatch):
+    """Tables wrap to its width, which a worker of xdist would take for 80."""
+    monkeypatch.setenv("COLUMNS", "160")
+
+
+@pytest.fixture(autouse=True)
 def nothing_compiled_yet():
     """On older torch the tape stays off once anything has been compiled, and while a tensor subclass exists."""
     if private.why_no_mode():

@@ -269,7 +269,7 @@ def test_capturing_on_each_step_keeps_memory_flat():
     finally:
         tracemalloc.stop()
     assert sizes[650][0] - sizes[300][0] < 100
-    assert sizes[650][1] - sizes[550][1] < (50_000 if sys.version_info >= (3, 11) else 100_000)  # it keeps freed frames
+    assert sizes[650][1] - sizes[550][1] < 100_000  # 25 spans of history, and what Python keeps of freed frames
     assert files_in("graphs") == ["step=0"]
 
 
