@@ -151,7 +151,7 @@ class PassProbe(Probe):
             if activation := choice.activation(crossing):
                 self._kept.append((activation, crossing))
                 before_draws += bool(choice.draws) and position < choice.draws[0].after
-        is_whole = not crossings.is_full and len(self._kept) <= _MOST_ACTIVATIONS
+        is_whole = not crossings.has_left_out and len(self._kept) <= _MOST_ACTIVATIONS
         del self._kept[_MOST_ACTIVATIONS:]
         last_op = None if self._last.node is None else walk.taped.get(self._last.node)
         self._last = replace(self._last, maker=choice.calls.index(last_op.call) if last_op else 0)

@@ -1,5 +1,6 @@
 """Measures each tensor that crosses the border of a module call, as the tape sees an op take it."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,7 +18,8 @@ from .summaries import Measurement, labels_of, measure, readable
 from .tape_ops import Input, Op, Source, Weight
 
 HALVES = (torch.float16, torch.bfloat16)
-_MOST = 4_000  # a loop over thousands of turns must not take several times as long
+# A loop over thousands of turns must not take several times as long.
+_MOST, _MOST_FOR_A_MODULE = 4_000, 512
 
 
 @dataclass(eq=False, slots=True)
@@ -59,16 +61,13 @@ class Crossings:
         """`model_begins` is called before the first op of any module can have changed a buffer."""
         self.found: dict[tuple[object, int], Crossing] = {}  # by the tensor's source and id
         self.draws: dict[int, Draw] = {}  # by an op's index on the tape
-        self.has_half = False
+        self.has_half = self.has_left_out = False
+        self._counts: Counter[int] = Counter()  # by the id of the module that took them
         self._model_begins: Callable[[], None] | None = model_begins
-
-    @property
-    def is_full(self) -> bool:
-        return len(self.found) >= _MOST
 
     def meet(self, tensor: Tensor, source: Input, call: RunningCall | None, *, is_first: bool = False) -> None:
         """An entry of the batch, or an argument of an outermost call."""
-        if (source, id(tensor)) not in self.found and (crossing := self._measure(tensor, source)):
+        if (source, id(tensor)) not in self.found and (crossing := self._measure(tensor, source, call)):
             crossing.argument_of, crossing.is_first_argument = call, is_first
 
     def op_begins(self, tensors: Sequence[Tensor], sources: Sequence[Source], call: RunningCall | None) -> None:
@@ -97,15 +96,20 @@ class Crossings:
             self.has_half |= tensor.dtype in HALVES
             crossing = self.found.get((source, id(tensor))) if source is not None else None
             if crossing is None and _crosses(tensor, source, call, taker, is_known=is_known):
-                crossing = self._measure(tensor, source)
+                crossing = self._measure(tensor, source, taker)
             if crossing:
                 crossing.slot = tensor.output_nr
                 crossings.append(crossing)
         return crossings
 
-    def _measure(self, tensor: Tensor, source: Source) -> Crossing | None:
-        if self.is_full or not private.is_ordinary(tensor) or (values := readable(tensor)) is None:
+    def _measure(self, tensor: Tensor, source: Source, taker: RunningCall | None) -> Crossing | None:
+        module = id(taker and taker.module())
+        if len(self.found) >= _MOST or self._counts[module] >= _MOST_FOR_A_MODULE:
+            self.has_left_out = True
             return None
+        if not private.is_ordinary(tensor) or (values := readable(tensor)) is None:
+            return None
+        self._counts[module] += 1
         is_of_step = not tensor.requires_grad and not (isinstance(source, Op) and module_call(source.call))
         if not is_of_step and not values.is_floating_point():
             return None  # rounding may flip an index that a module chose

@@ -26,7 +26,7 @@ from .norms import Readings, can_read, joined, l2_norms, plain_values, sum_of_bi
 from .optimizers import optimizer_names, parameters_of
 from .ranks import DDP, RankCheck
 from .slopes import slopes_near_loss
-from .updates import SAMPLED, Updates
+from .updates import Updates
 
 Names = frozenset[str]
 NONE: Names = frozenset()
@@ -336,7 +336,7 @@ class Ledger:
         moves = self._updates.take(row.group_of, self.parameters)
         changes = l2_norms({name: move.change for name, move in moves.items()})
         sizes = l2_norms({name: moves[name].before for name in changes})
-        scales = {name: math.sqrt(max(1, self.parameters[name].numel() / SAMPLED)) for name in sizes}
+        scales = {name: math.sqrt(max(1, self.parameters[name].numel() / len(moves[name].before))) for name in sizes}
 
         def note(numbers: list[float]) -> None:
             for (name, scale), change, size in zip(scales.items(), numbers, numbers[len(scales) :]):

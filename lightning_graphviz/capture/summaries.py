@@ -16,14 +16,14 @@ from ..values.numbers import UNIT, Labels, Summary
 from . import private
 from .interruptions import forgive
 from .norms import can_read, is_recording_cuda_graph, joined, pieces_of, plain_values, sum_of_bits
-from .updates import SAMPLED, sample_of
+from .updates import sample_of
 
 # A flat tensor is seen as rows. Each projection gives a value the sign of its row times that of its column.
 _WIDTH = 1021  # a prime, so that no dimension of a tensor falls into step with it
 _PROJECTIONS = 8  # they estimate a difference within a factor of about two
 _VALUES_PER_PROJECTION = 8  # so that the values can't be solved for
 _SMALLEST_PIECE, _MOST_PIECES = 4 * _WIDTH, 64  # where a tensor has to be copied, that is done piece by piece
-_MOST_LABELS = 2**14  # that are looked at
+_FIRST_LABELS, _MOST_LABELS = 64, 2**14  # that are looked at
 _CHECKSUMS = 65_521  # a prime, so that every bit counts
 _MOST_BITS = 24
 _BITS_BEYOND_GUESSING = 256
@@ -169,7 +169,7 @@ def together(parts: Sequence[Sums]) -> Sums:
 def labels_of(values: Tensor) -> tuple[Labels | None, bool]:
     """None if they are not whole numbers. With whether they are few or alike enough to be found by trying."""
     with private.modes_off():
-        if values.is_floating_point() and bool(sample_of(values, SAMPLED).frac().any()):
+        if values.is_floating_point() and bool(sample_of(values, _FIRST_LABELS).frac().any()):
             return None, False
         labels = (values.flatten() if values.numel() <= _MOST_LABELS else sample_of(values, _MOST_LABELS)).tolist()
     if not all(label % 1 == 0 for label in labels):

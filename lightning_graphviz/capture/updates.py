@@ -11,7 +11,8 @@ from torch import Tensor
 
 from .norms import plain_values
 
-SAMPLED = 256  # of each parameter. A module's update is then mostly within a tenth of the truth
+_FEWEST, _MOST = 16, 256  # of each parameter. With the most, a module's update is mostly within a tenth of the truth
+_SHARE, _LEAST_IN_ALL = 128, 8192  # a narrow model has fewer, so that they are a small share of its memory
 _GOLDEN = (math.sqrt(5) - 1) / 2  # a stride of this share spreads any number of values evenly over a tensor
 
 
@@ -31,7 +32,7 @@ def sample_of(values: Tensor, count: int) -> Tensor:
     return values.take(_positions(values.numel(), count, values.device))
 
 
-def samples_of(parameters: Mapping[str, Tensor], count: int = SAMPLED) -> dict[str, Tensor]:
+def samples_of(parameters: Mapping[str, Tensor], count: int) -> dict[str, Tensor]:
     samples = {}
     for name, parameter in parameters.items():
         values = plain_values(parameter)
@@ -51,18 +52,22 @@ class Move(NamedTuple):
 class Updates:
     def __init__(self) -> None:
         self._before: dict[str, Tensor] = {}
+        self._count = _MOST
 
     @property
     def are_awaited(self) -> bool:
         return bool(self._before)
 
     def begin(self, parameters: Mapping[str, Tensor]) -> None:
-        self._before = samples_of(parameters)
+        size = sum(values.numel() for values in map(plain_values, parameters.values()) if values is not None)
+        each = max(_LEAST_IN_ALL, size // _SHARE) // max(1, len(parameters))
+        self._count = min(_MOST, 2 ** (max(_FEWEST, each).bit_length() - 1))
+        self._before = samples_of(parameters, self._count)
 
     def take(self, stepped: Iterable[str], parameters: Mapping[str, Tensor]) -> dict[str, Move]:
         """Of those whose optimizer has now stepped, for the first time since `begin`."""
         before = {name: self._before.pop(name) for name in stepped if name in self._before}
-        after = samples_of({name: parameters[name] for name in before if name in parameters})
+        after = samples_of({name: parameters[name] for name in before if name in parameters}, self._count)
         moves = {}
         for name, now in after.items():
             if (now.shape, now.device) == (before[name].shape, before[name].device):
