@@ -7,7 +7,7 @@ from itertools import pairwise
 from ..values import paths
 from ..values.history import History, Number, Series
 from ..values.text import number_text
-from .tables import Table
+from .tables import Table, share_text
 from .terminal import table_width
 
 _MOST_ROWS = 8  # of each kind
@@ -31,7 +31,7 @@ def _table(history: History, columns: list[slice]) -> Table:
         rows += _loss_rows(loss, columns)
     for series in [*history.of_kind("rate")[:_MOST_ROWS], *history.of_kind("weight"), *history.of_kind("share")]:
         if series.kind != "weight" or len(set(series.values) - {None}) > 1:  # a fixed one is in the table of terms
-            form = "{:.0%}".format if series.kind == "share" else _short
+            form = share_text if series.kind == "share" else _short
             rows.append([f"{series.kind} of {series.name}", *(_last(series.values[one], form) for one in columns)])
     gradients = dict(zip(history.modules, zip(*(span.sizes for span in history.spans))))
     updates = {series.name: series.values for series in history.of_kind("update")}

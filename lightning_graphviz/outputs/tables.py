@@ -162,7 +162,7 @@ def _number_text(number: float | str | None) -> str:
     return number if isinstance(number, str) else f"{number:.4g}"
 
 
-def _share_text(share: float | None) -> str:
+def share_text(share: float | None) -> str:
     """Only all and nothing are rounded to 100% and 0%."""
     if share is None:
         return ""
@@ -188,7 +188,7 @@ def _term_row(term: Term, reach: _TermReach) -> list[str]:
         clip(term.name, _LONGEST_NAME),
         _number_text(term.weight),
         _number_text(term.value),
-        _share_text(term.share),
+        share_text(term.share),
         term.met_at,
         _trains_text(term, reach),
         term.source,

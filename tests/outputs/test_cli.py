@@ -2,7 +2,7 @@ import json
 import sys
 from pathlib import Path
 
-from helpers import Lit, Stack, captured, gan, mlp, save_run, svg_boxes
+from helpers import Lit, Stack, captured, gan, mlp, needs_shapes, save_run, svg_boxes
 
 import lightning_graphviz
 
@@ -39,6 +39,18 @@ def test_show_fits_a_terminal_and_loses_no_word(cli, monkeypatch):
     ]
     assert len(training.splitlines()) > len(wide[2].splitlines())
     assert sorted(training.split()) == sorted(wide[2].split())
+
+
+@needs_shapes
+def test_show_words_a_small_share_as_the_table_of_terms_does(cli):
+    def faint(m, x, y):
+        guess = m.net(x)
+        error, spread = (guess - y).square().mean(), guess.abs().mean()
+        return error + 0.005 * spread
+
+    captured(Lit(faint), max_steps=2)
+    rows = [line.split() for line in cli("show", "lightning_logs").out.splitlines() if line.startswith("share of")]
+    assert [row[-2:] for row in rows] == [["over", "99%"], ["under", "1%"]]
 
 
 def test_render(cli):
