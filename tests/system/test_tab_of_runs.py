@@ -7,7 +7,7 @@ from itertools import pairwise
 import pytest
 import torch
 from boards import listed, train, wait_for
-from helpers import Lit, Net, Stack, mlp, needs_shapes, regress
+from helpers import Lit, Net, Stack, gan, mlp, needs_shapes, regress
 from playwright.sync_api import expect
 from servers import opened, tensorboard, viewer
 from torch import nn
@@ -30,6 +30,12 @@ def annealed(m, x, y):
     return error + (m.global_step + 1) / 10 * spread
 
 
+def penalised(m, x, y):
+    guess = m.net(x)
+    error, spread = (guess - y).square().mean(), guess.abs().mean()
+    return error + 0.1 * spread
+
+
 def leaky(slope):
     """Its ops are the same for any slope, and so are its settings."""
     net = Stack()
@@ -46,6 +52,8 @@ RUNS = {
     "nan": (lambda: Lit(nan_at_60), 70),
     "spare": (lambda: Lit(nan_at_60, net=mlp(), spare=mlp()), 62),
     "annealed": (lambda: Lit(annealed), 20),
+    "penalised": (lambda: Lit(penalised), 3),
+    "gan": (gan, 8),
     "gentle": (lambda: leaky(0.1), 1),
     "steep": (lambda: leaky(5.0), 1),
     "relu": (lambda: compiled(nn.ReLU), 1),
@@ -186,6 +194,27 @@ def test_the_chart_by_keyboard(visit):
     lanes.press("Enter")
     expect(tab.locator(".selected")).to_have_attribute("aria-label", "2 · Linear")
     expect(lanes).to_be_focused()
+
+
+@needs_shapes
+def test_weights_have_a_lane_only_if_they_differ(visit):
+    expect(visit("penalised").locator(".lanes .key b").filter(has_text="term")).to_have_text([re.compile("share")])
+    expect(visit("penalised", "annealed").locator('svg[data-kind="weight"]')).to_be_attached()
+
+
+def test_a_batch_of_two_optimizers_fills_both_its_steps(visit):
+    tab = visit("gan")
+    lane, position = at_step(tab, 3, 6, "gradient")
+    lane.hover(position=position)
+    expect(tab.locator(".readout tr").first).to_have_text("step 2")
+    expect(tab.locator(".readout tr").last).to_have_text(re.compile(r"gradient of .*\d"))
+    expect(lane.locator(".shade:hover")).to_have_count(1)
+
+
+def test_a_lane_has_room_for_the_names_of_two_optimizers(visit):
+    lane = visit("gan").locator('.lane:has([data-kind="rate"])')
+    room, name = lane.bounding_box(), lane.locator(".key span").nth(1).bounding_box()
+    assert name["y"] + name["height"] <= room["y"] + room["height"]
 
 
 def test_a_run_of_one_step_has_a_chart(visit):

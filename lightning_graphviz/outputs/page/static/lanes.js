@@ -8,17 +8,26 @@ const MOST_DOTS = 40; // a curve of more points shows none
 const ROOM_FOR_MODULES = 130; // pixels, in which their rows shrink to fit
 const LINE = 13; // pixels for a name
 const LETTER = 5.2;
+const MOST_KEYS = 4; // for which a lane grows
+const MOST_SKIPPED = 10; // steps between two batches; a longer gap is a part of the run that was not seen
 const NO_VALUE = "#b9bec4";
 
 export const lane = (key, plot) => el("div", { class: "lane" }, el("div", { class: "key" }, key), plot);
-export const spanAt = (spans, step) => spans.findIndex(({ first, last }) => first <= step && step <= last);
+export const spanAt = (spans, step) => spans.findIndex(({ first }, at) => first <= step && step <= endOf(spans, at));
+
+/** Lightning counts a step for each optimizer, so a GAN's batch lasts beyond the step at which it is noted. */
+function endOf(spans, at) {
+  const [{ last }, next] = [spans[at], spans[at + 1]];
+  return next && next.first - last <= MOST_SKIPPED ? next.first - 1 : last;
+}
 
 const unique = (names) => [...new Set(names)];
 const ofKind = (run, kind) => run.series.filter((series) => series.kind === kind);
 const label = (text, x, y, anchor = "end") => svg("text", { x, y, "text-anchor": anchor, "dominant-baseline": "central" }, text);
 
 /** At least a pixel wide, so that one bad step in a million is seen. */
-function cell(x, { first, last }, top, height) {
+function cell(x, spans, at, top, height) {
+  const [first, last] = [spans[at].first, endOf(spans, at)];
   const width = Math.max(1, x.edge(last + 1) - x.edge(first));
   return `M${x.edge(first)},${top}h${width}v${height}h${-width}z`;
 }
@@ -41,9 +50,10 @@ function curve(spans, values, x, y, kind) {
 /** One kind of series. A loss is drawn by its mean, with its peak as a faint line. */
 class Curves {
   constructor(runs, kind, x) {
-    const [title, height] = CURVES[kind];
+    const [title, leastHeight] = CURVES[kind];
     const all = runs.flatMap((run) => ofKind(run, kind));
     Object.assign(this, { runs, kind, title, names: unique(all.map(({ name }) => name)) });
+    const height = Math.max(leastHeight, (1 + Math.min(this.names.length, MOST_KEYS)) * (LINE + 1));
     const { y, ticks, isLog } = valueScale(all.flatMap(({ values, means }) => [...values, ...means]).filter(isNumber), 8, height - 7);
     const plot = svg("svg", { height, "data-kind": kind });
     for (const tick of ticks) plot.append(svg("path", { class: "grid", d: `M${x.left},${tick.y}H${x.right}` }), label(tick.text, x.left - 4, tick.y));
@@ -51,7 +61,7 @@ class Curves {
       for (const { name, values, means } of ofKind(run, kind)) {
         const hasPeaks = means.some((mean, at) => mean !== values[at]);
         const main = curve(run.spans, means.length ? means : values, x, y, "main");
-        const bad = run.spans.filter((_, at) => values[at] === "non-finite").map((span) => cell(x, span, 1 + 4 * side, 3));
+        const bad = values.flatMap((value, at) => (value === "non-finite" ? cell(x, run.spans, at, 1 + 4 * side, 3) : []));
         const band = bad.length > 0 && svg("path", { class: "not-finite", d: bad.join(""), fill: run.not_finite, stroke: run.not_finite });
         plot.append(svg("g", { class: `${run.side} ${this.#tone(name)}` }, hasPeaks && curve(run.spans, values, x, y, "peak"), main, band));
       }
@@ -81,7 +91,15 @@ class Curves {
   }
 }
 
-export const curveLanes = (runs, x) => Object.keys(CURVES).filter((kind) => runs.some((run) => ofKind(run, kind).length)).map((kind) => new Curves(runs, kind, x));
+/** Weights that never differ are on the terms' cards, and their lane would push the modules out of sight. */
+function hasLane(runs, kind) {
+  const all = runs.flatMap((run) => ofKind(run, kind));
+  if (kind !== "weight") return all.length > 0;
+  const valuesOf = (name) => all.filter((series) => series.name === name).flatMap(({ values }) => values);
+  return all.some(({ name }) => unique(valuesOf(name).filter((value) => value != null)).length > 1);
+}
+
+export const curveLanes = (runs, x) => Object.keys(CURVES).filter((kind) => hasLane(runs, kind)).map((kind) => new Curves(runs, kind, x));
 
 /** With the colour halfway between each two. */
 const finer = (shades) => shades.flatMap((shade, at) => (at ? [`color-mix(in srgb, ${shades[at - 1]}, ${shade})`, shade] : [shade]));
@@ -126,7 +144,10 @@ export class ModuleLane {
     this.tables.forEach(({ modules, spans }, side) => {
       modules.forEach((module, at) => {
         const top = this.modules.indexOf(module) * this.rowHeight + side * height;
-        for (const span of spans) paths.set(colourOf(span.sizes[at]), (paths.get(colourOf(span.sizes[at])) ?? "") + cell(x, span, top, height));
+        spans.forEach(({ sizes }, column) => {
+          const colour = colourOf(sizes[at]);
+          paths.set(colour, (paths.get(colour) ?? "") + cell(x, spans, column, top, height));
+        });
       });
     });
     return paths;
