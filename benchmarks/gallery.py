@@ -49,7 +49,7 @@ def draw_spike():
 
 
 def draw_parting():
-    example = import_module("parting")
+    example = import_module("lost_mask")
     example.train("last_week")
     example.train("today", unmasked=[2])
     diff("last_week", "today").save(GALLERY / "parting.png")

@@ -1,6 +1,6 @@
 """Times us and our peers side by side, and prints the tables of docs/reference/performance.md.
 
-python benchmarks/run.py [trace] [picture] [callback] [follow] [scaling] [compare] [tab]
+python benchmarks/run.py [trace] [picture] [callback] [numbers] [follow] [scaling] [compare] [tab]
 """
 
 import argparse
@@ -21,10 +21,12 @@ import warnings
 from contextlib import redirect_stdout
 from itertools import accumulate
 from pathlib import Path
+from unittest import mock
 from urllib.parse import urlencode
 from urllib.request import urlopen
 
 import follow
+import msgspec
 import pytorch_lightning as pl
 import setuptools  # noqa: F401 (it provides the distutils that torchviz imports)
 import torch
@@ -189,6 +191,22 @@ def callback_row(name, build):
     if not is_huge:
         memory = f"{peak_tensor_bytes(build(), GraphCallback()) / peak_tensor_bytes(build(), None) - 1:.1%}"
     row(name, ms(step), ms(captured - first), f"{(captured - first) / step:.2f}", memory)
+
+
+def bench_numbers():
+    header("model", "one step", "its numbers add, in steps", "to the record")
+    for name, build in {
+        "gpt2, 768 wide": wide_gpt2,
+        **{n: MODELS[n] for n in ("resnet-50", "gpt2-12", "llama-32")},
+    }.items():
+        model, callback, rounds = build(), GraphCallback(), []
+        for _ in range(3):
+            with mock.patch("lightning_graphviz.monitor.monitor.NumbersRecorder", return_value=None):
+                without = sum(batch_times(model, GraphCallback(), 2))
+            rounds.append((batch_times(model, None, 2)[1], without, sum(batch_times(model, callback, 2))))
+        step, without, whole = map(min, zip(*rounds))
+        size = len(msgspec.json.encode(callback.capture.numbers))
+        row(name, ms(step), f"{(whole - without) / step:.1f}", f"{size / 1000:.0f} kB")
 
 
 def bench_follow():

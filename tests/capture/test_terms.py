@@ -6,7 +6,7 @@ from itertools import accumulate
 
 import pytest
 import torch
-from helpers import Lit, captured, data, mlp, needs_constants, needs_shapes, update
+from helpers import Lit, Net, captured, data, mlp, needs_constants, needs_shapes, update
 from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
@@ -403,3 +403,13 @@ def test_a_named_mean_stays_one_term_though_its_formula_has_a_named_tensor():
         return fit + 0.01 * kl
 
     assert list(terms_of(Lit(step, net=mlp(4, 2)))) == ["fit", "kl"]
+
+
+def test_terms_that_meet_at_several_outputs_of_a_module_name_it_once():
+    def step(m, x, y):
+        mean, spread = m.encoder(x)
+        fit, kl = F.mse_loss(mean + spread, y), (mean.square() + spread.square()).mean()
+        return fit + kl
+
+    encoder = Net(lambda m, x: (m.mean(x), m.spread(x)), mean=nn.Linear(4, 1), spread=nn.Linear(4, 1))
+    assert {term.met_at for term in terms_of(Lit(step, encoder=encoder)).values()} == {"the outputs of encoder"}

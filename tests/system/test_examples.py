@@ -148,9 +148,9 @@ def test_the_late_nan_is_told_as_the_readme_tells_it():
 
 
 def test_the_parting_is_told_as_the_manual_tells_it(capsys):
-    runpy.run_path(str(EXAMPLES / "parting.py"), run_name="__main__")
+    runpy.run_path(str(EXAMPLES / "lost_mask.py"), run_name="__main__")
     told = " ".join(capsys.readouterr().out.splitlines()[-2:]).replace(str(EXAMPLES.parent) + "/", "")
-    told = re.sub(r"\(\S*parting.py", "(examples/parting.py", " ".join(told.split()))
+    told = re.sub(r"\(\S*lost_mask.py", "(examples/lost_mask.py", " ".join(told.split()))
     before, after = re.split(r"\d+% \(rms .*?\)", told)  # each version of torch draws other masks
     for page in ("README.md", "docs/guide.md"):
         text = " ".join((EXAMPLES.parent / page).read_text("utf-8").split())

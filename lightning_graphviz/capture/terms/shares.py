@@ -99,6 +99,9 @@ def _place_text(graph: Graph, nodes: Sequence[int]) -> str:
     leaves = [graph.nodes[index].name for index in nodes if graph.nodes[index].kind in LEAF_KINDS]
     if leaves:
         return f"the parameters {paths.summary(filter(None, leaves), 2)}" if any(leaves) else "an input"
+    modules = [module_ending_at(graph, index) for index in nodes]
+    if len(set(modules)) > 1 and all(modules) and paths.common(modules) in modules:
+        return f"the outputs of {paths.common(modules)}"
     return listing((_output_text(graph, index) for index in nodes), 3)
 
 
