@@ -55,7 +55,7 @@ _layouts: WeakKeyDictionary[type, dict[tuple[str, ...], _Layout]] = WeakKeyDicti
 
 
 def read_model(inventory: Inventory) -> Settings:
-    """Modules of one class whose attributes are the same objects are read once, as a deep model has many."""
+    """Modules of one class whose attributes are the same are read once, as a deep model has many."""
     layouts: dict[tuple[type, tuple[str, ...]], _Layout] = {}
     read: dict[tuple[object, ...], list[int]] = {}
     alike: dict[str, tuple[Entries, bool, list[int]]] = {}  # by their text, as 1 and True would be one key
@@ -65,7 +65,7 @@ def read_model(inventory: Inventory) -> Settings:
         shape = type(module), tuple(own)
         layout = layouts.get(shape) or layouts.setdefault(shape, _layout_of(*shape))
         training = own.get("training") is True or _is_training_script(module)
-        key = (id(layout), training, *map(id, map(own.get, layout.names)))
+        key = (id(layout), training, *map(_identity, map(own.get, layout.names)))
         if key not in read:
             found = entries(_own_values(own, layout), MOST_OF_A_MODULE, layout.public)
             read[key] = alike.setdefault(repr((found, training)), (found, training, []))[2]
@@ -76,6 +76,12 @@ def read_model(inventory: Inventory) -> Settings:
             configs.setdefault(id(own[name]), config)
     modules = tuple(ModuleSettings(tuple(indices), found, training) for found, training, indices in alike.values())
     return Settings(modules, _hyperparameters(configs))
+
+
+def _identity(value: object) -> object:
+    """Each layer has its own object for a scale or a kernel's size."""
+    is_plain = type(value) is float or (type(value) is tuple and all(type(item) is int for item in value))
+    return (value,) if is_plain else id(value)
 
 
 def _is_training_script(module: nn.Module) -> bool:
