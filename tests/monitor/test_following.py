@@ -414,8 +414,9 @@ def test_without_follow_nothing_is_left_watching():
         assert no_listener()
 
 
-def test_memory_stays_flat():
+def test_memory_stays_flat(monkeypatch):
     """`benchmarks/run.py follow` does the same over 100,000 steps."""
+    monkeypatch.setattr("lightning_graphviz.monitor.history.MOST_SPANS", 8)  # 200 swing by 60 kB as they merge
     model, x, sizes = nn.Linear(4, 1), torch.ones(2, 4), []
     optimizer = torch.optim.SGD(model.parameters(), 1e-4)
     with watch(model, optimizer):
@@ -425,11 +426,11 @@ def test_memory_stays_flat():
             optimizer.step()
             if step == 700:
                 tracemalloc.start()
-            if step in (1500, 3000):  # the history's spans are then equally many
+            if step in (1500, 3000):
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
-    assert sizes[1] - sizes[0] < (30_000 if sys.version_info >= (3, 11) else 60_000)  # which keeps freed frames
+    assert sizes[1] - sizes[0] < (20_000 if sys.version_info >= (3, 11) else 60_000)  # which keeps freed frames
 
 
 def test_a_chain_that_grows_over_the_steps_is_freed_without_a_crash():
