@@ -4,7 +4,7 @@ import hashlib
 import math
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import NamedTuple
 
@@ -22,7 +22,7 @@ from .updates import sample_of
 _WIDTH = 1021  # a prime, so that no dimension of a tensor falls into step with it
 _PROJECTIONS = 8  # they estimate a difference within a factor of about two
 _VALUES_PER_PROJECTION = 8  # so that the values can't be solved for
-_SMALLEST_PIECE, _MOST_PIECES = 4 * _WIDTH, 64  # where a tensor has to be copied, that is done piece by piece
+_SMALLEST_PIECE, _LARGEST_PIECE, _MOST_PIECES = 16 * _WIDTH, (_WIDTH - 1) * _WIDTH, 64
 _FIRST_LABELS, _MOST_LABELS = 64, 2**14  # that are looked at
 _CHECKSUMS = 65_521  # a prime, so that every bit counts
 _MOST_BITS = 24
@@ -35,46 +35,57 @@ def _signs(device: torch.device) -> Tensor:
     noise = hashlib.shake_128(b"signs").digest(_WIDTH * (1 + _PROJECTIONS))
     signs = torch.frombuffer(bytearray(noise), dtype=torch.int8).bitwise_and_(1).view(_WIDTH, -1)
     signs[0] = signs[:, 0] = 1
-    return signs.mul_(2).sub_(1).to(device)
+    return signs.mul_(2).sub_(1).to(device, torch.float32)
 
 
 def free_signs() -> None:
     _signs.cache_clear()
 
 
-def _blocks(values: Tensor) -> Iterator[tuple[Tensor, int, int]]:
-    """Whole rows or a part of one, in float32, each with its first row and column. Each holds until the next."""
-    least = _SMALLEST_PIECE if values.is_cpu else _WIDTH**2  # on an accelerator each op costs more, and memory less
-    most = min(max(least, values.numel() // _MOST_PIECES // _WIDTH * _WIDTH), values.numel())
-    is_ready = values.is_contiguous() and values.dtype is torch.float32
-    buffer = values.view(-1) if is_ready else values.new_empty(most, dtype=torch.float32)
-    offset = 0
-    for piece in [values] if is_ready else pieces_of(values.view(-1) if values.is_contiguous() else values, most):
-        flat, start = buffer[: piece.numel()], 0
-        if not is_ready:
-            flat.view(piece.shape).copy_(piece)
-        while left := piece.numel() - start:
-            row, column = divmod((offset + start) % _WIDTH**2, _WIDTH)
-            width = min(_WIDTH - column, left)
-            count = min(left // _WIDTH, _WIDTH - row) if width == _WIDTH else 1
-            yield flat[start : start + count * width].view(count, width), row, column
-            start += count * width
-        offset += start
+def _needs_no_copy(values: Tensor) -> bool:
+    return values.dtype is torch.float32 and values.is_contiguous()
+
+
+def _pieces(values: Tensor) -> Sequence[Tensor]:
+    """In the order of the flat tensor. What has to be copied is a small share of it."""
+    size = values.numel()
+    least = _SMALLEST_PIECE if values.is_cpu else _LARGEST_PIECE  # on an accelerator ops cost more, and memory less
+    if size > least and _needs_no_copy(values):
+        whole_rows, rest = values.view(-1).split([size - size % _WIDTH, size % _WIDTH])
+        return [*whole_rows.split(_LARGEST_PIECE), rest]
+    return pieces_of(values, min(max(least, size // _MOST_PIECES), _LARGEST_PIECE))
+
+
+def _project(piece: Tensor, offset: int) -> tuple[Tensor, Tensor]:
+    """The sums and the norm of a piece that begins at `offset` in its tensor.
+
+    Autocast leaves a product alone if that has an `out`.
+    """
+    signs, size = _signs(piece.device), piece.numel()
+    if not offset and size <= _WIDTH:  # as many tensors are, for which this is twice as quick
+        flat = piece.reshape(-1).float()
+        return torch.mv(signs[:size].T, flat, out=signs.new_empty(1 + _PROJECTIONS)), vector_norm(flat)
+    row, column = divmod(offset % _WIDTH**2, _WIDTH)
+    count = math.ceil((column + size) / _WIDTH)
+    if size == count * _WIDTH and _needs_no_copy(piece):
+        rows = piece.view(count, _WIDTH)
+    else:
+        rows = signs.new_zeros(count, _WIDTH)
+        rows.view(-1)[column : column + size].view(piece.shape).copy_(piece)
+    row_signs = signs[row : row + count] if row + count <= _WIDTH else signs.roll(-row, 0)[:count]
+    by_row = torch.mm(rows, signs, out=torch.empty_like(row_signs))
+    return by_row.mul_(row_signs).sum(0), vector_norm(vector_norm(rows, dim=1))  # one long sum would be off
 
 
 def _sums_and_norm(values: Tensor) -> tuple[Tensor, Tensor]:
-    """Autocast leaves a product alone if that has an `out`."""
-    signs = _signs(values.device).float()
-    sums = signs.new_zeros(1 + _PROJECTIONS)
-    if values.numel() <= _WIDTH:  # as most tensors are, for which this is three times as quick
-        flat = values.reshape(-1).float()
-        return torch.mv(signs[: len(flat)].T, flat, out=sums), vector_norm(flat)
-    norm = signs.new_zeros(())
-    for block, row, column in _blocks(values):
-        count, width = block.shape
-        by_row = torch.mm(block, signs[column : column + width], out=signs.new_empty(0))
-        sums += by_row.mul_(signs[row : row + count]).sum(0)
-        norm.hypot_(vector_norm(vector_norm(block, dim=1)))  # one long sum would be off
+    first, *others = _pieces(values)
+    sums, norm = _project(first, 0)
+    offset = first.numel()
+    for piece in others:
+        more_sums, more_norm = _project(piece, offset)
+        sums += more_sums
+        norm.hypot_(more_norm)
+        offset += piece.numel()
     return sums, norm
 
 

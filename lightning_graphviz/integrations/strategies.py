@@ -19,7 +19,7 @@ _HIDING = {
 
 def why_hidden(*parts: object) -> str:
     """Why gradients and optimizers can't be seen truly under these strategies or wrappers, if so."""
-    names = (kind.__name__ for part in parts for kind in type(part).__mro__)
+    names = (base.__name__ for kind in dict.fromkeys(map(type, parts)) for base in kind.__mro__)
     return next((_HIDING[name] for name in names if name in _HIDING), "")
 
 
