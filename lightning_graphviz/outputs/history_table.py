@@ -31,7 +31,7 @@ def _table(history: History, columns: list[slice]) -> Table:
         rows += _loss_rows(loss, columns)
     for series in [*history.of_kind("rate")[:_MOST_ROWS], *history.of_kind("weight"), *history.of_kind("share")]:
         if series.kind != "weight" or len(set(series.values) - {None}) > 1:  # a fixed one is in the table of terms
-            form = share_text if series.kind == "share" else _short
+            form = _share if series.kind == "share" else _short
             rows.append([f"{series.kind} of {series.name}", *(_last(series.values[one], form) for one in columns)])
     gradients = dict(zip(history.modules, zip(*(span.sizes for span in history.spans))))
     updates = {series.name: series.values for series in history.of_kind("update")}
@@ -73,6 +73,10 @@ def _mean(means: Sequence[Number], counts: Sequence[int]) -> str:
 
 def _short(number: float) -> str:
     return number_text(number, 2)
+
+
+def _share(share: float) -> str:
+    return share_text(min(share, 0.999))  # it is stored to three digits, so 1 need not be all
 
 
 def _largest(values: Iterable[Number], form: Callable[[float], str]) -> str:

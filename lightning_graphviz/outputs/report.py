@@ -32,16 +32,16 @@ class DatedFinding(NamedTuple):
 
 
 def run_findings(captures: Iterable[Capture]) -> list[DatedFinding]:
-    """Each once, where it first was a warning or else a note. Warnings come first."""
-    every = [dated(finding, capture) for capture in captures for finding in capture.findings]
-    every.sort(key=lambda one: one.finding.severity == "note")
-    first: dict[tuple[str, tuple[str, ...]], list[DatedFinding]] = {}
-    for one in every:
-        alike = first.setdefault((one.finding.code, one.finding.subjects), [])
-        # Several in one capture, such as one for each loss, are all kept.
-        if not alike or (alike[0].step, alike[0].finding.severity) == (one.step, one.finding.severity):
-            alike.append(one)
-    return [one for alike in first.values() for one in alike]
+    """Each from the capture in which it first was a warning, or else a note. Warnings come first."""
+    every = [(finding, capture) for capture in captures for finding in capture.findings]
+    every.sort(key=lambda pair: pair[0].severity == "note")
+    first: dict[tuple[str, tuple[str, ...]], Capture] = {}
+    found = []
+    for finding, capture in every:
+        # Several in one capture, such as one for each loss or spike, are all kept.
+        if first.setdefault((finding.code, finding.subjects), capture) is capture:
+            found.append(dated(finding, capture))
+    return found
 
 
 def dated_json(one: DatedFinding) -> dict[str, object]:

@@ -16,6 +16,7 @@ from ..storage.files import Place
 from ..values.errors import GraphError
 from ..values.graph import Capture, Graph
 from .diff_report import diff_cell, diff_page, diff_picture
+from .history_table import history_table
 from .report import graph_line
 from .tables import html_text, table_html, term_tables
 
@@ -93,7 +94,8 @@ def _figure(graph: Graph, capture: Capture) -> str:
 def _capture_cell(capture: Capture) -> str:
     items = [f"<li><b>{finding.severity}</b> {html_text(str(finding))}</li>" for finding in capture.findings]
     items += [f"<li>{html_text(limit)}</li>" for limit in capture.limits]
-    tables = "".join(table_html(table) for graph in capture.graphs for table in term_tables(graph))
+    of_terms = (table for graph in capture.graphs for table in term_tables(graph))
+    tables = "".join(map(table_html, filter(None, [history_table(capture.history), *of_terms])))
     try:
         figures = "".join(_figure(graph, capture) for graph in capture.graphs)
     except GraphError as error:  # the findings are worth showing without Graphviz too

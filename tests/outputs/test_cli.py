@@ -2,9 +2,12 @@ import json
 import sys
 from pathlib import Path
 
-from helpers import Lit, Stack, captured, gan, mlp, needs_shapes, save_run, svg_boxes
+import pytest
+from helpers import Lit, Stack, captured, fit, gan, mlp, needs_shapes, regress, save_run, svg_boxes
+from msgspec.structs import replace
 
 import lightning_graphviz
+from lightning_graphviz.values.graph import Finding
 
 
 def test_show(cli):
@@ -42,11 +45,12 @@ def test_show_fits_a_terminal_and_loses_no_word(cli, monkeypatch):
 
 
 @needs_shapes
-def test_show_words_a_small_share_as_the_table_of_terms_does(cli):
+@pytest.mark.parametrize("weight", [0.005, 1e-6])
+def test_show_words_a_small_share_as_the_table_of_terms_does(cli, weight):
     def faint(m, x, y):
         guess = m.net(x)
         error, spread = (guess - y).square().mean(), guess.abs().mean()
-        return error + 0.005 * spread
+        return error + weight * spread
 
     captured(Lit(faint), max_steps=2)
     rows = [line.split() for line in cli("show", "lightning_logs").out.splitlines() if line.startswith("share of")]
@@ -89,3 +93,21 @@ def test_runs(cli):
 def test_the_public_names():
     assert all(getattr(lightning_graphviz, name).__name__ == name for name in lightning_graphviz.__all__)
     assert not hasattr(lightning_graphviz, "Trainer")
+
+
+def test_show_tells_each_spike_of_a_capture(cli):
+    spikes = Finding("loss-spike", "warning", (), "", step=90), Finding("loss-spike", "note", (), "", step=30)
+    replace(captured(Lit()), findings=spikes).save("spikes.json")
+    assert [one["step"] for one in json.loads(cli("show", "spikes.json", "--json").out)["findings"]] == [90, 30]
+
+
+def test_a_notebook_shows_how_the_run_went():
+    assert "How the run went" in captured(Lit())._repr_html_()
+
+
+def test_a_diff_back_in_a_run_calls_no_finding_gone(cli):
+    fit(Lit(lambda m, x, y: regress(m, x, y) / (m.global_step != 3)), max_steps=5)
+    first, later = sorted(map(str, Path().rglob("capture.json")))
+    told = cli("diff", later, first).out
+    assert "only at step 3: [non-finite-loss]" in told
+    assert "gone" not in told

@@ -36,6 +36,10 @@ def penalised(m, x, y):
     return error + 0.1 * spread
 
 
+def spiky(m, x, y):
+    return regress(m, x, y) * (1000 if m.global_step == 30 else 1)
+
+
 def leaky(slope):
     """Its ops are the same for any slope, and so are its settings."""
     net = Stack()
@@ -51,6 +55,7 @@ RUNS = {
     "healthy": (Lit, 70),
     "nan": (lambda: Lit(nan_at_60), 70),
     "spare": (lambda: Lit(nan_at_60, net=mlp(), spare=mlp()), 62),
+    "a_spike_that_recovered": (lambda: Lit(spiky), 70),
     "annealed": (lambda: Lit(annealed), 20),
     "penalised": (lambda: Lit(penalised), 3),
     "gan": (gan, 8),
@@ -136,6 +141,36 @@ def test_a_finding_that_still_holds_at_a_later_step_is_not_gone(visit):
     expect(tab.locator(".list")).not_to_contain_text("gone")
     expect(tab.locator(".run", has_text="spare")).to_contain_text("no-gradient")
     expect(tab.locator(".marks .lane")).to_have_count(1)
+
+
+def test_backwards_in_a_run_a_later_finding_is_not_gone(visit):
+    tab = visit("nan", "nan")
+    tab.get_by_label("From step", exact=True).select_option(label="60")
+    expect(tab.locator(".list")).to_contain_text("only at step 60: [non-finite-loss]")
+    expect(tab.locator(".list")).not_to_contain_text("gone")
+
+
+@pytest.mark.parametrize("width", [1440, 1280, 760])
+def test_the_pickers_show_their_whole_choice(logs, browser, width):
+    place = "#autograd.mode=compare&autograd.run=a_spike_that_recovered&autograd.base_run=penalised"
+    with viewer(logs) as url, opened(browser, url + place) as page:
+        page.set_viewport_size({"width": width, "height": 900})
+        expect(page.locator(".node").first).to_be_attached()
+        bar = page.locator(".bar > div").bounding_box()
+        for picker in page.locator(".pickers select:visible").all():
+            box = picker.bounding_box()
+            picker.evaluate("select => (select.style.flex = 'none')")
+            assert box["width"] == pytest.approx(picker.bounding_box()["width"], abs=1)
+            assert box["x"] + box["width"] <= bar["x"] + bar["width"] + 1
+
+
+def test_a_spike_that_recovered_has_a_mark_that_leads_to_its_note(visit):
+    tab = visit("a_spike_that_recovered")
+    mark = tab.locator(".marks .note")
+    lane, position = at_step(tab, 30, 69)
+    assert middle(mark) == pytest.approx(lane.bounding_box()["x"] + position["x"], abs=2)
+    mark.click()
+    expect(tab.locator('.card.note[aria-current="true"]')).to_contain_text("came back at step")
 
 
 @needs_shapes

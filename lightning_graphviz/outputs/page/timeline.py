@@ -1,4 +1,4 @@
-"""A run's history for the page: its numbers, and marks for its captures, changes of graph and warnings."""
+"""A run's history for the page: its numbers, and marks for its captures, changes of graph and findings."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
@@ -9,12 +9,12 @@ import msgspec
 from ...findings import judge_saved
 from ...picture.dot import MARKS, RAMP
 from ...values.errors import GraphError
-from ...values.graph import Capture, Finding
+from ...values.graph import Capture
 from ...values.history import History, Return
 from .catalog import Listed
 from .source import Stored
 
-_WARNINGS_KEPT = 1_000  # of so many captures; a live run's history is asked for again at each refresh
+_FINDINGS_KEPT = 1_000  # of so many captures; a live run's history is asked for again at each refresh
 
 
 class _TimelineMark(NamedTuple):
@@ -23,8 +23,7 @@ class _TimelineMark(NamedTuple):
     text: str
     capture: str  # the id of the one to go to
     code: str = ""
-    loss: str = ""  # this and the target are left to the finding's card in that capture
-    target: str = ""
+    severity: str = ""
 
 
 def _capture_marks(captures: Sequence[Listed]) -> Iterator[_TimelineMark]:
@@ -50,7 +49,7 @@ def _graph_marks(captures: Sequence[Listed], returns: Sequence[Return]) -> Itera
 
 class Timelines:
     def __init__(self, read: Callable[[Stored], Capture]) -> None:
-        self._warnings = lru_cache(_WARNINGS_KEPT)(lambda stored: judge_saved(read(stored)).warnings)
+        self._findings = lru_cache(_FINDINGS_KEPT)(lambda stored: judge_saved(read(stored)).findings)
 
     def json(self, captures: Sequence[Listed], history: History) -> dict[str, Any]:
         """`captures` are those of the fits that the history covers."""
@@ -65,17 +64,19 @@ class Timelines:
         }
 
     def _finding_marks(self, captures: Sequence[Listed]) -> Iterator[_TimelineMark]:
-        """Each warning once, in the first capture that has it."""
+        """Each warning in the first capture that has it; and the notes that have a step, as a passed spike's."""
         told: set[tuple[str, tuple[str, ...]]] = set()
-        for one in captures:
-            news = [finding for finding in self._warnings_of(one) if (finding.code, finding.subjects) not in told]
-            told.update((finding.code, finding.subjects) for finding in news)
-            for finding in news:
-                step = one.header.step if finding.step is None else finding.step
-                yield _TimelineMark(step, "finding", finding.message, one.stored.id, finding.code)
-
-    def _warnings_of(self, listed: Listed) -> Sequence[Finding]:
-        try:
-            return self._warnings(listed.stored) if listed.header.warnings else ()
-        except GraphError:  # the capture keeps its own mark, which leads to the cause
-            return ()
+        fits: set[int] = set()
+        for stored, header in captures:
+            if stored.fit in fits and not header.warnings:  # what is of a whole fit is in its first capture
+                continue
+            fits.add(stored.fit)
+            try:
+                findings = self._findings(stored)
+            except GraphError:  # the capture keeps its own mark, which leads to the cause
+                continue
+            for one in findings:
+                if (one.code, one.subjects) not in told and (one.severity == "warning" or one.step is not None):
+                    step = header.step if one.step is None else one.step
+                    yield _TimelineMark(step, "finding", one.message, stored.id, one.code, one.severity)
+            told.update((one.code, one.subjects) for one in findings if one.severity == "warning")

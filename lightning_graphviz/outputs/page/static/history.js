@@ -12,7 +12,7 @@ const MARK_GAP = 28; // pixels between the middles of two marks
 const MOST_TOLD = 8; // of a crowd of marks
 const [LEFT, RIGHT] = [48, 14]; // pixels beside the plots, for the ticks and for half a mark
 
-const rank = (mark) => Object.keys(SIGNS).indexOf(mark.kind);
+const rank = (mark) => Object.keys(SIGNS).indexOf(mark.kind) + (mark.severity === "note" ? 0.5 : 0);
 
 /** The runs of a place, each with the key under which the place names its capture. */
 function sidesOf({ mode, run, capture, base_run, base_capture }) {
@@ -134,7 +134,7 @@ export class HistoryChart {
       const told = crowd.slice(0, MOST_TOLD).map(({ step, text }) => `Step ${stepText(step)}: ${text}`);
       const label = [...told, ...(crowd.length > MOST_TOLD ? [`and ${crowd.length - MOST_TOLD} more`] : [])].join("\n");
       const isCurrent = crowd.some((mark) => mark.kind === "capture" && mark.capture === run.capture);
-      const props = { class: first.kind, title: label, "aria-label": label, "aria-current": isCurrent && "true", value: `${run.side} ${first.step}` };
+      const props = { class: `${first.kind} ${first.severity ?? ""}`, title: label, "aria-label": label, "aria-current": isCurrent && "true", value: `${run.side} ${first.step}` };
       const more = crowd.some(({ step }) => step !== first.step) && el("small", {}, "+");
       const signs = [...new Set(crowd.filter(({ kind }) => kind === first.kind || kind === "finding").map(({ kind }) => SIGNS[kind]))].join("");
       const go = () => (first.kind === "parted" ? this.#goTo(first.step, this.#parted.target) : this.onGo({ [run.key]: first.capture, code: first.code, text: first.text }));
