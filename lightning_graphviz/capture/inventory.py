@@ -1,6 +1,8 @@
 """The modules and parameters that a model owns, under the names that its user gave them."""
 
 from collections.abc import Iterable
+from itertools import chain
+from operator import is_
 from typing import NamedTuple
 
 import torch
@@ -62,8 +64,15 @@ class Inventory:
         self._aliases: set[tuple[int, str]] = set()  # a parameter's id, with each name after its first
         self.stand_ins: dict[int, tuple[Tensor, Tensor]] = {}  # by id: FSDP2's copy of a parameter, and the parameter
         self._flattened: set[int] = set()  # the ids of what FSDP1 keeps in a flat parameter
+        self._tables: list[Iterable[object]] = []  # each module's children and parameters, as they are at any time
         if model is not None:
             self._add(model)
+        self._members = list(chain.from_iterable(self._tables))
+
+    def is_outdated(self) -> bool:
+        """Has a module or a parameter been added, removed or replaced since? It is far quicker than a new one."""
+        members = list(chain.from_iterable(self._tables))
+        return len(members) != len(self._members) or not all(map(is_, members, self._members))
 
     def _add(self, model: nn.Module) -> None:
         stack: list[tuple[str, nn.Module, tuple[int, ...]]] = [("", model, ())]
@@ -78,12 +87,13 @@ class Inventory:
                 if type(module).__name__.startswith(("FSDP", "FullySharded")):
                     self._meet_sharded(module, prefix)
             children, parameters = private.own_members(module)
-            for name, tensor in parameters:
+            self._tables += children.values(), parameters.values()
+            for name, tensor in parameters.items():
                 if tensor is not None:
                     self._add_parameter(prefix + _clean(name), tensor)
             if children:
                 above = (*above, key)  # a module may hold one of its ancestors
-                for name, child in reversed(list(children)):
+                for name, child in reversed(list(children.items())):
                     if child is not None and id(child) not in above:
                         wrapped = name in private.WRAPPER_NAMES or (name == "module" and isinstance(module, _PARALLEL))
                         stack.append((path if wrapped else prefix + _clean(name), child, above))

@@ -32,7 +32,7 @@ Names = frozenset[str]
 NONE: Names = frozenset()
 _MOST_ROUNDS, _MOST_ROWS = 40, 2048  # a round is some passes, and the steps that follow them
 _FIRST_LOOKS, _LOOK_EVERY = 16, 8  # for weights that have not moved yet, in rounds
-_PASSES_PER_LISTING = 64  # listing the model anew costs as much as a whole row, and it seldom changes
+_PASSES_PER_LISTING = 64  # for what the inventory can't tell of, such as a further model or group of parameters
 
 
 @dataclass(eq=False, slots=True)
@@ -114,6 +114,7 @@ class Ledger:
         self.still: dict[str, int] = {}  # those that got a gradient and were not seen to move, with the step since when
         self.trained_strangers: set[int] = set()  # ids of tensors with a gradient that only an optimizer holds
         self.parameters: dict[str, Tensor] = {}  # frozen ones too, as they may be unfrozen
+        self.replacements = 0  # of a parameter by another of its name
         self.optimizers: dict[int, ListedOptimizer] = {}  # by id
         self.ranks: list[RankCheck] | None = None  # one for each DDP, from the first pass on
         self._training, self._reader, self.readings = training, reader, Readings()
@@ -140,9 +141,20 @@ class Ledger:
         self.inventory = Inventory(training.model)
         self._modules = dict(self.inventory.modules.values())
         named = {} if training.hidden_because else self.inventory.named()
-        self.parameters = {name: parameter for name, parameter in named.items() if parameter.is_leaf}
+        before, self.parameters = self.parameters, {name: one for name, one in named.items() if one.is_leaf}
+        for name in before.keys() & self.parameters.keys():
+            if before[name] is not self.parameters[name]:
+                self._forget(name)
         self._list_optimizers(training)
         self._is_listed = True
+
+    def _forget(self, replaced: str) -> None:
+        """Nothing that we know of a parameter holds for the one that has taken its name."""
+        self.replacements += 1
+        self.moved.discard(replaced)
+        self.still.pop(replaced, None)
+        self._checksums.pop(replaced, None)
+        self._last = PassRow(0)  # so that the next pass meets it anew
 
     def _list_optimizers(self, training: Training) -> None:
         name_of = {id(parameter): name for name, parameter in self.parameters.items()}
@@ -183,6 +195,8 @@ class Ledger:
             return None  # its line search may well try a point that has a NaN
         if not all(tensor.requires_grad and can_read(tensor) for tensor in backward.tensors):
             return None
+        if self.parameters and self.inventory.is_outdated():
+            self._list_model()
         loss = backward.likely_loss()
         near = nearest(loss.edge[0], self._last_node) if loss.edge[0] is not None else []
         self._last_node = private.op_counter()()

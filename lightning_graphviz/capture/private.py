@@ -3,7 +3,7 @@
 import os
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial, wraps
 from itertools import count
@@ -203,12 +203,12 @@ def in_custom_forward() -> bool:
     return enabled is not None and not enabled() and not torch.is_inference_mode_enabled()
 
 
-def own_members(module: nn.Module) -> tuple[Iterable[tuple[str, Any]], Iterable[tuple[str, Any]]]:
+def own_members(module: nn.Module) -> tuple[Mapping[str, Any], Mapping[str, Any]]:
     """A module's own children and parameters, ties included. The public way is five times as slow."""
     try:
-        return module._modules.items(), module._parameters.items()
+        return module._modules, module._parameters
     except AttributeError:
-        return module.named_children(), module.named_parameters(recurse=False, remove_duplicate=False)
+        return dict(module.named_children()), dict(module.named_parameters(recurse=False, remove_duplicate=False))
 
 
 def fsdp2_stand_ins(module: Any) -> Iterator[tuple[Tensor, Tensor]]:

@@ -109,6 +109,7 @@ class Follower:
         self._late: set[str] = set()
         self._awaited: set[str] = set()  # their loss is captured on sight
         self._stopped: set[str] = set()
+        self._replacements = 0
 
     @property
     def awaits_a_loss(self) -> bool:
@@ -190,8 +191,8 @@ class Follower:
         late = (
             late_starters(reached, self._shown, self._experts) if not reached.accounts.keys() <= self._shown else set()
         )
-        has_changed = bool(late - self._late or stopped - self._stopped)
-        self._late, self._stopped = late, stopped
+        has_changed = bool(late - self._late or stopped - self._stopped) or ledger.replacements > self._replacements
+        self._late, self._stopped, self._replacements = late, stopped, ledger.replacements
         self._awaited = late | (self._first_unreached - self._shown if reached.now <= _FIRST_WAIT else set())
         if passes and (reached.now <= _REVIEW_EVERY or reached.now % _REVIEW_EVERY == 0):
             self.review(ledger, final=False)

@@ -181,3 +181,50 @@ def test_a_model_that_a_validation_leaves_in_eval_mode(layer, comes_back, capsys
 def test_a_noisy_healthy_run_draws_no_warning(kind):
     """`benchmarks/healthy.py` takes more steps and seeds."""
     assert healthy.told(kind, seed=1, steps=260)[0] == []
+
+
+def new_layer(net):
+    net[2] = nn.Linear(net[2].in_features, 1)
+
+
+def new_weight(net):
+    net[2].weight = nn.Parameter(10 * net[2].weight.detach())
+
+
+@pytest.mark.parametrize("replace", [new_layer, new_weight])
+@pytest.mark.parametrize("at", [2, 30, 32])
+def test_a_part_that_is_replaced_behind_the_optimizers_back_is_told(replace, at):
+    net = mlp()
+    (warning,), _ = train(net, torch.optim.Adam(net.parameters()), 70, before=lambda step: step == at and replace(net))
+    assert "[stale-optimizer]" in warning
+
+
+@pytest.mark.parametrize("replace", [new_layer, new_weight])
+@pytest.mark.parametrize("at", [30, 32])
+def test_a_part_that_is_replaced_with_its_optimizer_leaves_one_whole_history(replace, at):
+    net = mlp()
+    optimizer = torch.optim.Adam(net.parameters())
+    with warnings.catch_warnings(), watch(net):
+        warnings.simplefilter("error", GraphWarning)
+        for step in range(70):
+            if step == at:
+                replace(net)
+                optimizer = torch.optim.Adam(net.parameters())
+            x = torch.randn(16, 4)
+            healthy.update(optimizer, F.mse_loss(net(x), x[:, :1]))
+    history = load("runs").history
+    assert [loss.name for loss in history.of_kind("loss")] == ["loss"]
+    assert all(None not in span.sizes for span in history.spans)
+    assert max(size or 0 for update in history.of_kind("update") for size in update.values) < 0.1
+
+
+def test_a_weight_that_is_replaced_in_its_optimizer_too_draws_no_warning():
+    net = mlp()
+    optimizer = torch.optim.SGD(net[2].parameters(), 0.01)
+    optimizer.add_param_group({"params": list(net[0].parameters())})
+
+    def grow(step):
+        if step % 10 == 9:
+            optimizer.param_groups[0]["params"][0] = net[2].weight = nn.Parameter(net[2].weight.detach().clone())
+
+    assert train(net, optimizer, 60, before=grow) == ([], ())
