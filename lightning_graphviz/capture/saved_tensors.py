@@ -71,9 +71,6 @@ def _met_pole(name: str, saved: Mapping[str, Tensor], result: Tensor | None) -> 
     if result is not None and "self" in saved and (name in _FUNCTIONS or name in ("Pow", "Div")):
         finite_inputs = saved["self"].isfinite() & saved.get("other", saved.get("exponent", saved["self"])).isfinite()
         return bool((finite_inputs & ~result.isfinite()).any())
-    if name == "Mul" and {"self", "other"} <= saved.keys():  # zero times a masked entry
-        left, right = saved["self"].detach(), saved["other"].detach()
-        return True if ((left == 0) & right.isneginf() | (right == 0) & left.isneginf()).any() else None
     if name == "Div" and "other" in saved:
         return bool((saved["other"] == 0).any())
     if result is None:
@@ -81,6 +78,26 @@ def _met_pole(name: str, saved: Mapping[str, Tensor], result: Tensor | None) -> 
     if name in ("Exp", "Exp2", "Expm1", "Reciprocal"):
         return bool(result.isinf().any())
     return False if is_finite(result) else None
+
+
+def _result_of(fn: GradFn, saved: Mapping[str, Tensor]) -> Tensor | None:
+    result = next((saved[name] for name in _RESULTS if name in saved), None)
+    return _worked_out(fn, saved) if result is None else result
+
+
+def _is_zero_times_masked(product: GradFn, saved: Mapping[str, Tensor]) -> bool:
+    """A product saves a side only for the other's gradient. One that it lacks, its maker may have saved."""
+    sides = []
+    for name, (maker, _) in zip(("self", "other"), product.next_functions):
+        side = saved.get(name)
+        if side is None and maker is not None:
+            side = _result_of(maker, private.saved_tensors(maker))
+        if side is not None:
+            sides.append(side.detach())
+    if len(sides) < 2:
+        return False
+    left, right = sides
+    return bool(((left == 0) & right.isneginf() | (right == 0) & left.isneginf()).any())
 
 
 class _Survey:
@@ -99,12 +116,13 @@ class _Survey:
                 self.peaks.setdefault(self._index_of[tensor.grad_fn], []).append(_peak_unless_masked(tensor))
             elif not (is_custom or name in _RESULTS or name in _NO_DATA or id(tensor) in self._parameters):
                 self.data_peaks.setdefault(index, []).append(_peak(tensor))
-        result = next((saved[name] for name in _RESULTS if name in saved), None)
-        result = _worked_out(fn, saved) if result is None else result
+        result = _result_of(fn, saved)
         if result is not None:
             self.peaks.setdefault(index, []).append(_peak_unless_masked(result))
         if op_name(node.name) in CLASS_LOSSES and "total_weight" in saved:
             self._look_at_class_loss(index, node, saved)
+        elif op_name(node.name) == "Mul" and not is_custom and _is_zero_times_masked(fn, saved):
+            self.met_pole[index] = True
         elif not is_custom and (met := _met_pole(op_name(node.name), saved, result)) is not None:
             self.met_pole[index] = met
 

@@ -223,6 +223,7 @@ def test_a_nan_from_a_hook_is_blamed_on_no_op_for_certain():
     [
         (lambda log_p, h, bad: -log_p[:, 1].mean() + (h.sigmoid() - bad).log().mean(), "Log"),
         (lambda log_p, h, bad: -(log_p.exp() * log_p).sum() if bad else -log_p[:, 1].mean(), "Mul"),
+        (lambda log_p, h, bad: -(torch.eye(3)[1] * log_p).sum() if bad else -log_p[:, 1].mean(), "Mul"),
     ],
 )
 def test_minus_infinity_in_a_mask_or_a_weight_is_innocent(term, op):
