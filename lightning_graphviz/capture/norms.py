@@ -42,11 +42,11 @@ def plain_values(parameter: Tensor) -> Tensor | None:
     """As `local_values`, or None if they are no ordinary tensor that may be read."""
     try:
         values = local_values(parameter)
-    except (RuntimeError, TypeError, ValueError) as error:  # lazy, or of some odd kind
+        is_plain = type(values) is Tensor and not values.is_meta and not values.is_quantized
+        return values if is_plain and (not values.numel() or values.untyped_storage().nbytes()) else None
+    except (RuntimeError, TypeError, ValueError) as error:  # lazy, wrapped by `torch.func`, or of some odd kind
         forgive(error, "a look at a tensor")
         return None
-    is_plain = type(values) is Tensor and not values.is_meta and not values.is_quantized
-    return values if is_plain and (not values.numel() or values.untyped_storage().nbytes()) else None
 
 
 def pieces_of(values: Tensor, most: int) -> list[Tensor]:

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from itertools import islice
 from types import FrameType, MethodType
 from typing import Any
 
@@ -18,7 +17,7 @@ from ..values.text import clip, printable
 from . import passes, private
 from .addends import Addends
 from .containers import batch_entries, tensors_in
-from .crossings import Crossings
+from .crossings import Crossings, is_given
 from .interruptions import forgive, is_interruption
 from .inventory import shape_of
 from .mode import this_thread
@@ -115,11 +114,12 @@ class Tape(passes.PassListener):
 
     def name_batch(self, batch: object) -> None:
         """Until then, the arguments of the outermost module calls stand for the batch."""
-        for name, tensor in reversed(list(batch_entries(batch))):  # of two names for a tensor, the first holds
-            self._label(tensor, Input(name, shape_of(tensor)))
+        entries = [(Input(name, shape_of(tensor)), tensor) for name, tensor in batch_entries(batch)]
+        for source, tensor in reversed(entries):  # of two names for a tensor, ops take it by the first
+            self._label(tensor, source)
             self.knows_batch = True
-        for _, tensor in islice(batch_entries(batch), _MOST_MEASURED):
-            if self.crossings and isinstance(source := self.source_of(tensor), Input):
+        for source, tensor in entries[:_MOST_MEASURED]:
+            if self.crossings and not isinstance(tensor, nn.Parameter):
                 self.crossings.meet(tensor, source, None)
 
     def take_keywords_for_batch(self) -> None:
@@ -177,13 +177,17 @@ class Tape(passes.PassListener):
         code = getattr(forward, "__code__", None)
         names = code.co_varnames[1 : code.co_argcount] if code else ()
         named = [(names[at] if at < len(names) else "input", value) for at, value in enumerate(args)]
-        for position, (name, value) in enumerate([*named, *kwargs.items()]):
-            for tensor in tensors_in(value):
-                source = self.source_of(tensor)
-                if not tensor.requires_grad and (source is None or (isinstance(source, Op) and not source.is_known)):
-                    self._label(tensor, named_input := Input(clip(printable(name), 80), shape_of(tensor)))
-                    if self.crossings:
-                        self.crossings.meet(tensor, named_input, call, is_first=position == 0)
+        given = [
+            (position, Input(clip(printable(name), 80), shape_of(tensor)), tensor)
+            for position, (name, value) in enumerate([*named, *kwargs.items()])
+            for tensor in tensors_in(value)
+            if not tensor.requires_grad and is_given(self.source_of(tensor))
+        ]
+        for _, source, tensor in reversed(given):
+            self._label(tensor, source)
+        if self.crossings:
+            for position, source, tensor in given:  # under each name, as `labels` may be `input_ids` in only one run
+                self.crossings.meet(tensor, source, call, is_first=position == 0)
 
     # Each op
 

@@ -77,10 +77,11 @@ class Judging:
 
     def _take_over(self, old: PendingCapture, new: PendingCapture) -> None:
         capture, step = new.capture, old.capture.step
+        later = "a later batch of it" if capture.step == step else f"step {capture.step}"
         if has_overflowed(old.capture):
-            limit = f"The gradient scaler skipped step {step}, so the gradients are those of step {capture.step}."
+            limit = f"The gradient scaler skipped step {step}, so the gradients are those of {later}."
         else:
-            limit = f"Step {step} began with a long stretch of other ops, so the figures are of step {capture.step}."
+            limit = f"Step {step} began with a long stretch of other ops, so the figures are of {later}."
         new.capture = replace(capture, step=step, limits=(*capture.limits, limit))
         self._reporter.hand_over(old, new, redraw=not has_overflowed(capture))
         self._all = [pending for pending in self._all if pending is not old]

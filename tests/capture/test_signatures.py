@@ -7,14 +7,14 @@ from pathlib import Path
 import msgspec
 import pytest
 import torch
-from helpers import in_child, mlp
+from helpers import Lit, fit, in_child, mlp
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import FlopCounterMode
 
-from lightning_graphviz import diff, load, watch
+from lightning_graphviz import GraphCallback, diff, load, watch
 from lightning_graphviz.capture.norms import norm_of
 from lightning_graphviz.capture.summaries import labels_of, measure, read
 from lightning_graphviz.compare.numbers.differences import distance
@@ -144,3 +144,48 @@ def test_a_large_tensor_in_half_precision_is_measured_in_little_memory():
     kilobytes, norm = in_child(growth)
     assert kilobytes < 8_000
     assert norm == pytest.approx(2**12.5, rel=1e-4)
+
+
+class Predictor(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(20, 20)
+
+    def forward(self, tokens, labels):
+        return F.cross_entropy(self.embed(tokens), labels)
+
+
+@pytest.mark.parametrize("in_lightning", [False, True])
+def test_a_tensor_that_is_given_twice_is_compared_under_both_names(in_lightning):
+    tokens = torch.randint(20, (200,))
+    for folder, labels in {"same": tokens, "copy": tokens.clone(), "shifted": tokens.roll(1)}.items():
+        torch.manual_seed(0)
+        net = Predictor()
+        if in_lightning:
+            loader = torch.utils.data.DataLoader([(tokens, labels)], batch_size=None)
+            fit(Lit(lambda m, x, y: m.net(x, y), net=net), GraphCallback(dirpath=folder), loader=loader)
+        else:
+            with watch(net, logdir=folder):
+                net(tokens, labels).backward()
+    parted = diff("same", "shifted").parted
+    assert (parted.stage, parted.subjects) == ("batch", ("batch[1]" if in_lightning else "labels",))
+    assert diff("same", "copy").parted is None
+
+
+TRANSFORMS = {
+    "grad": lambda net, x: torch.func.grad(lambda x: net(x).sum())(x),
+    "jacobian": lambda net, x: torch.vmap(torch.func.jacrev(net))(x),
+    "jvp": lambda net, x: torch.func.jvp(net, (x,), (x,))[1],
+    "vmap": lambda net, x: torch.vmap(net)(x),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+def test_tensors_that_a_transform_wraps_do_not_stop_the_tape(name):
+    net, x = mlp(), torch.randn(8, 4)
+    with watch(net) as run:
+        error = net(x).square().mean()
+        penalty = TRANSFORMS[name](net, x).square().mean()
+        (error + 0.1 * penalty).backward()
+    assert [term.name for term in run.capture.graph().terms] == ["error", "penalty"]
+    assert not run.capture.limits
