@@ -1,6 +1,6 @@
 """`diff`: what changed between two graphs or captures (docs/reference/comparing.md).
 
-`matching` finds what stands for what, `explaining` makes edits of the rest, and `changes` puts them into words.
+`matching` finds what stands for what, `explaining` makes edits of the rest, and `changes` gathers those that are alike.
 """
 
 from __future__ import annotations
@@ -13,12 +13,11 @@ from ..storage.runs import run_name
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding, Graph
 from ..values.measurements import Trouble
-from .changes import Change, gather, phrase
-from .edits import Edit, Hiding, InputGradient
+from .changes import Change, Edit, gather
 from .explaining import explain
 from .explaining.model import renumbering
 from .matching import match
-from .notes import count_ops, memory_notes, note_on_kernels, notes_on_classes, notes_on_nodes
+from .notes import count_ops, memory_notes, note_on_kernels, notes_on_classes, notes_on_nodes, precision_edits
 from .numbers import NumbersDiff, compare_numbers, why_not_comparable
 from .result import Diff, Origin
 from .settings import compare_settings
@@ -94,17 +93,18 @@ def diff(a: Comparable, b: Comparable, *, settings: bool = False, numbers: bool 
     names, pairs, kernels_differ = match(old, new)
     matched = [pair for pair in pairs if pair.is_on_both_sides]
     counts = count_ops(pairs)
-    edits = explain(names, pairs, 0 if kernels_differ else counts.more_casts, in_one_run=in_one_run)
+    edits = explain(names, pairs, in_one_run=in_one_run)
+    edits += precision_edits(matched, 0 if kernels_differ else counts.more_casts)
     notes = [*notes_on_nodes(matched, counts), *notes_on_classes(names, matched)]
     if kernels_differ:
         notes.append(note_on_kernels(counts))
     if renumbered := renumbering(names):
         if edits:  # it follows from one of them
-            notes.append(phrase(renumbered))
+            notes.append(renumbered)
         else:
-            edits.append(Edit("model", renumbered))
+            edits.append(Edit("model", "renamed", renumbered))
     setting_changes, setting_notes = compare_settings(old, new, names.paths, matched)
-    has_other_ops = not all(isinstance(edit.what, (Hiding, InputGradient)) for edit in edits)  # these only show or hide
+    has_other_ops = not all(edit.only_shows_or_hides for edit in edits)
     changes, of_numbers = tuple(_with_later_losses(change, old, new) for change in gather(edits)), NumbersDiff()
     if old.observed and new.observed and not in_one_run:
         places = {change.message: found for change, found in setting_changes.items()}

@@ -9,6 +9,7 @@ from ..values.nodes import Node
 from ..values.opaque import opaque_ops
 from ..values.ops import Role, role_of
 from ..values.text import bytes_text, listing, plural, shape_text
+from .changes import Edit
 from .constants import Sizes
 from .grouping import grouped
 from .matching.names import Names
@@ -66,6 +67,18 @@ def _count(pair: Pair) -> OpCounts:
 
 def count_ops(pairs: Iterable[Pair]) -> OpCounts:
     return OpCounts(*map(sum, zip(*map(_count, pairs))))
+
+
+def precision_edits(pairs: Sequence[Pair], more_casts: int) -> Iterator[Edit]:
+    """One for all casts."""
+    exact = [pair for pair in pairs if pair.old.core.exact]
+    before = " + ".join(sorted({dtype for pair in exact for dtype in pair.old.core.dtypes}))
+    after = " + ".join(sorted({dtype for pair in exact for dtype in pair.new.core.dtypes}))
+    casts = f"{plural(abs(more_casts), 'cast')} {'added' if more_casts > 0 else 'removed'}"
+    if before != after and before and after:
+        yield Edit("precision", "precision", f"{before} → {after}" + (f" ({casts})" if more_casts else ""))
+    elif exact and more_casts:
+        yield Edit("precision", "precision", casts)
 
 
 def notes_on_nodes(pairs: Sequence[Pair], counts: OpCounts) -> Iterator[str]:

@@ -46,6 +46,9 @@ class Side:
                     consumers[source].append(index)
         return consumers
 
+    def neighbours(self, index: int) -> list[int]:
+        return [*self.inputs(index), *self.consumers[index]]
+
     def weights(self, index: int) -> list[int]:
         """The leaves that an op takes, straight or transposed."""
         leaves = []
@@ -64,6 +67,10 @@ class Side:
     def path(self, index: int) -> str:
         """Of the module that made a node."""
         return self.calls.calls[self.call(index)].path
+
+    def place(self, index: int) -> str:
+        """A leaf's name, or an op's module."""
+        return self.nodes[index].name if self.labels[index] == LEAF else self.path(index)
 
     @cached_property
     def region_of(self) -> dict[int, int]:
@@ -88,6 +95,10 @@ class Side:
         called = [call.path for call in self.graph.calls]
         aliases = [alias for leaf in self.core.leaves for alias in self.nodes[leaf].aliases]
         return {""} | paths.with_ancestors([*called, *self.leaf_named, *aliases])
+
+    @cached_property
+    def times_called(self) -> Counter[str]:
+        return Counter(call.path for call in self.graph.calls[1:])
 
     @cached_property
     def terms(self) -> tuple[Term, ...]:

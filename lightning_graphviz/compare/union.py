@@ -11,22 +11,7 @@ from ..values.graph import Graph, Model
 from ..values.nodes import Call, Node
 from ..values.ops import op_name
 from ..values.text import shape_text
-from .changes import phrase
-from .edits import (
-    AbsentFromBatch,
-    CallCount,
-    Detach,
-    Edit,
-    Freezing,
-    Hiding,
-    InputGradient,
-    Presence,
-    Reach,
-    Resize,
-    SideNode,
-    TermGradient,
-    Tie,
-)
+from .changes import Edit, SideNode
 from .numbers import Parting
 from .pair import Pair, Side, SideName
 from .result import Diff
@@ -63,35 +48,19 @@ def _shown(side: Side) -> dict[int, Node]:
     return shown
 
 
-def _label_in_place(edit: Edit, pair: Pair, spot: SideNode) -> str:
-    """For a node that both sides have. A parameter tells of its own shape, whatever else shares its edit."""
-    if not isinstance(edit.what, Resize):
-        return phrase(edit.what)
-    was, now = pair.old.nodes[pair.back[spot.node]], pair.new.nodes[spot.node]
-    return f"{now.name.rpartition('.')[2] or 'shape'} {shape_text(was.shape)} → {shape_text(now.shape)}"
-
-
-def _is_one_parameter(edit: Edit) -> bool:
-    return isinstance(edit.what, Presence) and any(part.parameters == [edit.subject] for part in edit.parts)
-
-
-def _label_of_unmatched(edit: Edit, side: Side, spot: SideNode) -> str:
-    """A node that is out of one graph's sight was not added or removed."""
-    node, came = side.nodes[spot.node], spot.side == "new"
-    match edit.what:
-        case AbsentFromBatch():
-            return "only in this batch"
-        case Hiding(hidden, why):
-            return f"{'now' if hidden else 'no longer'} {why.adjective}"
-        case CallCount():
-            return f"this call is {'new' if came else 'gone'}"
-        case Tie(tied):
-            return "now tied" if tied else "no longer tied"
-        case Freezing() if paths.within(node.name if not node.inputs else side.path(spot.node), edit.subject):
-            return phrase(edit.what)
-        case Freezing() | Reach() | Detach() | TermGradient() | InputGradient():
-            return "now gets a gradient" if came else "no longer gets a gradient"
-    return "added" if came else "removed"
+def _mark_of(edit: Edit, pair: Pair, spot: SideNode) -> Mark:
+    side, partner = (pair.new, pair.back) if spot.side == "new" else (pair.old, pair.pairs)
+    node, verb = side.nodes[spot.node], "added" if spot.side == "new" else "removed"
+    own_name = node.name.rpartition(".")[2]
+    if edit.kind == "shape":  # a parameter tells of its own shape, whatever else shares its edit
+        was = pair.old.nodes[partner[spot.node]]
+        return Mark("changed", f"{own_name or 'shape'} {shape_text(was.shape)} → {shape_text(node.shape)}")
+    if spot.node in partner:
+        return Mark("changed", edit.phrase)
+    if edit.kind == verb and node.kind == "parameter" and node.name == edit.subject:  # as a bias, whose layer stays
+        return Mark("changed", f"{own_name} {verb}")
+    is_frozen_itself = edit.kind in ("frozen", "unfrozen") and paths.within(side.place(spot.node), edit.subject)
+    return Mark("added" if spot.side == "new" else "removed", edit.phrase if is_frozen_itself else edit.label or verb)
 
 
 def _named_op(parted: Parting, side: Side) -> list[int]:
@@ -164,7 +133,7 @@ class MergedGraph:
                 self._add(number, pair)
         for edit in edits:
             for spot in edit.spots:
-                self._mark(edit, diff.pairs[spot.pair], spot)
+                self.marks.nodes.setdefault(self.index[spot], _mark_of(edit, diff.pairs[spot.pair], spot))
         self.parting = sorted(self.index[spot] for spot in parting)  # the nodes at which the runs part
         if diff.parted:
             self._mark_parting(diff.parted)
@@ -172,16 +141,6 @@ class MergedGraph:
         reached = {node.name for node in self._nodes}
         parameters = tuple(p for p in models[0].parameters if p.name in reached) if models else ()
         self.graph = Graph(tuple(self._nodes), calls=tuple(self._calls), model=Model(parameters=parameters))
-
-    def _mark(self, edit: Edit, pair: Pair, spot: SideNode) -> None:
-        side, partner = (pair.new, pair.back) if spot.side == "new" else (pair.old, pair.pairs)
-        if spot.node in partner:
-            mark = Mark("changed", _label_in_place(edit, pair, spot))
-        elif _is_one_parameter(edit) and side.nodes[spot.node].kind == "parameter":  # as a bias, whose layer stays
-            mark = Mark("changed", f"{edit.subject.rpartition('.')[2]} {'added' if spot.side == 'new' else 'removed'}")
-        else:
-            mark = Mark("added" if spot.side == "new" else "removed", _label_of_unmatched(edit, side, spot))
-        self.marks.nodes.setdefault(self.index[spot], mark)
 
     def _mark_parting(self, parted: Parting) -> None:
         """A change in that very place keeps its own mark."""

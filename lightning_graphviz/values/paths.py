@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import takewhile
 
 from .text import listing
@@ -23,6 +23,11 @@ def lineage(path: str) -> Iterator[str]:
     while path:
         yield path
         path = parent(path)
+
+
+def nearest(path: str, among: Container[str]) -> str:
+    """The first of its lineage that is among these; or else the model itself."""
+    return next((step for step in lineage(path) if step in among), "")
 
 
 def with_ancestors(paths: Iterable[str]) -> set[str]:

@@ -154,3 +154,12 @@ def test_an_edit_beside_a_lost_call_is_told():
         "net: calls that reach the loss 2 → 1",
         "net.3: Tanh → Relu",
     ]
+
+
+@pytest.mark.parametrize("times", [2, 3, 7])
+def test_calls_side_by_side_are_no_loop(times):
+    def graph(times):
+        return recorded(Net(lambda m, x: torch.stack([m.net(x + at) for at in range(times)]), net=mlp(4, 8, 4)), X)
+
+    for before, after in ((times, times + 1), (times + 1, times)):
+        assert told(graph(before), graph(after)) == [f"net: calls that reach the loss {before} → {after}"]

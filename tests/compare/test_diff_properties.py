@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from lightning_graphviz import diff, record, trace
-from lightning_graphviz.compare.edits import SideNode
+from lightning_graphviz.compare.changes import SideNode
 
 X = torch.randn(3, 4)
 ACTIVATIONS = [nn.ReLU, nn.Tanh, nn.GELU, nn.Sigmoid]

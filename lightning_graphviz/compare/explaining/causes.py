@@ -1,33 +1,27 @@
 """Edits that bring many nodes with them, and the further ops that come and go for the sake of an edit."""
 
-import math
-from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from ...values import paths
 from ...values.fingerprint import LEAF
 from ...values.graph import Capture
 from ...values.opaque import Opaque, opaque
 from ...values.term_ops import SUM
-from ..edits import (
-    AbsentFromBatch,
-    Depth,
-    Edit,
-    Freezing,
-    Hiding,
-    InputGradient,
-    LossTerm,
-    ModelPart,
-    ModuleClass,
-    Presence,
-    Reach,
-    TermGradient,
-    Tie,
-    What,
-)
+from ..changes import ChangeKind, Edit, gradient_label, now, ops_text
 from ..grouping import grouped
 from .model import by_module, ever_trainable
 from .unmatched import Unmatched
+
+# The kinds of the edits that own a leaf, by what became of it.
+_CAME_OR_WENT = ("added", "removed", "replaced", "depth")
+_OUT_OF_REACH = ("reached", "unreached", "skipped")
+_WITHOUT_GRADIENT = ("frozen", "unfrozen", "rewired")
+
+
+def _hiding(subject: str, why: Opaque, *, hidden: bool) -> Edit:
+    label = f"{now(hidden)} {why.adjective}"
+    still = "; it still reaches the loss" if hidden and why is Opaque.CHECKPOINTED else ""
+    return Edit(subject or "model", "hidden", label + still, label=label, only_shows_or_hides=True)
 
 
 def hiding_edits(here: Unmatched) -> Iterator[Edit]:
@@ -50,11 +44,14 @@ def hiding_edits(here: Unmatched) -> Iterator[Edit]:
         if not hidden:
             continue
         around_all = other.new_name(paths.common(filter(None, map(other.side.path, hidden))))
-        subject = paths.summary(map(here.new_name, modules)) or around_all or "model"
-        edit = here.give(Edit(subject, Hiding(hidden=here.is_new, why=why)), ops)
+        edit = _hiding(paths.summary(map(here.new_name, modules)) or around_all, why, hidden=here.is_new)
         # Compiled code is linked to all its parameters, also to those that it does not use.
-        here.give(edit, (leaf for op in ops for leaf in side.weights(op)))
+        here.give(edit, [*ops, *(leaf for op in ops for leaf in side.weights(op))])
         yield other.give(edit, hidden)
+
+
+def _free_by_module(here: Unmatched) -> dict[str, list[int]]:
+    return grouped((module, node) for node in here.free() for module in (*paths.lineage(here.side.place(node)), ""))
 
 
 def region_edits(here: Unmatched) -> Iterator[Edit]:
@@ -63,8 +60,7 @@ def region_edits(here: Unmatched) -> Iterator[Edit]:
     lone = (op for op in side.region_of if op in here.partner and here.partner[op] not in other.side.region_of)
     for call, ops in grouped((side.region_of[op], op) for op in lone).items():
         if why := side.hidden_by(ops[-1]):
-            subject = here.new_name(side.graph.calls[call].path) or "model"
-            edit = here.mark(Edit(subject, Hiding(hidden=here.is_new, why=why)), ops[-1:])
+            edit = here.mark(_hiding(here.new_name(side.graph.calls[call].path), why, hidden=here.is_new), ops[-1:])
             if why is Opaque.COMPILED:  # its ops are not spelled as eager ones are
                 _give_neighbours(here, edit, ops)
                 _give_neighbours(other, edit, [here.partner[op] for op in ops])
@@ -73,27 +69,19 @@ def region_edits(here: Unmatched) -> Iterator[Edit]:
 
 def _give_neighbours(here: Unmatched, edit: Edit, ops: list[int]) -> None:
     """The hunks that touch these matched ops."""
-    near = (node for op in ops for node in (*here.side.inputs(op), *here.side.consumers[op]))
-    hunks = {here.hunk_of[node] for node in near if here.is_free(node)}
+    hunks = {here.hunk_of[node] for op in ops for node in here.side.neighbours(op) if here.is_free(node)}
     here.give(edit, (node for node in here.free() if here.hunk_of[node] in hunks and here.side.inputs(node)))
 
 
 def input_edits(here: Unmatched) -> Iterator[Edit]:
     """Inputs that require a gradient on this side only, as for a gradient penalty or to checkpoint a frozen model."""
-    if here.names.own.whole:  # or else any leaf may be a weight
-        for node in here.free():
-            if here.side.nodes[node].kind == "leaf":
-                yield here.give(Edit(here.subject(here.side.consumers[node]), InputGradient(here.is_new)), [node])
-
-
-def _free_by_module(here: Unmatched) -> dict[str, list[int]]:
-    inside: dict[str, list[int]] = {}
-    for index in here.free():
-        node = here.side.nodes[index]
-        home = here.side.path(index) if node.inputs else node.name
-        for module in (*paths.lineage(home), ""):
-            inside.setdefault(module, []).append(index)
-    return inside
+    if not here.names.own.whole:
+        return  # any leaf may be a weight
+    phrase, label = f"an input that is no parameter {now(here.is_new)} requires a gradient", gradient_label(here.is_new)
+    for node in here.free():
+        if here.side.nodes[node].kind == "leaf":
+            subject = here.subject(here.side.consumers[node])
+            yield here.give(Edit(subject, "rewired", phrase, label=label, only_shows_or_hides=True), [node])
 
 
 def _unmatched_terms(here: Unmatched) -> dict[int, list[int]]:
@@ -114,8 +102,6 @@ def term_edits(here: Unmatched) -> Iterator[Edit]:
     """Terms that only this side's loss has."""
     side, other = here.side, here.other.side
     lone = _unmatched_terms(here)
-    if not lone:
-        return
     rewritten = {other.terms[at].name for at in _unmatched_terms(here.other)} - {""}
     without_gradient = {term.name for term in other.terms if not term.nodes}
     lone = {at: ops for at, ops in lone.items() if side.terms[at].name not in rewritten}
@@ -124,9 +110,12 @@ def term_edits(here: Unmatched) -> Iterator[Edit]:
     for at, ops in _with_their_share_of_the_sum(here, lone).items():
         name, own = side.terms[at].name, [op for op in ops if here.is_free(op)]
         if name in without_gradient:
-            yield here.give(Edit(here.pair.title, TermGradient(here.is_new, name)), own)
+            phrase = f"loss term {name} {now(here.is_new)} has a gradient"
+            yield here.give(Edit(here.pair.title, "rewired", phrase, label=gradient_label(here.is_new)), own)
         else:
-            yield here.give(Edit(here.pair.title, LossTerm(here.is_new, name, side.titles(own))), own)
+            words = ["loss term", name, "added" if here.is_new else "dropped"]
+            phrase = " ".join(filter(None, words)) + (f" ({ops_text(side.titles(own))})" if own else "")
+            yield here.give(Edit(here.pair.title, here.verb, phrase), own)
 
 
 def _with_their_share_of_the_sum(here: Unmatched, terms: dict[int, list[int]]) -> dict[int, list[int]]:
@@ -147,217 +136,87 @@ def _with_their_share_of_the_sum(here: Unmatched, terms: dict[int, list[int]]) -
     return shares
 
 
-class _Absence:
-    """What a capture knows of parameters that one of its graphs lacks."""
-
-    def __init__(self, capture: Capture) -> None:
-        observed = capture.observed
-        self._in_graphs = {node.name for graph in capture.graphs for node in graph.nodes if node.kind == "parameter"}
-        self._with_gradient = {p.name for p in capture.model.parameters if p.gradient is not None}
-        knows_reach = observed is not None and observed.batches > 1 and not observed.loop.hidden
-        self._unreached = set(observed.parameters.unreached) if observed and knows_reach else None
-        calls = observed.forward.calls if observed else None
-        self._called = None if calls is None else {step for call in calls for step in paths.lineage(call.path)}
-        self._modules = {path for path, _ in capture.model.modules}
-
-    def is_hidden(self, name: str) -> bool:
-        """It got a gradient, by a way that no graph shows."""
-        return name in self._with_gradient and name not in self._in_graphs
-
-    def is_trained_later(self, name: str) -> bool:
-        return self._unreached is not None and name not in self._unreached and name not in self._in_graphs
-
-    def ran(self, module: str) -> bool | None:
-        return None if self._called is None or module not in self._modules else module in self._called
-
-
-def reach_edits(here: Unmatched) -> list[Edit]:
+def reach_edits(here: Unmatched) -> Iterator[Edit]:
     """Parameters that both models have and train, and that only this side's graph reaches."""
-    names, other = here.names, here.other
+    names = here.names
     lone = [name for name, leaf in here.side.leaf_named.items() if here.is_free(leaf) and name in names.parameters]
     if not lone:
-        return []
-    absence, index = _Absence(names.other.capture), ever_trainable(names)
-    reasons: dict[tuple[bool, bool], list[str]] = {}
-    for name in lone:
-        twin = names.parameters[name]
-        reasons.setdefault((absence.is_hidden(twin), absence.is_trained_later(twin)), []).append(name)
-    edits = []
-    for (is_hidden, is_trained_later), chosen in reasons.items():
+        return
+    edits, index, idle = [], ever_trainable(names), _not_called(names.other.capture)
+    elsewhere = _trained_out_of_sight(names.other.capture)
+    for kind, chosen in grouped((elsewhere.get(names.parameters[name]), name) for name in lone).items():
         for module, parameters in by_module(chosen, index).items():
-            ran = absence.ran(names.paths.get(module, module))
-            what: What = Reach(here.is_new, here.pair.title, ran)
-            if is_hidden:
-                what = Hiding(hidden=other.is_new, why=Opaque.CHECKPOINTED)
-            elif is_trained_later:
-                what = AbsentFromBatch(other.name, ran)
-            part = ModelPart(here.name, parameters, _absent_modules(here, parameters))
-            edits.append(Edit(here.new_name(module), what, (part,)))
+            edit = _absence(here, here.new_name(module), kind, is_idle=names.paths.get(module, module) in idle)
+            edit.parameters[here.name], edit.modules[here.name] = parameters, _absent_modules(here, parameters)
+            edits.append(edit)
     here.give_parts(edits)
-    return edits
+    yield from edits
 
 
-def _absent_modules(here: Unmatched, parameters: list[str]) -> tuple[str, ...]:
+def _not_called(capture: Capture) -> set[str]:
+    calls = capture.observed.forward.calls if capture.observed else None
+    if calls is None:
+        return set()
+    return dict(capture.model.modules).keys() - paths.with_ancestors(call.path for call in calls)
+
+
+def _trained_out_of_sight(capture: Capture) -> dict[str, ChangeKind]:
+    """The parameters that no graph shows, and that got a gradient by a hidden way or in other batches."""
+    observed, found = capture.observed, dict[str, ChangeKind]()
+    shown = {node.name for graph in capture.graphs for node in graph.nodes if node.kind == "parameter"}
+    knows_reach = observed is not None and observed.batches > 1 and not observed.loop.hidden
+    unreached = set(observed.parameters.unreached if observed else ())
+    for parameter in capture.model.parameters:
+        if parameter.name in shown:
+            continue
+        if parameter.gradient is not None:
+            found[parameter.name] = "hidden"
+        elif knows_reach and parameter.name not in unreached:
+            found[parameter.name] = "skipped"
+    return found
+
+
+def _absence(here: Unmatched, subject: str, kind: ChangeKind | None, *, is_idle: bool) -> Edit:
+    """`is_idle` says that the other side did not call the module."""
+    gained, batch = here.is_new, f"the batch captured {'before' if here.is_new else 'after'}"
+    if kind == "hidden":
+        return _hiding(subject, Opaque.CHECKPOINTED, hidden=not gained)
+    if kind == "skipped":
+        absent = f"{'did not run' if is_idle else 'got no gradient'} in {batch}"
+        phrases = f"{absent}, and is trained in other batches", f"{absent}, and are trained in other batches"
+        return Edit(subject, kind, *phrases, label="only in this batch")
+    loss = "the loss" if here.pair.title == "loss" else f"the loss {here.pair.title}"
+    if is_idle:
+        loss += f" (not called in {batch})"
+    phrases = f"{now(gained)} reaches {loss}", f"{now(gained)} reach {loss}"
+    return Edit(subject, "reached" if gained else "unreached", *phrases, label=gradient_label(gained))
+
+
+def _absent_modules(here: Unmatched, parameters: list[str]) -> list[str]:
     """The largest around these parameters that have no part in the other side's graph."""
     largest = []
     for name in parameters:
         absent = [step for step in paths.lineage(name) if here.names.paths.get(step) not in here.other.side.active]
         largest += absent[-1:]
-    return tuple(dict.fromkeys(largest))
+    return largest
 
 
-def _owned(here: Unmatched, *sorts: type) -> dict[Edit, list[int]]:
-    return grouped((edit, node) for node, edit in sorted(here.owner.items()) if isinstance(edit.what, sorts))
-
-
-class _StackOps:
-    """Which ops the caller of a list's members makes for each of them, going by the members that both sides run."""
-
-    def __init__(self, here: Unmatched) -> None:
-        self._here, side = here, here.side
-        self._calls = grouped((call.path, call) for call in side.calls.calls)
-        self._labels = grouped((side.path(op), side.labels[op]) for op in here.partner if side.nodes[op].inputs)
-        self._known: dict[tuple[str, str], Counter[str]] = {}
-
-    def caller(self, member: str) -> str:
-        calls = self._calls.get(member)
-        return self._here.side.calls.calls[calls[0].parent].path if calls else paths.parent(paths.parent(member))
-
-    def ops_of(self, member: str) -> Counter[str]:
-        stack, caller = paths.parent(member), self.caller(member)
-        if (stack, caller) not in self._known:
-            names, other = self._here.names, self._here.other.side
-            members = (path for path in names.own.members(stack) if path in self._here.side.active)
-            kept = sum(names.paths.get(path) in other.active for path in members)
-            counts = Counter(self._labels.get(caller, ())) if kept else Counter()
-            each = {label: math.ceil(count / kept) for label, count in counts.items() if count >= kept - 1}
-            self._known[stack, caller] = Counter(each)
-        return self._known[stack, caller]
-
-
-def give_turns_of_stacks(here: Unmatched) -> None:
-    """A member of a list comes and goes with the ops that its caller makes for it."""
-    owned = _owned(here, Depth, Reach, AbsentFromBatch)
-    if not owned or not here.free():
-        return
-    side, turns = here.side, _StackOps(here)
-    for edit, nodes in owned.items():
-        modules = [module for part in here.parts_of(edit) for module in part.modules]
-        members = [module for module in modules if module.rpartition(".")[2].isdecimal()]
-        if not members:
+def give_consequences(here: Unmatched) -> None:
+    """Ops that autograd shows on one side only because all their gradient goes to leaves that only that side has."""
+    side, names = here.side, here.names
+    cause = {node: edit for node, edit in here.owner.items() if side.labels[node] == LEAF}
+    for op in here.nodes:
+        inputs = side.inputs(op)
+        if not inputs or not all(source in cause for source in inputs):
             continue
-        caller = turns.caller(members[0])
-        allowance = Counter({label: count * len(members) for label, count in turns.ops_of(members[0]).items()})
-        for node in nodes:  # it grows as ops are taken
-            for near in (*side.consumers[node], *side.inputs(node)):
-                if here.is_free(near) and allowance[side.labels[near]] and side.path(near) == caller:
-                    allowance[side.labels[near]] -= 1
-                    here.give(edit, [near])
-                    nodes.append(near)
-
-
-def give_branches(here: Unmatched) -> None:
-    """A module beside the old way needs an op that joins the two. Ops before and after one *in* the way do not."""
-    for edit, nodes in _owned(here, Presence, Depth, Reach, AbsentFromBatch).items():
-        listed = isinstance(edit.what, Presence)
-        ends = [taker for node in nodes for taker in here.side.consumers[node] if here.is_free(taker)]
-        ways = [way for end in ends if (way := _way_to_a_join(here, edit, end))]
-        for way in ways:
-            here.give(edit, way, listed=listed)
-        if ways or (isinstance(edit.what, Reach) and _is_cut_off(here, nodes[-1])):
-            here.give(edit, _only_for(here, nodes), listed=listed)
-
-
-def _is_cut_off(here: Unmatched, last: int) -> bool:
-    """Does the op that took from it take a tensor without a gradient instead? Or else it was taken out of the way."""
-    taker = here.first_taker[last]
-    if taker is None:
-        return True
-    pair = here.pair
-    before, after = pair.old.core.sources[pair.back[taker]].count(None), pair.new.core.sources[taker].count(None)
-    return before > after if here.is_new else after > before
-
-
-def _way_to_a_join(here: Unmatched, edit: Edit, op: int) -> list[int]:
-    side, way = here.side, [op]
-    while len(side.inputs(op)) == 1 and len(side.consumers[op]) == 1 and here.is_free(side.consumers[op][0]):
-        op = side.consumers[op][0]
-        way.append(op)
-    others = [source for source in side.inputs(op) if source not in way and here.owner.get(source) is not edit]
-    return way if others and all(_was_the_way(here, source, op) for source in others) else []
-
-
-def _was_the_way(here: Unmatched, source: int, join: int) -> bool:
-    """On the other side, does what follows the join take this input of the join? If not, the join is a new skip."""
-    taker, other = here.first_taker[join], here.other
-    if source not in here.partner or taker is None:
-        return True
-    twin = here.partner[taker] if here.is_new else taker
-    return any(here.in_new_terms(source) in other.origins(node) for node in other.side.inputs(twin))
-
-
-def _only_for(here: Unmatched, nodes: Iterable[int]) -> list[int]:
-    """The free ops that lead to nothing but these nodes."""
-    side, found, pending = here.side, [], list(nodes)
-    taken: Counter[int] = Counter()
-    while pending:
-        for source in side.inputs(pending.pop()):
-            taken[source] += 1
-            if here.is_free(source) and side.nodes[source].inputs and taken[source] == len(side.consumers[source]):
-                found.append(source)
-                pending.append(source)
-    return found
-
-
-def _causes(here: Unmatched) -> Iterator[tuple[int, Edit]]:
-    """The free ops whose every gradient goes to parameters that came, went or were frozen, each with that edit."""
-    side = here.side
-    cause: dict[int, Edit] = {}
-    for node in here.nodes:
-        inputs = side.inputs(node)
-        if side.labels[node] == LEAF and node in here.owner:
-            cause[node] = here.owner[node]
-        elif inputs and all(source in cause for source in inputs):
-            edits = [cause[source] for source in inputs]
-            cause[node] = next((edit for edit in edits if isinstance(edit.what, Freezing)), edits[0])
-            if here.is_free(node):
-                yield node, cause[node]
-
-
-def _is_in_another_module(here: Unmatched, op: int) -> bool:
-    """Then the other side does not have the op even out of sight."""
-    names, path = here.names, here.side.path(op)
-    return bool(path) and names.own.whole and path not in names.own.held and names.is_another_module(path)
-
-
-def give_users_of_parameters(here: Unmatched) -> None:
-    """An op that takes a new parameter is there for it. One that takes an unfrozen one would have been there before."""
-    side = here.side
-    for op in here.free():
-        weights = side.weights(op)
-        edit = here.owner.get(weights[0]) if weights else None
-        if (
-            edit
-            and all(map(here.owner.__contains__, weights))
-            and not isinstance(edit.what, (Freezing, InputGradient, Tie))
-        ):
-            here.give(edit, [op], listed=isinstance(edit.what, Presence) and side.labels[op] != "T")
-
-
-def give_consequences(old: Unmatched, new: Unmatched) -> None:
-    """Ops that autograd shows on one side only because a parameter before them has a gradient on that side only."""
-    found = {here: list(_causes(here)) for here in (old, new)}
-    hunks = {here: {here.hunk_of[op] for op, _ in ops} for here, ops in found.items()}
-    for here, ops in found.items():
-        for op, edit in ops:
-            if _is_in_another_module(here, op):
-                continue
-            twin = here.names.paths.get(here.side.path(op))
-            was_out_of_sight = twin is not None and twin not in here.other.side.active
-            if was_out_of_sight or not isinstance(edit.what, (Presence, ModuleClass, Depth)):
-                here.give(edit, [op])
-            elif here.hunk_of[op] not in hunks[here.other]:  # or else one may stand for the other
-                here.give(edit, [op], listed=True)
+        edits = [cause[source] for source in inputs]
+        freezing = (edit for edit in edits if edit.kind in ("frozen", "unfrozen"))
+        cause[op] = edit = next(freezing, here.owner.get(op, edits[0]))
+        path = side.path(op)
+        if path and names.own.whole and path not in names.own.held and names.is_another_module(path):
+            continue  # the other side does not have the op even out of sight
+        was_out_of_sight = path in names.paths and names.paths[path] not in here.other.side.active
+        here.give(edit, [op], listed=edit.kind in _CAME_OR_WENT and not was_out_of_sight)
 
 
 def give_frozen_biases(here: Unmatched) -> None:
@@ -377,5 +236,31 @@ def give_frozen_biases(here: Unmatched) -> None:
         elif other.side.core.sources[layers[0]][1:] == (None, None):
             owners = [here.owner.get(source) for source in inputs]
         for edit in owners:
-            if edit and isinstance(edit.what, (Freezing, InputGradient)):
+            if edit and edit.kind in _WITHOUT_GRADIENT:
                 here.give(edit, [op])
+
+
+def give_surroundings(here: Unmatched) -> None:
+    """A module comes and goes with the ops that its callers make around it, such as the Add that joins a branch.
+
+    Not where the other side has ops in that place, as these may stand for those.
+    """
+    side = here.side
+    contested = {here.other.hunk_of[node] for node in here.other.free()}
+
+    def goes_with(edit: Edit, node: int, op: int) -> bool:
+        if any(here.owner.get(leaf) is edit for leaf in side.weights(op)):
+            return True
+        is_cut_off = edit.kind in _OUT_OF_REACH and side.consumers[op] == [node]
+        return here.hunk_of[op] not in contested and (is_cut_off or paths.within(side.place(node), side.path(op)))
+
+    for edit, pending in grouped((edit, node) for node, edit in sorted(here.owner.items(), reverse=True)).items():
+        found: set[int] = set()
+        while pending and edit.parameters and edit.kind in (*_CAME_OR_WENT, *_OUT_OF_REACH):
+            node = pending.pop()
+            for op in side.neighbours(node):
+                if here.is_free(op) and side.inputs(op) and op not in found and goes_with(edit, node, op):
+                    found.add(op)
+                    pending.append(op)
+        # Where modules are inferred, a block's ops can't be told from its caller's.
+        here.give(edit, sorted(found), listed=side.recorded or edit.kind != "depth")

@@ -2,24 +2,13 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Sequence
+from itertools import chain
+from typing import NamedTuple
 
 from ...values import paths
 from ...values.base import Shape
-from ..edits import (
-    Depth,
-    Edit,
-    Freezing,
-    ModelPart,
-    ModuleClass,
-    Move,
-    OptimizerChange,
-    Presence,
-    Rename,
-    Renumbering,
-    Resize,
-    Tie,
-    What,
-)
+from ...values.text import listing, plural, shape_text
+from ..changes import ChangeKind, Edit, gradient_label, now, subject_text
 from ..grouping import grouped, sharing
 from ..matching.names import ModelTree, Names
 from ..pair import SideName
@@ -50,14 +39,15 @@ def _lone_modules(names: Names) -> Lone:
 def _class_edits(names: Names, gone: Lone, come: Lone) -> Iterator[Edit]:
     """Paths at which the class differs. It takes their parameters out of `gone` and `come`."""
     old, new = names.own, names.other
-    for was, now in names.paths.items():
-        before, after = old.kinds.get(was), new.kinds.get(now)
-        if before == after or not was or not (was in old.held or now in new.held) or _PLACEHOLDER in (before, after):
+    for was, twin in names.paths.items():
+        before, after = old.kinds.get(was), new.kinds.get(twin)
+        if before == after or not was or not (was in old.held or twin in new.held) or _PLACEHOLDER in (before, after):
             continue
-        is_whole = (was in gone or was not in old.held) and (now in come or now not in new.held)
-        if is_whole or not (old.has_submodules(was) or new.has_submodules(now)):
-            parts = ModelPart("old", _take(gone, old, was), (was,)), ModelPart("new", _take(come, new, now), (now,))
-            yield Edit(now, ModuleClass(before, after), parts)
+        is_whole = (was in gone or was not in old.held) and (twin in come or twin not in new.held)
+        if is_whole or not (old.has_submodules(was) or new.has_submodules(twin)):
+            edit = Edit(twin, "replaced", f"{before} → {after}", modules={"old": [was], "new": [twin]})
+            edit.parameters = {"old": _take(gone, old, was), "new": _take(come, new, twin)}
+            yield edit
 
 
 def _take(lone: Lone, tree: ModelTree, module: str) -> list[str]:
@@ -80,18 +70,24 @@ def _depths(names: Names, side: SideName, lone: Lone) -> Iterator[Edit]:
         sorts = {_sort_of(own, member) for member in longer} | {_sort_of(other, member) for member in shorter}
         if shorter and len(sorts) == 1 and len(longer) - len(shorter) == len(blocks):
             before, after = (len(shorter), len(longer)) if side == "new" else (len(longer), len(shorter))
-            part = ModelPart(side, [name for block in blocks for name in lone.pop(block)], tuple(blocks))
-            subject = stack if side == "new" else names.paths[stack]
-            yield Edit(subject or "model", Depth(before, after, own.kinds.get(blocks[0])), (part,))
+            subject, kind = stack if side == "new" else names.paths[stack], own.kinds.get(blocks[0])
+            phrase = f"{before} → {after} layers" + (f" of {kind}" if kind else "")
+            parameters = [name for block in blocks for name in lone.pop(block)]
+            yield Edit(subject or "model", "depth", phrase, parameters={side: parameters}, modules={side: blocks})
 
 
 def _comings_or_goings(names: Names, side: SideName, lone: Lone) -> Iterator[Edit]:
     yield from _depths(names, side, lone)
+    verb: ChangeKind = "added" if side == "new" else "removed"
     for path, parameters in lone.items():
-        what = Presence(came=side == "new", kind=names.own.kinds.get(path), of_model=names.own.whole)
-        owner = paths.parent(path)
-        is_of_recurrent = names.own.kinds.get(owner) in _RECURRENT  # its weights for a layer bring that layer's ops
-        yield Edit(path, what, (ModelPart(side, parameters, (owner if is_of_recurrent else path,)),))
+        kind = f"({names.own.kinds[path]}) " if names.own.kinds.get(path) else ""
+        phrases = f"{kind}was {verb}", f"{kind}were {verb}"
+        if not names.own.whole:  # the model may still have it
+            state = "new in the graph" if side == "new" else "gone from the graph"
+            phrases = f"is {state}", f"are {state}"
+        # A recurrent module's weights for a layer bring that layer's ops.
+        module = paths.parent(path) if names.own.kinds.get(paths.parent(path)) in _RECURRENT else path
+        yield Edit(path, verb, *phrases, parameters={side: parameters}, modules={side: [module]})
 
 
 def membership_edits(names: Names) -> Iterator[Edit]:
@@ -106,8 +102,9 @@ def _ties(names: Names, side: SideName) -> Iterator[Edit]:
     for name in names.own.parameters:
         if name in names.paths and name not in names.parameters:
             twin = names.other.by_any_name[names.paths[name]]
-            subject = name if side == "new" else names.paths[name]
-            yield Edit(subject, Tie(tied=side == "old", to=twin.name), (ModelPart(side, [name]),))
+            subject, label = name if side == "new" else names.paths[name], f"{now(side == 'old')} tied"
+            kind: ChangeKind = "tied" if side == "old" else "untied"
+            yield Edit(subject, kind, f"{label} to {twin.name}", label=label, parameters={side: [name]})
 
 
 def tie_edits(names: Names) -> Iterator[Edit]:
@@ -115,17 +112,10 @@ def tie_edits(names: Names) -> Iterator[Edit]:
     yield from _ties(names.swapped(), "new")
 
 
-Shapes = tuple[Shape | None, Shape | None]  # before and after
-
-
 def by_module(chosen: Sequence[str], index: paths.Index) -> dict[str, list[str]]:
     """The largest modules that hold only the chosen parameters of the index, each with its own."""
     modules = set(index.cover(chosen))
-    groups: dict[str, list[str]] = {}
-    for name in chosen:
-        module = next((step for step in paths.lineage(name) if step in modules), name)
-        groups.setdefault(module, []).append(name)
-    return groups
+    return grouped((paths.nearest(name, modules), name) for name in chosen)
 
 
 def ever_trainable(names: Names) -> paths.Index:
@@ -134,22 +124,25 @@ def ever_trainable(names: Names) -> paths.Index:
     return paths.Index(name for name, twin in names.parameters.items() if own[name].trainable or other[twin].trainable)
 
 
-def _module_edits(names: Names, whats: Sequence[tuple[What, str]]) -> Iterator[Edit]:
-    """`whats` says what happened to each of some old parameters."""
-    if not whats:
+def _module_edits(names: Names, kind: ChangeKind, phrases: dict[str, str], label: str = "") -> Iterator[Edit]:
+    """`phrases` say what happened to each of some old parameters."""
+    if not phrases:
         return
     backwards = names.swapped()
     index = ever_trainable(backwards)
-    for what, chosen in grouped((what, names.parameters[name]) for what, name in whats).items():
+    for phrase, chosen in grouped((phrase, names.parameters[name]) for name, phrase in phrases.items()).items():
         for module, new_names in by_module(chosen, index).items():
             old_names = [backwards.parameters[name] for name in new_names]
-            yield Edit(module, what, (ModelPart("old", old_names), ModelPart("new", new_names)))
+            yield Edit(module, kind, phrase, label=label, parameters={"old": old_names, "new": new_names})
 
 
 def freezing_edits(names: Names) -> Iterator[Edit]:
     old, new = names.own.parameters, names.other.parameters
-    changed = [was for was, now in names.parameters.items() if old[was].trainable != new[now].trainable]
-    return _module_edits(names, [(Freezing(frozen=old[name].trainable), name) for name in changed])
+    changed = [name for name, twin in names.parameters.items() if old[name].trainable != new[twin].trainable]
+    frozen = {name: "now frozen" for name in changed if old[name].trainable}
+    unfrozen = {name: "no longer frozen" for name in changed if name not in frozen}
+    yield from _module_edits(names, "frozen", frozen, gradient_label(gained=False))
+    yield from _module_edits(names, "unfrozen", unfrozen, gradient_label(gained=True))
 
 
 def _same_optimizers(names: Names, before: Sequence[str], after: Sequence[str]) -> dict[int, int]:
@@ -158,7 +151,7 @@ def _same_optimizers(names: Names, before: Sequence[str], after: Sequence[str]) 
         return {index: index for index in range(len(before)) if before[index] == after[index]}
     old, new = names.own.parameters, names.other.parameters
     shared = Counter(
-        (a, b) for was, now in names.parameters.items() for a in old[was].optimizers for b in new[now].optimizers
+        (a, b) for name, twin in names.parameters.items() for a in old[name].optimizers for b in new[twin].optimizers
     )
     same: dict[int, int] = {}
     for (a, b), _ in shared.most_common():
@@ -173,68 +166,79 @@ def optimizer_edits(names: Names) -> Iterator[Edit]:
     if before is None or after is None or not names.own.whole:
         return iter(())
     same = _same_optimizers(names, before, after)
-    whats: list[tuple[What, str]] = []
+    phrases = {}
     for name, twin in names.parameters.items():
-        was, now = names.own.parameters[name], names.other.parameters[twin]
-        if was.trainable == now.trainable and {same.get(index) for index in was.optimizers} != set(now.optimizers):
-            what = OptimizerChange(tuple(before[i] for i in was.optimizers), tuple(after[i] for i in now.optimizers))
-            whats.append((what, name))
-    return _module_edits(names, whats)
+        old, new = names.own.parameters[name], names.other.parameters[twin]
+        if old.trainable == new.trainable and {same.get(index) for index in old.optimizers} != set(new.optimizers):
+            held, holds = ", ".join(before[i] for i in old.optimizers), ", ".join(after[i] for i in new.optimizers)
+            phrases[name] = f"optimizer {held or 'none'} → {holds or 'none'}"
+    return _module_edits(names, "optimizer", phrases)
 
 
 def rename_edits(names: Names) -> Iterator[Edit]:
-    for (was, now), renamed in grouped((paths.stems(was, now), now) for was, now in names.renames.items()).items():
-        (old_home, _, old_name), (home, _, name) = was.rpartition("."), now.rpartition(".")
-        stays = names.paths.get(old_home) == home
-        what = Move(home) if name == old_name else Rename(name if stays else now)
-        yield Edit(was, what, (ModelPart("new", renamed),))
+    """What keeps its own name in another module is told together with all else that went there."""
+    moved: dict[str, dict[str, list[str]]] = {}
+    for (was, path), renamed in grouped((paths.stems(*both), both[1]) for both in names.renames.items()).items():
+        (old_home, _, old_name), (home, _, name) = was.rpartition("."), path.rpartition(".")
+        if name == old_name:
+            moved.setdefault(home, {})[was] = renamed
+        else:
+            phrase = f"renamed to {name if names.paths.get(old_home) == home else path}"
+            yield Edit(was, "renamed", phrase, new_path=path, parameters={"new": renamed})
+    for home, modules in moved.items():
+        phrase, renamed = f"renamed, now under {home or 'the model'}", list(chain(*modules.values()))
+        yield Edit(subject_text(modules), "renamed", phrase, new_path=home, parameters={"new": renamed})
 
 
-def renumbering(names: Names) -> Renumbering | None:
-    """Parameters that have another name only because members of a list came or went."""
-    moved = [(was, now) for was, now in names.parameters.items() if was != now and was not in names.renames]
-    return Renumbering(len(moved), *moved[0]) if moved else None
+def renumbering(names: Names) -> str:
+    """Of parameters that have another name only because members of a list came or went."""
+    moved = [(name, twin) for name, twin in names.parameters.items() if name != twin and name not in names.renames]
+    return f"{plural(len(moved), 'parameter')} renumbered, such as {' → '.join(moved[0])}" if moved else ""
 
 
-def _changed_sizes(shapes: Shapes) -> list[tuple[int | None, int | None]]:
-    before, after = shapes
-    if before is None or after is None or len(before) != len(after):
-        return []
-    return [(a, b) for a, b in zip(before, after) if a != b]
+class _Resized(NamedTuple):
+    name: str  # empty if it has none
+    before: Shape | None
+    after: Shape | None
+
+    @property
+    def sizes(self) -> list[str]:
+        """Those that changed."""
+        if self.before is None or self.after is None or len(self.before) != len(self.after):
+            return []
+        return [f"{a} → {b}" for a, b in zip(self.before, self.after) if a != b]
 
 
-def _resizes(resized: Sequence[tuple[str, Shapes]]) -> Iterator[tuple[Resize, list[int]]]:
-    """One width that changed is one edit, however many parameters have it. Each comes with its positions."""
-    sizes = [_changed_sizes(shapes) for _, shapes in resized]
-    links: list[tuple[int, Hashable]] = []
-    for at, (_, shapes) in enumerate(resized):
-        links += [(at, shared) for shared in (shapes, *sizes[at])]
-    for positions in sharing(range(len(resized)), links):
-        first, *rest = positions
-        others = tuple(resized[at][0] for at in rest)
-        other_sizes = dict.fromkeys(size for at in rest for size in sizes[at] if size not in sizes[first])
-        yield Resize(*resized[first][1], others, tuple(other_sizes)), positions
+def _resizes(resized: Sequence[_Resized]) -> Iterator[tuple[str, list[int]]]:
+    """One width that changed is one edit, however many parameters have it. Each phrase comes with its positions."""
+    traits = [(at, shared) for at, one in enumerate(resized) for shared in ((one.before, one.after), *one.sizes)]
+    for positions in sharing(range(len(resized)), traits):
+        first, *rest = (resized[at] for at in positions)
+        phrase = f"shape {shape_text(first.before)} → {shape_text(first.after)}"
+        if rest:
+            modules = paths.summary(paths.parent(one.name) or one.name for one in rest if one.name)
+            phrase += f", and {plural(len(rest), 'more parameter')}" + (f" in {modules}" if modules else "")
+        if others := [size for one in rest for size in one.sizes if size not in first.sizes]:
+            phrase += f" (also {listing(others)})"
+        yield phrase, positions
 
 
 def resize_edits(names: Names) -> Iterator[Edit]:
     old, new = names.own.parameters, names.other.parameters
-    resized = [
-        (now, (old[was].shape, new[now].shape))
-        for was, now in names.parameters.items()
-        if old[was].shape != new[now].shape
-    ]
-    for what, positions in _resizes(resized):
-        members = [resized[at][0] for at in positions]
-        yield Edit(members[0], what, (ModelPart("new", members),))
+    both = (_Resized(twin, old[name].shape, new[twin].shape) for name, twin in names.parameters.items())
+    resized = [one for one in both if one.before != one.after]
+    for phrase, positions in _resizes(resized):
+        members = [resized[at].name for at in positions]
+        yield Edit(members[0], "shape", phrase, parameters={"new": members})
 
 
 def unnamed_resize_edits(new: Unmatched) -> Iterator[Edit]:
     """Parameters that only their place in the graph identifies."""
     leaves, resized = [], []
     for leaf in (leaf for leaf in new.side.core.leaves if leaf in new.partner):
-        was, now = new.other.side.nodes[new.partner[leaf]], new.side.nodes[leaf]
-        if was.kind == now.kind == "parameter" and was.shape != now.shape and not (was.name and now.name):
+        was, twin = new.other.side.nodes[new.partner[leaf]], new.side.nodes[leaf]
+        if was.kind == twin.kind == "parameter" and was.shape != twin.shape and not (was.name and twin.name):
             leaves.append(leaf)
-            resized.append(("", (was.shape, now.shape)))
-    for what, positions in _resizes(resized):
-        yield new.mark(Edit(new.pair.title, what), (leaves[at] for at in positions))
+            resized.append(_Resized("", was.shape, twin.shape))
+    for phrase, positions in _resizes(resized):
+        yield new.mark(Edit(new.pair.title, "shape", phrase), (leaves[at] for at in positions))

@@ -2,104 +2,82 @@
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Set
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Hashable, Iterator, Set
+from operator import attrgetter
+from typing import NamedTuple
 
 from ...values import paths
 from ...values.fingerprint import LEAF
-from ...values.ops import ACTIVATIONS
 from ...values.repeats import Stretch, find_repeats
 from ...values.term_ops import SUM
-from ..edits import CallCount, Edit, LoopLength, LossTerm, Ops, SkipConnection
+from ..changes import ChangeKind, Edit, ops_text
 from ..grouping import connected, grouped
 from ..pair import Side
 from .unmatched import Unmatched
 
-_LEAST_TURNS = 3
+_LEAST_TURNS = 3  # in which a period shows
 
 
-class _Loops:
-    """The loops of one side."""
+def loop_edits(here: Unmatched) -> Iterator[Edit]:
+    """Free ops that are whole turns of a loop, but for as many as stand for the other side's in that place.
 
-    def __init__(self, here: Unmatched) -> None:
-        self._here, self._side = here, here.side
-
-    @cached_property
-    def _ops(self) -> list[int]:
-        return [index for index, label in self._side.labels.items() if label != LEAF]
-
-    @cached_property
-    def _labels(self) -> list[str]:
-        return list(map(self._label, self._ops))
-
-    def _label(self, op: int) -> str:
-        """Layers that look alike are no turns of a loop unless they have the same parameters."""
-        side = self._side
-        return " ".join([side.labels[op], *(side.nodes[leaf].name for leaf in side.weights(op))])
-
-    def _loop_around(self, nodes: list[int]) -> Stretch | None:
-        """Only as much of it as is needed to see its period."""
-        middle, reach = bisect_left(self._ops, nodes[len(nodes) // 2]), (_LEAST_TURNS + 1) * (len(nodes) + 1)
-        start = max(middle - reach, 0)
-        for loop in find_repeats(self._labels[start : middle + reach]):
-            if loop.turns >= _LEAST_TURNS and loop.start <= middle - start < loop.stop:
-                return Stretch(start + loop.start, start + loop.stop, loop.period)
-        return None
-
-    def _whole(self, loop: Stretch) -> Stretch:
-        labels, (start, stop, period) = self._labels, loop
-        while start > 0 and labels[start - 1] == labels[start - 1 + period]:
-            start -= 1
-        while stop < len(labels) and labels[stop] == labels[stop - period]:
-            stop += 1
-        return Stretch(start, stop, period)
-
-    @cached_property
-    def _times_called(self) -> tuple[Counter[str], Counter[str]]:
-        """On this side, and on the other."""
-        own, other = (Counter(call.path for call in side.graph.calls) for side in (self._side, self._here.other.side))
-        return own, other
-
-    def extra_turns(self, nodes: list[int], opposite: int) -> Edit | None:
-        """Are these free nodes whole turns of a loop, but for as many as stand for the `opposite` side's?"""
-        labels = self._side.labels
-        if len(nodes) - opposite < 2 or any(labels[node] == LEAF for node in nodes):
-            return None
-        loop = self._loop_around(nodes)
+    Three turns may as well be written out, and are left to `call_edits`.
+    """
+    side, ops, tokens = here.side, list[int](), list[str]()
+    for own, others in zip(here.hunks, here.other.hunks):
+        nodes, opposite = list(filter(here.is_free, own)), sum(map(here.other.is_free, others))
+        if len(nodes) - opposite < 2 or any(side.labels[node] == LEAF for node in nodes):
+            continue
+        if not ops:
+            ops = [index for index, label in side.labels.items() if label != LEAF]
+            tokens = [_token(side, op) for op in ops]
+        loop = _loop_around(tokens, bisect_left(ops, nodes[len(nodes) // 2]), len(nodes))
         if loop is None:
-            return None
-        body = set(self._labels[loop.start : loop.start + loop.period])
-        turns = [node for node in nodes if self._label(node) in body][opposite:]
-        if len(turns) < max(loop.period - 1, 1) or len(body.difference(map(self._label, turns))) > 1:
-            return None
-        more = max(round(len(turns) / loop.period), 1)
-        longer = self._turns(loop, turns, more)
-        if longer <= more:
-            return None
-        what = LoopLength(longer - more, longer) if self._here.is_new else LoopLength(longer, longer - more)
-        return self._here.give(Edit(self._here.subject(turns), what), turns)
-
-    def _turns(self, loop: Stretch, extra: list[int], more: int) -> int:
-        """A module's calls are surer than the count of equal turns, of which the first may look different."""
-        if self._side.recorded and self._here.other.side.recorded:
-            module = Counter(map(self._side.path, extra)).most_common(1)[0][0]
-            own, other = self._times_called
-            if own[module] - other[self._here.names.paths.get(module, module)] == more:
-                return own[module]
-        whole = self._whole(loop)
-        return round((whole.stop - whole.start) / whole.period)
+            continue
+        body = set(tokens[loop.start : loop.start + loop.period])
+        extra = [node for node in nodes if _token(side, node) in body][opposite:]
+        if len(extra) < max(loop.period - 1, 1) or len(body - {_token(side, node) for node in extra}) > 1:
+            continue
+        more = max(round(len(extra) / loop.period), 1)
+        turns = _times_called(here, extra, more) or round((loop.stop - loop.start) / loop.period)
+        if turns > max(more, _LEAST_TURNS) and _goes_on_from(here, extra, body):
+            phrase = f"the loop runs {here.arrow(turns, turns - more)} times"
+            yield here.give(Edit(here.subject(extra), "loop", phrase), extra)
 
 
-def loop_edits(old: Unmatched, new: Unmatched) -> Iterator[Edit]:
-    old_loops, new_loops = _Loops(old), _Loops(new)
-    for hunk in old.pair.hunks:
-        owners = [*map(old.owner.get, hunk.removed), *map(new.owner.get, hunk.added)]
-        if any(edit and isinstance(edit.what, LossTerm) for edit in owners):
-            continue  # the turns of a loop share their terms
-        removed, added = list(filter(old.is_free, hunk.removed)), list(filter(new.is_free, hunk.added))
-        if edit := old_loops.extra_turns(removed, len(added)) or new_loops.extra_turns(added, len(removed)):
-            yield edit
+def _token(side: Side, op: int) -> str:
+    """Layers that look alike are no turns of a loop unless they have the same parameters."""
+    return " ".join([side.labels[op], *(side.nodes[leaf].name for leaf in side.weights(op))])
+
+
+def _loop_around(tokens: list[str], middle: int, longest_turn: int) -> Stretch | None:
+    """Its period is sought in a few turns only, as that takes many passes."""
+    reach = (_LEAST_TURNS + 1) * (longest_turn + 1)
+    offset = max(middle - reach, 0)
+    for loop in find_repeats(tokens[offset : middle + reach]):
+        start, stop, period = offset + loop.start, offset + loop.stop, loop.period
+        if loop.turns >= _LEAST_TURNS and start <= middle < stop:
+            while start > 0 and tokens[start - 1] == tokens[start - 1 + period]:
+                start -= 1
+            while stop < len(tokens) and tokens[stop] == tokens[stop - period]:
+                stop += 1
+            return Stretch(start, stop, period)
+    return None
+
+
+def _times_called(here: Unmatched, extra: list[int], more: int) -> int:
+    """A module's calls are surer than the count of equal turns, of which the first may look different."""
+    module = Counter(map(here.side.path, extra)).most_common(1)[0][0]
+    own, other = here.side.times_called[module], here.other.side.times_called[here.names.paths.get(module, module)]
+    return own if own - other == more else 0
+
+
+def _goes_on_from(here: Unmatched, extra: list[int], body: set[str]) -> bool:
+    """Do its layers take what an earlier turn made? Or else a network is called side by side, on other inputs."""
+    layers = list(filter(here.side.weights, extra))
+    new = here.pair.new
+    origins = (origin for op in layers for origin in here.origins(op) if new.labels[origin] != LEAF)
+    return not layers or any(_token(here.side, at if here.is_new else here.other.partner[at]) in body for at in origins)
 
 
 def _ops_by_call(side: Side) -> dict[int, list[int]]:
@@ -113,18 +91,18 @@ def _ops_by_call(side: Side) -> dict[int, list[int]]:
     return ops
 
 
-def _further_calls(here: Unmatched) -> dict[CallCount, dict[str, list[int]]]:
-    """Modules that the other side calls too, but less often, each with the ops of its calls that have no partner."""
+def _further_calls(here: Unmatched) -> dict[str, dict[str, list[int]]]:
+    """By both counts, the modules that the other side calls less often, with the ops of their further calls."""
     side, other = here.side, here.other.side
     ops = _ops_by_call(side)
     their_counts = Counter(other.calls.calls[call].path for call in _ops_by_call(other))
-    found: dict[CallCount, dict[str, list[int]]] = {}
+    found: dict[str, dict[str, list[int]]] = {}
     for module, calls in grouped((side.calls.calls[call].path, call) for call in ops).items():
         fewer = their_counts[here.names.paths.get(module, module)]
         further = [call for call in calls if here.partner.keys().isdisjoint(ops[call])]
         if fewer and further and fewer + len(further) == len(calls):
-            what = CallCount(fewer, len(calls)) if here.is_new else CallCount(len(calls), fewer)
-            found.setdefault(what, {})[module] = [op for call in further for op in ops[call] if here.is_free(op)]
+            free = [op for call in further for op in ops[call] if here.is_free(op)]
+            found.setdefault(here.arrow(len(calls), fewer), {})[module] = free
     return found
 
 
@@ -144,10 +122,12 @@ def call_edits(here: Unmatched) -> Iterator[Edit]:
     """A network that is called once more has no more layers. A shared activation is better told as its op."""
     if not any(map(here.side.weights, here.free())):
         return
-    for what, modules in _further_calls(here).items():
+    for counts, modules in _further_calls(here).items():
         ops = {op for own in modules.values() for op in own}
         if any(map(here.side.weights, ops)):
-            yield here.give(Edit(_network(here, modules.keys()), what), sorted(_between(here, ops)))
+            phrase, label = f"calls that reach the loss {counts}", f"this call is {'new' if here.is_new else 'gone'}"
+            edit = Edit(_network(here, modules.keys()), "loop", phrase, label=label)
+            yield here.give(edit, sorted(_between(here, ops)))
 
 
 def _network(here: Unmatched, modules: Set[str]) -> str:
@@ -159,163 +139,103 @@ def _network(here: Unmatched, modules: Set[str]) -> str:
     return paths.summary(map(here.new_name, outermost))
 
 
-@dataclass(eq=False)
-class _Piece:
+def _place(here: Unmatched, nodes: list[int]) -> Hashable:
+    """The matched nodes that these lie between."""
+    return max((origin for node in nodes for origin in here.origins(node)), default=None), here.first_taker[nodes[-1]]
+
+
+def _skips(here: Unmatched) -> Iterator[int]:
+    """The free ops that add a tensor to something computed from that tensor."""
+    side = here.side
+    adds = {op: sorted(side.inputs(op)) for op in here.free() if side.labels[op] == "Add"}
+    adds = {op: inputs for op, inputs in adds.items() if len(set(inputs)) == 2 and side.labels[inputs[0]] != LEAF}
+    if not adds:
+        return
+    # A search from each would take quadratic time, so one pass carries a bit for each tensor.
+    bits = {start: 1 << at for at, (start, _) in enumerate(adds.values())}
+    for node in side.labels:
+        for source in side.inputs(node):
+            if source in bits:
+                bits[node] = bits.get(node, 0) | bits[source]
+    yield from (op for op, (start, end) in adds.items() if bits.get(end, 0) & bits[start] == bits[start])
+
+
+def _skip_edits(here: Unmatched, rejoined: Set[Hashable]) -> Iterator[Edit]:
+    phrase = "skip connection added (Add added)" if here.is_new else "skip connection lost (Add removed)"
+    for op in _skips(here):
+        module = here.side.path(op)
+        is_of_another_class = module in here.names.own.kinds and here.names.is_another_module(module)
+        if _place(here, [op]) not in rejoined and not (module and is_of_another_class):
+            yield here.give(Edit(here.subject([op]), here.verb, phrase), [op])
+
+
+class _Piece(NamedTuple):
     """Free nodes of one module call that touch each other."""
 
-    here: Unmatched
     nodes: list[int]
-
-    @property
-    def place(self) -> Hashable:
-        """The matched nodes that it lies between."""
-        origins = [origin for node in self.nodes for origin in self.here.origins(node)]
-        return max(origins, default=None), self.here.first_taker[self.nodes[-1]]
-
-    @property
-    def module(self) -> str:
-        return self.here.subject(self.nodes)
-
-    @property
-    def sort(self) -> str:
-        side = self.here.side
-        if any(len(side.inputs(node)) > 1 for node in self.nodes):
-            return "join"
-        return "activation" if all(side.labels[node] in ACTIVATIONS for node in self.nodes) else "other"
-
-    @property
-    def titles(self) -> tuple[str, ...]:
-        return self.here.side.titles(self.nodes)
-
-    @property
-    def term(self) -> str:
-        """The name of the term that it lies in, or whose weight it is."""
-        side, node = self.here.side, self.nodes[-1]
-        while side.term_of.get(node) == SUM and len(side.inputs(node)) == 1:
-            (node,) = side.inputs(node)
-        at = side.term_of.get(node, SUM)
-        return "" if at == SUM else side.terms[at].name
+    place: Hashable
+    module: str
+    titles: str
+    term: str  # that it lies in, or whose weight it is
 
 
-# Ever weaker signs that two pieces in the same place stand for each other.
-_SIGNS: list[Callable[[_Piece], Hashable]] = [
-    lambda piece: (piece.sort, piece.module),
-    lambda piece: piece.sort,
-    lambda piece: piece.module,
-    lambda piece: None,
-]
-
-
-def _joins(here: Unmatched) -> list[int]:
-    return [op for op in here.free() if len(here.side.inputs(op)) > 1]
-
-
-def _skip_edits(here: Unmatched, joins: list[int], other_joins: list[int]) -> Iterator[Edit]:
-    """Not where the other side joins the same two in another way."""
-    other, skips = here.other, _SkipFinder(here.side)
-    replaced = {_Piece(other, [op]).place for op in other_joins}
-    for op in joins:
-        if _Piece(here, [op]).place not in replaced and skips.is_skip(op):
-            yield here.give(Edit(here.subject([op]), SkipConnection(came=here.is_new)), [op])
-
-
-def _pieces(here: Unmatched) -> list[_Piece]:
+def _pieces(here: Unmatched) -> Iterator[_Piece]:
     side, free = here.side, here.free()
-    links = (
-        (node, source)
-        for node in free
-        for source in side.inputs(node)
-        if here.is_free(source) and side.call(source) == side.call(node)
-    )
-    return [_Piece(here, sorted(nodes)) for nodes in connected(free, links)]
+    edges = ((node, source) for node in free for source in side.inputs(node) if here.is_free(source))
+    for nodes in map(sorted, connected(free, (edge for edge in edges if side.call(edge[0]) == side.call(edge[1])))):
+        last = nodes[-1]
+        while side.term_of.get(last) == SUM and len(side.inputs(last)) == 1:
+            (last,) = side.inputs(last)
+        at = side.term_of.get(last, SUM)
+        term = "" if at == SUM else side.terms[at].name
+        yield _Piece(nodes, _place(here, nodes), here.subject(nodes), ops_text(side.titles(nodes)), term)
 
 
-def _replacements(removed: list[_Piece], added: list[_Piece]) -> dict[_Piece, _Piece]:
-    found: dict[_Piece, _Piece] = {}
-    for sign in _SIGNS:
+def _replacements(removed: list[_Piece], added: list[_Piece]) -> dict[int, int]:
+    """Pieces in the same place stand for each other if they are of one module, or else if they are equally many."""
+    found: dict[int, int] = {}
+    for key in (attrgetter("place", "module"), attrgetter("place")):
         taken = set(found.values())
-        ours = grouped(((piece.place, sign(piece)), piece) for piece in removed if piece not in found)
-        theirs = grouped(((piece.place, sign(piece)), piece) for piece in added if piece not in taken)
-        for key, pieces in ours.items():
-            if len(pieces) == len(theirs.get(key, ())):
-                found.update(zip(pieces, theirs[key]))
+        ours = grouped((key(piece), at) for at, piece in enumerate(removed) if at not in found)
+        theirs = grouped((key(piece), at) for at, piece in enumerate(added) if at not in taken)
+        for shared, group in ours.items():
+            if len(group) == len(theirs.get(shared, ())):
+                found.update(zip(group, theirs[shared]))
     return found
 
 
-def _unseen_counterpart(piece: _Piece) -> tuple[str, ...]:
+def _unseen_counterpart(here: Unmatched, piece: _Piece) -> str:
     """The class of a module that the other side has in the piece's place, and whose ops it does not show."""
-    names, other = piece.here.names, piece.here.other.side
-    path = piece.here.side.path(piece.nodes[0])
+    names, other, path = here.names, here.other.side, here.side.path(piece.nodes[0])
     twin = names.paths.get(path, "")
-    kind = names.other.kinds.get(twin)
+    kind = names.other.kinds.get(twin, "")
     is_unseen = other.recorded and twin not in other.active and twin not in names.other.held
-    return (kind,) if is_unseen and kind and kind not in (names.own.kinds.get(path), "Identity") else ()
+    return kind if is_unseen and kind not in (names.own.kinds.get(path), "Identity") else ""
 
 
-def _alone(piece: _Piece) -> Edit:
-    own, other = piece.titles, _unseen_counterpart(piece)
-    what = Ops(other, own, piece.term) if piece.here.is_new else Ops(own, other, piece.term)
-    return piece.here.give(Edit(piece.module, what), piece.nodes)
+def _ops_edit(module: str, before: str, after: str, term: str) -> Edit:
+    where = f" in the term {term}" if term else ""
+    if before and after:
+        return Edit(module, "replaced", f"{before} → {after}{where}")
+    kind: ChangeKind = "added" if after else "removed"
+    return Edit(module, kind, f"{before or after} {kind}{where}")
 
 
 def op_edits(old: Unmatched, new: Unmatched) -> Iterator[Edit]:
-    old_joins, new_joins = _joins(old), _joins(new)
-    yield from _skip_edits(old, old_joins, new_joins)
-    yield from _skip_edits(new, new_joins, old_joins)
-    removed, added = _pieces(old), _pieces(new)
+    joins = [{_place(here, [op]) for op in here.free() if len(here.side.inputs(op)) > 1} for here in (old, new)]
+    rejoined = joins[0] & joins[1]  # no skip came or went where both sides join the same two, each in its way
+    yield from _skip_edits(old, rejoined)
+    yield from _skip_edits(new, rejoined)
+    removed, added = list(_pieces(old)), list(_pieces(new))
     replacements = _replacements(removed, added)
-    for was in removed:
-        if now := replacements.get(was):
-            edit = Edit(now.module, Ops(was.titles, now.titles, now.term if now.term == was.term else ""))
-            yield new.give(old.give(edit, was.nodes), now.nodes)
+    for at, was in enumerate(removed):
+        if at in replacements:
+            piece = added[replacements[at]]
+            edit = _ops_edit(piece.module, was.titles, piece.titles, was.term if was.term == piece.term else "")
+            yield new.give(old.give(edit, was.nodes), piece.nodes)
         else:
-            yield _alone(was)
-    yield from (_alone(piece) for piece in added if new.is_free(piece.nodes[0]))
-
-
-_NEAR = 64  # nodes, among which a search is quicker than building the tree
-_ROOT = -1
-
-
-class _SkipFinder:
-    def __init__(self, side: Side) -> None:
-        self._side = side
-
-    def is_skip(self, op: int) -> bool:
-        """Does it add a tensor to something computed from that tensor?"""
-        inputs = self._side.inputs(op)
-        return self._side.labels[op] == "Add" and len(inputs) == 2 and self._feeds(*sorted(inputs))
-
-    def _feeds(self, start: int, end: int) -> bool:
-        """The usual answers need no search, as a skip may span the whole graph."""
-        side = self._side
-        if start == end or side.labels[start] == LEAF or side.consumers[start][0] > end:
-            return False
-        if end - start > _NEAR and self._subtrees[end].start in self._subtrees[start]:
-            return True
-        seen, stack = set[int](), [end]
-        while stack and start not in seen:
-            fresh = {source for source in side.inputs(stack.pop()) if source >= start} - seen
-            seen |= fresh
-            stack += fresh
-        return start in seen
-
-    @cached_property
-    def _subtrees(self) -> dict[int, range]:
-        """In the tree that hangs each node under its deepest input, the preorder numbers of each subtree."""
-        side = self._side
-        parents: dict[int, int] = {}
-        depths = {_ROOT: 0}
-        for index in side.labels:
-            ops = (source for source in side.inputs(index) if side.labels[source] != LEAF)
-            parents[index] = max(ops, key=depths.__getitem__, default=_ROOT)
-            depths[index] = depths[parents[index]] + 1
-        sizes = Counter(parents.keys())
-        for index in reversed(parents):
-            sizes[parents[index]] += sizes[index]
-        subtrees, next_number = {}, {_ROOT: 0}
-        for index, above in parents.items():
-            subtrees[index] = range(next_number[above], next_number[above] + sizes[index])
-            next_number[above] += sizes[index]
-            next_number[index] = subtrees[index].start + 1
-        return subtrees
+            yield old.give(_ops_edit(was.module, was.titles, _unseen_counterpart(old, was), was.term), was.nodes)
+    for piece in added:
+        if new.is_free(piece.nodes[0]):
+            edit = _ops_edit(piece.module, _unseen_counterpart(new, piece), piece.titles, piece.term)
+            yield new.give(edit, piece.nodes)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
 from ...values import paths
-from ..edits import Edit, ModelPart, SideNode
+from ..changes import ChangeKind, Edit, SideNode
 from ..matching.names import Names
 from ..pair import Pair, SideName
 
@@ -21,6 +21,7 @@ class Unmatched:
     def __init__(self, number: int, pair: Pair, name: SideName, names: Names) -> None:
         self._number, self.pair, self.name, self.names = number, pair, name, names
         self.is_new = name == "new"
+        self.verb: ChangeKind = "added" if self.is_new else "removed"
         self.side = pair.new if self.is_new else pair.old
         self.partner = pair.back if self.is_new else pair.pairs
         self.nodes = pair.added if self.is_new else pair.removed  # leaves first, then in running order
@@ -38,7 +39,7 @@ class Unmatched:
         self.owner.update(dict.fromkeys(taken, edit))
         self.mark(edit, taken)
         if listed:
-            edit.beside += self.side.titles(taken)
+            edit.beside += self.side.titles(node for node in taken if self.side.labels[node] != "T")
         return edit
 
     def mark(self, edit: Edit, nodes: Iterable[int]) -> Edit:
@@ -46,46 +47,24 @@ class Unmatched:
         edit.spots += [SideNode(self._number, self.name, node) for node in nodes]
         return edit
 
-    def parts_of(self, edit: Edit) -> list[ModelPart]:
-        return [part for part in edit.parts if part.side == self.name]
-
-    def _leaves(self, edit: Edit) -> list[int]:
-        names = [name for part in self.parts_of(edit) for name in part.parameters]
-        return [self.side.leaf_named[name] for name in names if name in self.side.leaf_named]
-
-    def mark_parameters(self, edits: Sequence[Edit]) -> None:
-        for edit in edits:
-            self.mark(edit, (leaf for leaf in self._leaves(edit) if leaf in self.partner))
+    def leaves_of(self, edit: Edit) -> list[int]:
+        named = self.side.leaf_named
+        return [named[name] for name in edit.parameters.get(self.name, ()) if name in named]
 
     def give_parts(self, edits: Sequence[Edit]) -> None:
         """To each edit, the leaves of its parameters and the ops of its modules."""
         by_module: dict[str, Edit] = {}
         for edit in edits:
-            self.give(edit, self._leaves(edit))
-            for part in self.parts_of(edit):
-                by_module.update(dict.fromkeys(part.modules, edit))
-        if by_module:
-            self._give_modules(by_module)
+            self.give(edit, self.leaves_of(edit))
+            by_module.update(dict.fromkeys(edit.modules.get(self.name, ()), edit))
+        for op in self.free() if by_module else ():
+            module = paths.nearest(self.side.path(op), by_module)
+            if module and self.side.nodes[op].kind == "op":
+                self.give(by_module[module], [op])
 
-    def _give_modules(self, by_module: Mapping[str, Edit]) -> None:
-        side = self.side
-        module_of: dict[int, str] = {}
-        for op in self.free():
-            modules = [step for step in paths.lineage(side.path(op)) if step in by_module]
-            if side.nodes[op].kind != "op" or not modules:
-                continue
-            module_of[op] = module = modules[0]
-            self.give(by_module[module], [op])
-            if side.recorded:
-                continue
-            # Where modules are inferred, a module also has the ops on a straight way between two of its own.
-            for source in side.inputs(op):
-                way = []
-                while self.is_free(source) and len(side.inputs(source)) == 1:
-                    way.append(source)
-                    (source,) = side.inputs(source)
-                if module_of.get(source) == module:
-                    self.give(by_module[module], way)
+    def arrow(self, own: int, other: int) -> str:
+        """Two counts, from the old side's to the new one's."""
+        return f"{other:,} → {own:,}" if self.is_new else f"{own:,} → {other:,}"
 
     def new_name(self, path: str) -> str:
         """A path as the new model has it, if it does."""
@@ -121,12 +100,13 @@ class Unmatched:
         return takers
 
     @cached_property
+    def hunks(self) -> list[list[int]]:
+        """This side's nodes in each of the pair's hunks."""
+        return [hunk.added if self.is_new else hunk.removed for hunk in self.pair.hunks]
+
+    @cached_property
     def hunk_of(self) -> dict[int, int]:
-        """For each unmatched node, an index into the pair's hunks."""
-        hunk_of: dict[int, int] = {}
-        for at, hunk in enumerate(self.pair.hunks):
-            hunk_of.update(dict.fromkeys(hunk.added if self.is_new else hunk.removed, at))
-        return hunk_of
+        return {node: at for at, nodes in enumerate(self.hunks) for node in nodes}
 
 
 def unmatched_of(number: int, pair: Pair, names: Names) -> tuple[Unmatched, Unmatched]:

@@ -1,13 +1,14 @@
 """Matched ops that differ: in their inputs, where no op that came or went explains that, or in their attributes."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
+from ...values.flat_settings import setting_texts
 from ...values.opaque import Opaque, opaque
 from ...values.term_ops import SUM
-from ..edits import Attribute, Attributes, Detach, Edit, Inputs, LossTerm, Precision, Reordering, TermGradient, Tie
+from ..changes import Edit, gradient_label, now, ops_text
 from ..grouping import grouped, sharing
-from ..pair import Pair, Rewiring
+from ..pair import Rewiring
 from .unmatched import Unmatched
 
 
@@ -27,7 +28,7 @@ def _is_the_same_way(old: Unmatched, new: Unmatched, lost: int, gained: int) -> 
     if lost in old.partner and gained in new.partner:
         return False
     owners = (old.owner.get(lost), new.owner.get(gained))
-    if any(edit and isinstance(edit.what, Tie) for edit in owners):
+    if any(edit and edit.kind in ("tied", "untied") for edit in owners):
         return True
     ours, theirs = old.origins(lost), new.origins(gained)
     return not ours.isdisjoint(theirs) or not (ours or theirs)
@@ -47,9 +48,7 @@ def _unexplained(old: Unmatched, new: Unmatched, taker: int, rewiring: Rewiring)
     return _Switch(old.partner[taker], lost, gained)
 
 
-def wiring_edits(old: Unmatched, new: Unmatched) -> Iterator[Edit]:
-    owners = {*old.owner.values(), *new.owner.values()}
-    has_other_terms = any(isinstance(edit.what, (LossTerm, TermGradient)) for edit in owners)
+def wiring_edits(old: Unmatched, new: Unmatched, *, has_other_terms: bool) -> Iterator[Edit]:
     switched = []
     for taker, rewiring in old.pair.rewired.items():
         twin = old.partner[taker]
@@ -78,9 +77,9 @@ def _all_explained(here: Unmatched, sources: list[int]) -> bool:
 
 def _detach(here: Unmatched, taker: int, sources: list[int]) -> Edit:
     """The ops that led only there are cut off with it."""
-    side = here.side
-    what = Detach(not here.is_new, side.title(taker), tuple(map(side.title, sources)))
-    edit = here.mark(Edit(here.subject([taker]), what), [taker])
+    side, taken = here.side, ops_text(map(here.side.title, sources))
+    phrase = f"the input of {side.title(taker)} from {taken} is {now(not here.is_new)} detached (or is data)"
+    edit = here.mark(Edit(here.subject([taker]), "rewired", phrase, label=gradient_label(here.is_new)), [taker])
     pending = list(sources)
     while pending:
         node = pending.pop()
@@ -107,17 +106,27 @@ def _switch(old: Unmatched, new: Unmatched, group: list[_Switch]) -> Edit:
     gained = sorted({source for one in group for source in one.gained})
     are_the_same = {old.partner.get(source) for source in lost} == set(gained)
     if are_the_same and len(moved := [op for op in takers if op in gained]) > 1:
-        before = tuple(map(old.side.title, sorted(new.partner[op] for op in moved)))
-        return new.mark(Edit(new.subject(moved), Reordering(before, tuple(map(new.side.title, moved)))), moved)
-    subject, titles = new.subject(takers), tuple(map(new.side.title, takers))
-    if len(takers) > 1:
-        titles = _placed(new, takers)
-    if are_the_same:
-        return new.mark(Edit(subject, Inputs(titles)), takers)
-    return new.mark(Edit(subject, Inputs(titles, _placed(old, lost), _placed(new, gained))), takers)
+        before = ", ".join(map(old.side.title, sorted(new.partner[op] for op in moved)))
+        takers, phrase = moved, f"the order {before} → {', '.join(map(new.side.title, moved))}"
+    elif len(takers) == 1:
+        phrase = f"{new.side.title(takers[0])} takes {_inputs_text(old, lost, gained)}"
+    elif are_the_same or _placed(old, lost) == _placed(new, gained):
+        phrase = f"{_placed(new, takers)} are wired to each other in another way"
+    else:
+        phrase = f"{_placed(new, takers)} take {_inputs_text(old, lost, gained)}"
+    return new.mark(Edit(new.subject(takers), "rewired", phrase), takers)
 
 
-def _placed(here: Unmatched, sources: list[int]) -> tuple[str, ...]:
+def _inputs_text(old: Unmatched, lost: list[int], gained: list[int]) -> str:
+    if {old.partner.get(source) for source in lost} == set(gained):
+        return "the same inputs in another order"
+    before, after = _placed(old, lost), _placed(old.other, gained)
+    if before and after:
+        return f"{after} in place of {before}"
+    return f"{before} no longer" if before else f"{after} as well"
+
+
+def _placed(here: Unmatched, sources: list[int]) -> str:
     """`Linear (fc1)`, or a parameter's name. One op of a kind is not enough to tell two inputs apart."""
     side, titles = here.side, []
     for source in sources:
@@ -126,37 +135,36 @@ def _placed(here: Unmatched, sources: list[int]) -> tuple[str, ...]:
             titles.append(node.name or side.title(source))
         else:
             titles.append(f"{side.title(source)} ({module})" if module else side.title(source))
-    return tuple(titles)
+    return ops_text(titles)
 
 
 _FOLLOW_WIDTH = ("normalized_shape", "hidden_size")
 _UNSET = "unset"
+# Torch keeps a word such as "mean" as a number. A `mode` is listed under its op.
+_WORDS: dict[str, dict[object, str]] = {
+    "reduction": {0: "none", 1: "mean", 2: "sum"},
+    "interpolation_mode": {0: "bilinear", 1: "nearest", 2: "bicubic"},
+    "padding_mode": {0: "zeros", 1: "border", 2: "reflection"},
+    "padding_idx": {-1: "none"},
+    "EmbeddingBag": {0: "sum", 1: "mean", 2: "max"},
+    "Rnn": {0: "RNN with ReLU", 1: "RNN with tanh", 2: "LSTM", 3: "GRU"},
+}
 
 
 def attribute_edits(new: Unmatched, *, resized: bool) -> Iterator[Edit]:
     """`resized` says that parameters changed shape, which is then the cause of some attributes."""
-    pair, exact = new.pair, new.side.core.exact
-    suspects = pair.unchecked if exact else [a for a, _ in pair.unlike]
-    for a in suspects:
-        b = pair.pairs[a]
-        was, now = dict(pair.old.core.structural_attrs(a)), dict(pair.new.core.structural_attrs(b))
-        changed = []
-        has_all = exact and Opaque.COMPILED not in (pair.old.hidden_by(a), pair.new.hidden_by(b))
-        for name in was | now:
-            before, after = was.get(name, _UNSET), now.get(name, _UNSET)
-            is_known = has_all or (name in was and name in now)  # a DOT file or a compiler may leave any out
+    pair = new.pair
+    for a, b in pair.unlike:
+        old_attrs, new_attrs = dict(pair.old.core.structural_attrs(a)), dict(pair.new.core.structural_attrs(b))
+        if old_attrs == new_attrs:
+            continue
+        op, changed = pair.new.title(b), []
+        has_all = pair.new.core.exact and Opaque.COMPILED not in (pair.old.hidden_by(a), pair.new.hidden_by(b))
+        for name in old_attrs | new_attrs:
+            before, after = old_attrs.get(name, _UNSET), new_attrs.get(name, _UNSET)
+            is_known = has_all or _UNSET not in (before, after)  # a DOT file or a compiler may leave any out
             if before != after and is_known and not (resized and name in _FOLLOW_WIDTH):
-                changed.append(Attribute(name, before, after))
+                words = _WORDS.get(op if name == "mode" else name, {})
+                changed.append(f"{name} {' → '.join(setting_texts([words.get(one, one) for one in (before, after)]))}")
         if changed:
-            yield new.mark(Edit(new.subject([b]), Attributes(pair.new.title(b), tuple(changed))), [b])
-
-
-def precision_edits(pairs: Sequence[Pair], more_casts: int) -> Iterator[Edit]:
-    """One for all casts."""
-    exact = [pair for pair in pairs if pair.is_on_both_sides and pair.old.core.exact]
-    before = tuple(sorted({dtype for pair in exact for dtype in pair.old.core.dtypes}))
-    after = tuple(sorted({dtype for pair in exact for dtype in pair.new.core.dtypes}))
-    if before != after and before and after:
-        yield Edit("precision", Precision(before, after, more_casts))
-    elif exact and more_casts:
-        yield Edit("precision", Precision(after, after, more_casts))
+            yield new.mark(Edit(new.subject([b]), "attribute", f"{op} {', '.join(changed)}"), [b])

@@ -6,8 +6,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from ...compare import Diff
-from ...compare.changes import Change
-from ...compare.edits import Edit, LossPresence, Move, Rename
+from ...compare.changes import Change, Edit
 from ...compare.result import SettingChange
 from ...compare.union import MergedGraph
 from ...findings import judge_saved
@@ -150,14 +149,10 @@ def _path_of(graph: Graph, node: Node) -> str:
 def _nodes_of(edit: Edit, union: MergedGraph) -> list[int]:
     """Those that show it best: a whole loss's output, or else what is inside its subject. Ops go before leaves."""
     graph, nodes = union.graph, sorted(union.index[spot] for spot in edit.spots)
-    if isinstance(edit.what, LossPresence):
+    if edit.kind == "loss":
         return nodes[-1:]
     nodes = [at for at in nodes if paths.within(_path_of(graph, graph.nodes[at]), edit.subject)] or nodes
     return [at for at in nodes if graph.nodes[at].kind == "op"] or nodes
-
-
-def _new_path(edit: Edit) -> str:
-    return edit.what.to if isinstance(edit.what, Rename | Move) else edit.subject
 
 
 def _change_target(change: Change, union: MergedGraph, drawn: set[str]) -> str:
@@ -167,7 +162,7 @@ def _change_target(change: Change, union: MergedGraph, drawn: set[str]) -> str:
             return target_of("node", _nodes_of(edit, union))
     subjects = []
     for edit in change.edits:
-        if nearest := next((step for step in paths.lineage(_new_path(edit)) if step in drawn), ""):
+        if nearest := next((step for step in paths.lineage(edit.new_path or edit.subject) if step in drawn), ""):
             subjects.append(nearest)
     return target_of("path", subjects) if subjects else "loss:"
 
