@@ -32,6 +32,7 @@ Names = frozenset[str]
 NONE: Names = frozenset()
 _MOST_ROUNDS, _MOST_ROWS = 40, 2048  # a round is some passes, and the steps that follow them
 _FIRST_LOOKS, _LOOK_EVERY = 16, 8  # for weights that have not moved yet, in rounds
+_NO_RATE = 1e-9  # of the highest so far. A schedule that is stepped too often gets there, and never to zero itself
 _PASSES_PER_LISTING = 64  # for what the inventory can't tell of, such as a further model or group of parameters
 
 
@@ -123,7 +124,7 @@ class Ledger:
         self._modes: tuple[list[bool], Names] = [], NONE  # of those, at the last pass
         self._strangers: list[Tensor] = []
         self._is_listed = self._reruns = self._has_stepped = False
-        self._may_wait = True
+        self._may_wait, self._highest_rate = True, 0.0
         self._is_routine = self._assigns_by_hand = False
         self._passes = self._rounds = self._last_node = 0
         self._round_starts: deque[PassRow] = deque()
@@ -361,12 +362,14 @@ class Ledger:
     def _enter_step(self, row: StepRow) -> None:
         """A weight whose rate is zero is looked at again, as one that has never moved is."""
         self.rows.append(row)
+        if self._reader:
+            self._reader.step_entered(row, self)
+        self._highest_rate = max([self._highest_rate, *filter(None, row.rates)])
+        row.rates = [0.0 if rate and abs(rate) < _NO_RATE * self._highest_rate else rate for rate in row.rates]
         if 0 in row.rates:
             stopped = [name for name in row.held & self.moved if row.rate_of(name) == 0]
             self.moved.difference_update(stopped)
             self.still.update(dict.fromkeys(stopped, row.step))
-        if self._reader:
-            self._reader.step_entered(row, self)
         row.updates = {}
 
     def _meet(self, written: Names) -> bool:

@@ -25,6 +25,10 @@ _runs: Counter[int] = Counter()  # of each model's outline in this process, as t
 DDP = nn.parallel.DistributedDataParallel
 
 
+def _some(names: list[str]) -> list[str]:
+    return names[:: len(names) // _MOST_PARAMETERS + 1]
+
+
 class RankCheck:
     """The group's first two ranks tell their weights. All compare with the first, and it with the second."""
 
@@ -33,9 +37,12 @@ class RankCheck:
         self._ddp, ranks = ddp, distributed.get_process_group_ranks(ddp.process_group)
         kept_equal = {id(one) for name, one in ddp.module.named_parameters() if name not in ddp.parameters_to_ignore}
         names = [name for name, one in parameters.items() if id(one) in kept_equal and type(one) is nn.Parameter]
-        names = [name for name in names if parameters[name].requires_grad and parameters[name].numel()]
-        self._parameters = {name: parameters[name] for name in names[:: len(names) // _MOST_PARAMETERS + 1]}
-        self._is_off = len(ranks) < 2 or not names or not private.averages_every_gradient(ddp)
+        names = list(samples_of({name: parameters[name] for name in names}, 1))  # those that can be read
+        # DDP leaves a frozen weight alone for good, so one that is unfrozen later drifts apart.
+        trained = _some([name for name in names if parameters[name].requires_grad])
+        frozen = _some([name for name in names if not parameters[name].requires_grad])
+        self._parameters = {name: parameters[name] for name in trained + frozen}
+        self._is_off = len(ranks) < 2 or not trained or not private.averages_every_gradient(ddp)
         self._rank = distributed.get_rank()
         self._tells, self._other = self._rank in ranks[:2], ranks[0]
         if self._rank == ranks[0]:
@@ -84,7 +91,8 @@ class RankCheck:
         names, start = [], 0
         for name, parameter in self._parameters.items():
             part = slice(start, start := start + min(_VALUES, parameter.numel()))
-            if math.dist(ours[part], theirs[part]) > _APART * math.dist(ours[part], self._first[part]):
+            apart, way = math.dist(ours[part], theirs[part]), math.dist(ours[part], self._first[part])
+            if parameter.requires_grad and apart > _APART * way:
                 names.append(name)
         self._differing = [*self._differing[:1], (step, names)] if names else []
         if not names:
@@ -92,6 +100,6 @@ class RankCheck:
         elif len(self._differing) > 1 and self.episode is None:
             is_first = private.group_store().add(f"{self._key}/told", 1) == 1  # so that not every rank warns
             if is_first or self._tells:
-                everything = len(names) == len(self._parameters)
+                everything = len(names) == sum(one.requires_grad for one in self._parameters.values())
                 since = self._differing[0][0]
                 self.episode = Episode("apart", () if everything else tuple(names), since, cause=str(self._other))

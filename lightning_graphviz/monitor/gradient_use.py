@@ -8,11 +8,13 @@ from ..capture.grad_fn_reader import dtype_name
 from ..capture.ledger import NONE, Ledger, Look, Names, PassRow, Row, StepRow
 from ..values import paths
 from ..values.measurements import Episode
+from ..values.text import listing
 
 _ENOUGH_STEPS, _FEWEST_STEPS = 8, 2  # for a weight to move in; the second is for the end of a short run
 # A layer behind a small gate or a zero may stand still for a while, so its tiny updates are given longer.
 _STEPS_FOR_TINY, _FEWEST_FOR_TINY = 128, 32
 _LONG_AT_ZERO = 32  # steps
+_MANY_PASSES = 16  # more than a trial has
 
 
 class Reuse(NamedTuple):
@@ -146,6 +148,9 @@ class GradientUse:
         rows, optimizers = list(ledger.rows), {key: listed.name for key, listed in ledger.optimizers.items()}
         self._reused = self._review_reuses(rows, optimizers) or self._reused  # its optimizer may have been dropped
         self.episodes = self._reused + self._review_stillness(rows, optimizers, ledger, final)
+        if final and optimizers and ledger.still and not ledger.moved and _never_steps(rows):
+            names, step = tuple(sorted(ledger.still)), min(ledger.still.values())
+            self.episodes.append(Episode("still", names, step, optimizer=listing(optimizers.values()), cause="no step"))
 
     def _review_reuses(self, rows: Sequence[Row], optimizers: Mapping[int, str]) -> list[Episode]:
         if any(isinstance(row, PassRow) and row.kept for row in rows):
@@ -179,6 +184,13 @@ class GradientUse:
                 episode = Episode("still", tuple(sorted(names)), step, optimizer=optimizers[optimizer], cause=cause)
                 episodes.append(episode)
         return episodes
+
+
+def _never_steps(rows: Sequence[Row]) -> bool:
+    """The loop clears the gradients again and again, so it is not accumulating them. Nor is a scaler skipping steps."""
+    if any(isinstance(row, StepRow) for row in rows):
+        return False
+    return sum(isinstance(row, PassRow) and not row.kept and row.scale is None for row in rows) >= _MANY_PASSES
 
 
 def _whole_layers(names: list[str], ledger: Ledger, since: int) -> list[str]:

@@ -22,6 +22,11 @@ _AFTER_RECOVERY = 3  # times the largest before it is all that a spike adds to t
 _BEFORE, _JUST_BEFORE = 50, 10  # the steps that tell a loss's level, and that it was still there
 _WINDOW, _LASTING = 20, 50  # it has come back if the median of so many steps has; or else it lasts after so many
 
+_CLIMB, _CLIMB_STEPS = (
+    100_000,
+    100,
+)  # a loss that grows so many times in so many steps runs away, with or without a jump
+
 _RECENT = 21  # steps
 _LEAD = 4  # steps before a spike, in which its cause is sought
 _UNUSUAL = {"data": 4, "weight": 3, "rate": 3, "gradient": 10}  # times the usual
@@ -36,6 +41,7 @@ class SpikeWatch:
         self._step, self._passes = 0, list[float]()
         self._steps, self._largest, self._high = 0, 0.0, 0.0
         self._before: deque[float] = deque(maxlen=_BEFORE)
+        self._records: deque[tuple[int, float]] = deque(maxlen=_CLIMB_STEPS)  # the largest loss up to each step
         self._after: deque[tuple[int, float]] = deque(maxlen=_LASTING + _WINDOW)
         self._is_early = self._stayed_high = False
 
@@ -62,8 +68,12 @@ class SpikeWatch:
             self._follow(self.spike, loss)
         elif self.is_high(loss):
             self._begin(loss)
+        elif self._records and loss > _CLIMB * max(self._records[0][1], _LEAST_EARLY):
+            self._begin_climb(loss)
         self._before.append(loss)
         self._steps, self._largest = self._steps + 1, max(self._largest, abs(loss))
+        if not self.is_up:
+            self._records.append((self._step, self._largest))
 
     def _begin(self, loss: float) -> None:
         level, self._is_early = median(self._before), self._steps < _EARLY
@@ -71,6 +81,16 @@ class SpikeWatch:
             self.spike = Episode("spike", (), self._step, before=level, after=loss, peak=loss)
             self._high, self._stayed_high = _HEIGHT * self._largest, not self._is_early
             self._after.clear()
+            self._records.clear()
+
+    def _begin_climb(self, loss: float) -> None:
+        """It is judged as an early spike is: it has no level to come back to."""
+        start = self._records[0][1]
+        step = next((step for step, largest in self._records if largest > _HEIGHT * start), self._step)
+        self.spike = Episode("spike", (), step, before=start, after=loss, peak=loss, is_gradual=True)
+        self._high, self._is_early, self._stayed_high = _HEIGHT * start, True, False
+        self._after.clear()
+        self._records.clear()
 
     def _follow(self, spike: Episode, loss: float) -> None:
         """An early loss has nothing to come back to, so it has recovered once it is below its start."""

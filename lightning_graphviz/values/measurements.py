@@ -177,6 +177,7 @@ class Episode(Value, frozen=True):
     before: float = 0.0
     after: float = 0.0
     peak: float = 0.0
+    is_gradual: bool = False
 
 
 class Observed(Value, frozen=True):

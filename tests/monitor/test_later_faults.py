@@ -228,3 +228,37 @@ def test_a_weight_that_is_replaced_in_its_optimizer_too_draws_no_warning():
             optimizer.param_groups[0]["params"][0] = net[2].weight = nn.Parameter(net[2].weight.detach().clone())
 
     assert train(net, optimizer, 60, before=grow) == ([], ())
+
+
+@pytest.mark.parametrize(("growth", "start", "steps"), [(1.5, 0, 90), (1.2, 150, 290), (3, 30, 60)])
+def test_a_loss_that_runs_away_without_a_jump(growth, start, steps):
+    (warning,), (finding,) = scripted(steps, {step: growth ** (step - start) for step in range(start, steps)})
+    assert "climbed from 1 to" in warning
+    assert start < finding.step < start + 15
+
+
+def test_a_loss_that_grows_over_a_long_curriculum_does_not_run_away():
+    assert scripted(400, {step: 1.04**step for step in range(400)}) == ([], ())
+
+
+@pytest.mark.parametrize(("decay", "is_told"), [(0.1, True), (0.6, True), (0.97, False)])
+def test_a_rate_that_decays_to_next_to_nothing(decay, is_told):
+    optimizer = torch.optim.Adam((net := mlp()).parameters())
+    warned, _ = train(net, optimizer, 200, before=lambda at: optimizer.param_groups[0].update(lr=0.01 * decay**at))
+    assert ["its learning rate fell to zero" in warning for warning in warned] == [True] * is_told
+    (rate,) = load("runs").history.of_kind("rate")
+    assert rate.values[-1] > 0
+
+
+@pytest.mark.parametrize(("clears", "by_hand", "codes"), [(True, 0, ["no-update"]), (False, 0, []), (True, 0.1, [])])
+@pytest.mark.filterwarnings("ignore::lightning_graphviz.GraphWarning")
+def test_a_loop_that_never_steps(clears, by_hand, codes):
+    optimizer = torch.optim.Adam((net := mlp()).parameters())
+    with watch(net, optimizer):
+        for _ in range(20):
+            if clears:
+                optimizer.zero_grad()
+            net(torch.randn(8, 4)).square().mean().backward()
+            for weight in net.parameters():
+                weight.data -= by_hand * weight.grad
+    assert [finding.code for finding in load("runs").findings] == codes

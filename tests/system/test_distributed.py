@@ -347,6 +347,23 @@ def test_weights_that_ddp_should_keep_equal(loss_of, subjects):
     assert [outcome.value for outcome in on_two_ranks(work)] == [[subjects, subjects]] * 2
 
 
+@pytest.mark.parametrize("unfreezes", [True, False])
+def test_a_weight_that_is_unfrozen_after_the_wrapping_drifts_apart(unfreezes):
+    def work(rank):
+        torch.distributed.init_process_group("gloo")
+        (net := mlp())[0].requires_grad_(False)
+        model = nn.parallel.DistributedDataParallel(net)
+        torch.manual_seed(rank)
+        with watch(model, optimizer := torch.optim.Adam(model.parameters())) as run:
+            for step in range(14):
+                net[0].requires_grad_(unfreezes and step > 3)
+                update(None, optimizer, model(torch.randn(8, 4)).square().mean(), torch.Tensor.backward)
+            torch.distributed.barrier()
+        return [finding.subjects for finding in run.capture.run_warnings if finding.code == "ranks-disagree"]
+
+    assert [outcome.value for outcome in on_two_ranks(work)] == [[("0",)] * unfreezes] * 2
+
+
 def test_a_rank_that_is_watched_alone_waits_for_no_other():
     def work(rank):
         torch.distributed.init_process_group("gloo")

@@ -38,6 +38,8 @@ def _changes_the_task(jump: Episode, spike: Episode) -> bool:
 def _outcome(spike: Episode) -> str:
     if spike.until is not None:
         return f"and came back at step {spike.until}"
+    if spike.cause and spike.is_gradual:
+        return "and has not recovered"
     if spike.cause:
         return f"and has not recovered: it stays near {number_text(spike.after)}"
     return "and the run ended too soon to tell if it comes back"
@@ -47,7 +49,8 @@ def _suspicion(spike: Episode, capture: Capture, observed: Observed) -> Suspicio
     (name,) = spike.names
     loss = "the loss" if name == "loss" else f"the loss {name}"
     before, peak = number_text(spike.before), number_text(spike.peak)
-    message = f"At step {spike.step} {loss} jumped from {before} to {peak}, {_outcome(spike)}."
+    rise = f"From step {spike.step} on {loss} climbed" if spike.is_gradual else f"At step {spike.step} {loss} jumped"
+    message = f"{rise} from {before} to {peak}, {_outcome(spike)}."
     jumps = [jump for jump in observed.episodes_of("jumped") if jump.until == spike.step]
     if jumps:
         message += f" Unusual then: {'; '.join(dict.fromkeys(map(_jump_text, jumps)))}."

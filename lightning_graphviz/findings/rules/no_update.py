@@ -28,11 +28,12 @@ def _tiny(still: Episode, capture: Capture) -> str:
 
 
 def _message(subject: str, still: Episode, capture: Capture) -> str:
+    if still.cause == "no step":
+        return f"{subject} gets a gradient, yet it never moves: no step of {still.optimizer} was taken. Call step()."
     start = f"{subject} gets a gradient and {still.optimizer} steps, yet it"
     if still.cause in ("zero rate", "stalled") and still.step > capture.step:
-        return (
-            f"{start} has not moved since step {still.step}, when its learning rate fell to zero. Check the schedule."
-        )
+        fall = "its learning rate fell to zero or next to it"
+        return f"{start} has not moved since step {still.step}, when {fall}. Check the schedule."
     if still.cause == "tiny":
         return f"{start} never moves. {_tiny(still, capture)}"
     return f"{start} never moves. {_CAUSES.get(still.cause) or _ROUNDED.format(still.cause)}"

@@ -15,8 +15,9 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
         weights = f"The weights of {paths.summary(subjects)}" if subjects else "The weights"
         message = (
             f"{weights} differ between rank {capture.rank} and rank {apart.cause} from step {apart.step} on, though "
-            "DDP should keep them equal. Look for a forward pass that calls the wrapped module and not the DDP, and "
-            "for code that changes weights or gradients on each rank in its own way."
+            "DDP should keep them equal. Look for a forward pass that calls the wrapped module and not the DDP, for "
+            "a weight that was unfrozen after the wrapping, and for code that changes weights or gradients on each "
+            "rank in its own way."
         )
         yield Suspicion(subjects, message, step=apart.step)
 
