@@ -10,9 +10,9 @@ from msgspec.structs import replace
 from ..values import paths
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding
-from ..values.measurements import Observed
 from ..values.regions import StoredNode, inner_of, splice
 from ..values.text import listing
+from .case import Case
 from .rule import Confirmation, Needs, Rule, Suspicion
 from .rules import CODES, RULES
 
@@ -20,12 +20,13 @@ __all__ = ["CODES", "Ignore", "Verdict", "checked_entries", "judge", "judge_save
 
 
 class Inside:
-    """A capture with its regions spliced in, and the way back for what is found there."""
+    """A case with its regions spliced in, and the way back for what is found there."""
 
-    def __init__(self, capture: Capture) -> None:
+    def __init__(self, case: Case) -> None:
+        capture = case.capture
         self._spliced = {graph.name: splice(graph) for graph in capture.graphs if graph.regions}
         graphs = (self._spliced[graph.name].graph if graph.regions else graph for graph in capture.graphs)
-        self.capture = replace(capture, graphs=tuple(graphs)) if self._spliced else capture
+        self.case = Case(replace(capture, graphs=tuple(graphs))) if self._spliced else case
         self._maybe_shifted = {
             (graph.name, StoredNode(region.node, inner))
             for graph in capture.graphs
@@ -95,11 +96,6 @@ def _without_ignored(capture: Capture, ignore: Ignore) -> Capture:
     return replace(capture, model=replace(capture.model, parameters=parameters))
 
 
-def _is_confirmed(suspicion: Suspicion, rule: Rule, observed: Observed) -> bool:
-    needed = rule.confirmed_by if suspicion.confirmed_by is None else suspicion.confirmed_by
-    return needed is Confirmation.PROOF or (observed.final and observed.batches >= needed)
-
-
 def _merged(findings: list[Finding]) -> tuple[Finding, ...]:
     """The same fault in another loss, or in another turn of a loop, is one finding with more places."""
     groups: dict[tuple[str, str], list[Finding]] = {}
@@ -116,24 +112,23 @@ def _as_one(group: list[Finding]) -> Finding:
 
 def judge(capture: Capture) -> Verdict:
     """A suspicion stays a note until it is confirmed."""
-    observed = capture.observed or Observed(final=True)
-    ignore = Ignore(observed.ignore)
+    ignore = Ignore(capture.observed.ignore if capture.observed else ())
     unjudged = tuple(rule for rule in RULES if not rule.needs.is_met_by(capture))
-    if observed.ignore:
-        capture = _without_ignored(capture, ignore)
-    inside = Inside(capture)
+    case = Case(_without_ignored(capture, ignore))
+    inside, observed = Inside(case), case.observed
     findings, doubts = [], []
     for rule in RULES:
         if rule in unjudged or (observed.trouble.alarm and not rule.explains_nan):
             continue
-        seen = inside.capture if rule.sees_inside else capture
-        for suspicion in rule.find(seen, observed):
-            finding = _finding(rule, suspicion, seen)
-            if seen is not capture:
+        for suspicion in rule.find(inside.case if rule.sees_inside else case):
+            finding = _finding(rule, suspicion, capture)
+            if rule.sees_inside:
                 finding = inside.stored(finding, rule)
             if ignore.drops(finding):
                 continue
-            if not suspicion.note and not _is_confirmed(suspicion, rule, observed):
+            needed = rule.confirmed_by if suspicion.confirmed_by is None else suspicion.confirmed_by
+            is_confirmed = needed is Confirmation.PROOF or (observed.final and observed.batches >= needed)
+            if not suspicion.note and not is_confirmed:
                 doubts.append(finding)
                 message = f"Not confirmed by enough batches: {finding.message}"
                 finding = replace(finding, severity="note", message=message)
@@ -142,22 +137,18 @@ def judge(capture: Capture) -> Verdict:
 
 
 def _finding(rule: Rule, suspicion: Suspicion, capture: Capture) -> Finding:
-    places = tuple((spot.graph, spot.node) for spot in suspicion.spots)
-    subjects, message = tuple(suspicion.subjects), suspicion.message
-    lines = (capture.graph(spot.graph).nodes[spot.node].source for spot in suspicion.spots if not suspicion.source)
-    if named_lines := listing(filter(None, lines), 3):
-        message += f" See {named_lines}."
-    source = suspicion.source or _line_of(suspicion, capture)
+    """Its line is its own; or else that of its first op, or of the first op of its first module."""
+    subjects, message, ops, source = tuple(suspicion.subjects), suspicion.message, suspicion.ops, suspicion.source
+    if not source and ops:
+        if lines := listing((op.node.source for op in ops if op.node.source), 3):
+            message += f" See {lines}."
+        nodes = ops[0].loss.nodes
+        source = next((nodes[at].source for at in range(ops[0].at, -1, -1) if nodes[at].kind == "op"), "")
+    elif not source and subjects:
+        source = capture.first_lines.get(subjects[0], "")
     severity: Literal["note", "warning"] = "note" if suspicion.note else "warning"
+    places = tuple((op.graph_name, op.at) for op in ops)
     return Finding(rule.code, severity, subjects, message, places, suspicion.step, source, details=suspicion.details)
-
-
-def _line_of(suspicion: Suspicion, capture: Capture) -> str:
-    """That of its first op; or else of the first op of its first module."""
-    for spot in suspicion.spots[:1]:
-        nodes = capture.graph(spot.graph).nodes
-        return next((nodes[at].source for at in range(spot.node, -1, -1) if nodes[at].kind == "op"), "")
-    return next((capture.first_lines.get(subject, "") for subject in suspicion.subjects), "")
 
 
 def judge_saved(capture: Capture) -> Capture:

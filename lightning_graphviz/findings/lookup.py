@@ -1,117 +1,156 @@
-"""What rules look up in a graph: ops and what feeds them, the gradient on its edges, and the forms of losses."""
+"""What rules look up in a graph: its ops and what feeds them, the gradient on its edges, and the forms of losses."""
+
+from __future__ import annotations
 
 import math
+from collections.abc import Collection
+from functools import cached_property
 from typing import NamedTuple
 
+from ..values.base import Shape
 from ..values.graph import Graph
+from ..values.measurements import Measured
+from ..values.nodes import Node
 from ..values.ops import LAYOUT, op_name
-
-
-def name_at(graph: Graph, index: int) -> str:
-    return op_name(graph.nodes[index].name)
-
-
-class Lookback:
-    """Looks back through ops of some names. It remembers, as many ops may hang on one long chain."""
-
-    def __init__(self, graph: Graph, through: frozenset[str]) -> None:
-        self._graph, self._through = graph, through
-        self._known: dict[int, int | None] = {}
-
-    def of(self, index: int | None) -> int | None:
-        graph, passed = self._graph, []
-        while index is not None and graph.nodes[index].kind == "op" and name_at(graph, index) in self._through:
-            passed.append(index)
-            index = self._known.get(index, next(iter(graph.nodes[index].inputs), None))
-        self._known.update(dict.fromkeys(passed, index))
-        return index
-
-
-def ops_named(graph: Graph, names: set[str] | frozenset[str]) -> list[int]:
-    spellings = {name for name in {node.name for node in graph.nodes} if op_name(name) in names}
-    return (
-        [i for i, node in enumerate(graph.nodes) if node.name in spellings and node.kind == "op"] if spellings else []
-    )
-
-
-def prediction_op(graph: Graph, index: int, sources: Lookback) -> int | None:
-    """The op that makes a loss's first argument. A DOT file can't tell that from a target that has a gradient."""
-    inputs = graph.nodes[index].inputs
-    first = sources.of(inputs[0]) if inputs and (graph.exact or len(inputs) == 1) else None
-    return first if first is not None and graph.nodes[first].kind == "op" else None
-
-
-Flow = dict[int, list[float | None]]  # for each op that ran, the size of the gradient that it sent to each input
-
-
-def flow_of(graph: Graph) -> Flow:
-    measured = graph.measured.flow if graph.measured else ()
-    return {
-        index: [math.nan if isinstance(size, str) else size for size in sent]
-        for index, sent in enumerate(measured)
-        if sent
-    }
-
-
-def received(graph: Graph, flow: Flow) -> list[list[float]]:
-    """The gradient sizes that each node got from its consumers."""
-    sizes: list[list[float]] = [[] for _ in graph.nodes]
-    for index, node in enumerate(graph.nodes):
-        for source, size in zip(node.inputs, [1.0] if node.kind == "output" else flow.get(index, ())):
-            if source is not None and size is not None:
-                sizes[source].append(size)
-    return sizes
-
 
 _LINEAR = LAYOUT | {"Add", "Sub", "Rsub", "Neg", "Sum", "Mean", "Stack", "Cat", "Select", "Slice", "Index"}
 _MASKINGS = frozenset({"MaskedFill", "MaskedSelect"})
 
 
-def _is_linear(graph: Graph, index: int) -> bool:
-    node, name = graph.nodes[index], name_at(graph, index)
+class Op(NamedTuple):
+    """A node of a loss's graph, from which its neighbours can be reached. It may also be a leaf or the output."""
+
+    graph_name: str
+    at: int
+    name: str
+    loss: Loss
+
+    @property
+    def node(self) -> Node:
+        return self.loss.nodes[self.at]
+
+    @property
+    def shape(self) -> Shape | None:
+        return self.node.shape
+
+    @property
+    def path(self) -> str:
+        return self.loss.graph.call_of(self.node).path
+
+    @property
+    def inputs(self) -> list[Op | None]:
+        return [None if at is None else self.loss.op(at) for at in self.node.inputs]
+
+    @property
+    def sources(self) -> list[Op]:
+        """The inputs that have a gradient."""
+        return [source for source in self.inputs if source]
+
+    @property
+    def takers(self) -> list[Op]:
+        return [self.loss.op(at) for at in self.loss.consumers[self.at]]
+
+    def behind(self, through: frozenset[str]) -> Op | None:
+        """What made its values, looking back through ops of these names. None if that has no gradient."""
+        nodes, known, passed = self.loss.nodes, self.loss.looked_back.setdefault(through, {}), []
+        at: int | None = self.at
+        while at is not None and nodes[at].kind == "op" and op_name(nodes[at].name) in through:
+            passed.append(at)
+            at = known.get(at, next(iter(nodes[at].inputs), None))
+        known.update(dict.fromkeys(passed, at))
+        return None if at is None else self.loss.op(at)
+
+    def prediction(self, through: frozenset[str]) -> Op | None:
+        """The op that makes its first argument. A DOT file can't tell that from a target that has a gradient."""
+        inputs = self.inputs
+        first = inputs[0] if inputs and (self.loss.graph.exact or len(inputs) == 1) else None
+        maker = first and first.behind(through)
+        return maker if maker and maker.node.kind == "op" else None
+
+    def __str__(self) -> str:
+        """`Sqrt in encoder.norm`."""
+        return self.name + (f" in {self.path}" if self.path else "")
+
+
+class Loss:
+    """One graph. What is looked up in it is worked out once for all rules, and only if one asks."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph, self.nodes, self.measured = graph, graph.nodes, graph.measured or Measured()
+        self.looked_back: dict[frozenset[str], dict[int, int | None]] = {}  # many ops may hang on one long chain
+
+    def op(self, at: int) -> Op:
+        return Op(self.graph.name, at, op_name(self.nodes[at].name), self)
+
+    @property
+    def output(self) -> Op:
+        return self.op(len(self.nodes) - 1)
+
+    @cached_property
+    def _spellings(self) -> set[str]:
+        return {node.name for node in self.nodes}
+
+    def ops(self, names: Collection[str]) -> list[Op]:
+        spellings = {spelling for spelling in self._spellings if op_name(spelling) in names}
+        if not spellings:
+            return []
+        return [self.op(at) for at, node in enumerate(self.nodes) if node.name in spellings and node.kind == "op"]
+
+    @cached_property
+    def consumers(self) -> list[list[int]]:
+        return self.graph.consumers()
+
+    @cached_property
+    def flow(self) -> dict[int, list[float | None]]:
+        """For each op that ran, the size of the gradient that it sent to each input."""
+        ran = ((at, sent) for at, sent in enumerate(self.measured.flow) if sent)
+        return {at: [math.nan if isinstance(size, str) else size for size in sent] for at, sent in ran}
+
+    @cached_property
+    def received(self) -> list[list[float]]:
+        """The gradient sizes that each node got from its consumers."""
+        sizes: list[list[float]] = [[] for _ in self.nodes]
+        for at, node in enumerate(self.nodes):
+            for source, size in zip(node.inputs, [1.0] if node.kind == "output" else self.flow.get(at, ())):
+                if source is not None and size is not None:
+                    sizes[source].append(size)
+        return sizes
+
+    @cached_property
+    def only_summed(self) -> set[int]:
+        """The nodes whose values are only weighted and added up on their way to the loss."""
+        bent: set[int | None] = set()
+        for at, node in reversed(list(enumerate(self.nodes))):
+            if at in bent or not _is_linear(node):
+                bent.update(node.inputs)
+        return set(range(len(self.nodes))) - bent
+
+
+def _is_linear(node: Node) -> bool:
+    name = op_name(node.name)
     if name in ("Mul", "Div"):
         return node.inputs[1:] in ((), (None,)) or (name == "Mul" and node.inputs[0] is None)
     return node.kind == "output" or name in _LINEAR or name in _MASKINGS
 
 
-def only_summed_into_loss(graph: Graph) -> set[int]:
-    """The nodes whose values are only weighted and added up on their way to the loss."""
-    bent: set[int | None] = set()
-    for index in reversed(range(len(graph.nodes))):
-        if index in bent or not _is_linear(graph, index):
-            bent.update(graph.nodes[index].inputs)
-    return set(range(len(graph.nodes))) - bent
-
-
 class Divergence(NamedTuple):
     """The elementwise part of a KL divergence."""
 
-    prediction: int
-    target: int | None  # None if it has no gradient
-    product: int  # the op that multiplies by the target
+    prediction: Op
+    target: Op | None  # None if it has no gradient
+    product: Op  # it multiplies by the target
 
 
-def _operands(graph: Graph, index: int | None, name: str) -> tuple[int | None, int | None] | None:
-    """Those of an op of that name, if it takes two tensors."""
-    if index is None or name_at(graph, index) != name:
-        return None
-    node = graph.nodes[index]
-    return (node.inputs[0], node.inputs[1]) if len(node.inputs) == 2 and node.constant is None else None
+def _takes_two_tensors(op: Op) -> bool:
+    return len(op.node.inputs) == 2 and op.node.constant is None
 
 
-def divergence_at(graph: Graph, index: int) -> Divergence | None:
+def divergence_at(outer: Op) -> Divergence | None:
     """`xlogy(t, t) - t * p`; or with `log_target`, `exp(t) * (t - p)`. Without a gradient, `t` leaves no ops."""
-    if (outer := _operands(graph, index, "Sub")) and (inner := _operands(graph, outer[1], "Mul")):
-        of_target, product = ("Xlogy",), outer[1]
-    elif (outer := _operands(graph, index, "Mul")) and (inner := _operands(graph, outer[1], "Sub")):
-        of_target, product = ("Exp",), index
-    else:
+    of_target, inner = outer.inputs if _takes_two_tensors(outer) else (None, None)
+    if not inner or {outer.name, inner.name} != {"Sub", "Mul"} or not _takes_two_tensors(inner):
         return None
-    target, prediction = inner
-    if prediction is None or product is None or graph.nodes[prediction].shape != graph.nodes[index].shape:
-        return None
-    if outer[0] is None:
-        fits = target is None
-    else:
-        fits = name_at(graph, outer[0]) in of_target and graph.nodes[outer[0]].inputs[:1] == (target,)
-    return Divergence(prediction, target, product) if fits else None
+    target, prediction = inner.inputs
+    first, product = ("Xlogy", inner) if outer.name == "Sub" else ("Exp", outer)
+    fits = (of_target.name == first and of_target.inputs[:1] == [target]) if of_target else target is None
+    return Divergence(prediction, target, product) if fits and prediction and prediction.shape == outer.shape else None

@@ -3,17 +3,10 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum, IntEnum
-from typing import NamedTuple
 
 from ..values.graph import Capture
-from ..values.measurements import Observed
-
-
-class Spot(NamedTuple):
-    """A node of one of a capture's graphs."""
-
-    graph: str
-    node: int
+from .case import Case, modules_of
+from .lookup import Op
 
 
 class Needs(Enum):
@@ -48,20 +41,25 @@ class Confirmation(IntEnum):
 class Suspicion:
     subjects: Sequence[str]
     message: str
-    spots: Sequence[Spot] = ()
+    ops: Sequence[Op] = ()
     note: bool = False
     confirmed_by: Confirmation | None = None  # if not as its rule says
     step: int | None = None  # if it began at another than its capture's
-    source: str = ""  # if it is not that of its first spot
+    source: str = ""  # if it is not that of its first op
     details: tuple[str, ...] = ()
+
+
+def blame(ops: Sequence[Op], message: str, *, note: bool = False) -> Suspicion:
+    """A fault that lies in the first of these ops."""
+    return Suspicion(modules_of(ops[:1]), message, ops, note)
 
 
 @dataclass(frozen=True)
 class Rule:
     code: str
-    find: Callable[[Capture, Observed], Iterable[Suspicion]]
-    needs: Needs
-    confirmed_by: Confirmation
+    find: Callable[[Case], Iterable[Suspicion]]
+    needs: Needs = Needs.TRAINING
+    confirmed_by: Confirmation = Confirmation.PROOF
     sees_inside: bool = False  # it needs no measurement at an op, and so gets the recovered ops of compiled code
     needs_direct_edge: bool = False  # its first op must feed the next as it is, which compiled code may not show
     explains_nan: bool = False  # only these judge a capture that was taken because of a NaN or an error

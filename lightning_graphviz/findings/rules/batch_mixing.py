@@ -9,41 +9,24 @@ from enum import IntEnum
 from itertools import islice
 from typing import NamedTuple
 
-from ...values.graph import Capture, Graph
+from ...values.graph import Graph
 from ...values.measurements import Observed
-from ...values.ops import CAST, CLASS_LOSSES
+from ...values.ops import CAST, CLASS_LOSSES, op_name
 from ...values.text import shape_text
 from .. import axes
-from ..axes import (
-    ELEMENTWISE_LOSSES,
-    VIEWS,
-    Axis,
-    Position,
-    Sizes,
-    axis_of,
-    dims_of,
-    inputs_of,
-    sizes_at,
-    sizes_of,
-    whole_dim,
-)
-from ..lookup import name_at
-from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
-from ..wording import module_of, op_text
+from ..axes import Axis, Position, Sizes, axis_of, dims_of, inputs_of, sizes_at, sizes_of, whole_dim
+from ..case import Case
+from ..lookup import Loss, Op
+from ..rule import Needs, Rule, Suspicion, blame
 
-_REDUCTIONS = ELEMENTWISE_LOSSES | CLASS_LOSSES | {"Mean", "Sum"}
-_BETWEEN_TERMS = VIEWS | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sqrt", "Clone", CAST}
+_REDUCTIONS = axes.ELEMENTWISE_LOSSES | CLASS_LOSSES | {"Mean", "Sum"}
+_BETWEEN_TERMS = axes.VIEWS | {"Add", "Sub", "Rsub", "Neg", "Mul", "Div", "Sqrt", "Clone", CAST}
 
 
 class BatchSize(NamedTuple):
     samples: int
     is_of_data: bool  # the batch shows it. Otherwise it is the number of predictions, which may be tokens
     is_of_loader: bool = False  # the samples were drawn one by one, so they are no sequence and no bag
-
-
-class Prediction(NamedTuple):
-    position: Position  # its axis may hold a multiple of the samples, as when tokens are flattened
-    loss_op: str
 
 
 def batch_size(graph: Graph, observed: Observed) -> BatchSize | None:
@@ -55,17 +38,16 @@ def batch_size(graph: Graph, observed: Observed) -> BatchSize | None:
     firsts, seconds = {shape[0] for shape in shapes}, [shape[1] for shape in shapes if len(shape) > 1]
     if len(shapes) > 1 and len(firsts) == 1 and len(set(seconds)) == len(seconds):  # or it may be time-first
         return BatchSize(shapes[0][0] or 0, is_of_data=True)
-    layers = (index for index in reversed(range(len(graph.nodes))) if name_at(graph, index) in ("Addmm", "Mm"))
-    rows = next((sizes_of(graph.nodes[index]) for index in layers), None)
+    rows = next((sizes_of(node) for node in reversed(graph.nodes) if op_name(node.name) in ("Addmm", "Mm")), None)
     return BatchSize(rows[0], is_of_data=False) if rows else None
 
 
-def predictions(graph: Graph, batch: BatchSize) -> Iterator[Prediction]:
-    """What the terms of the loss reduce to one number each."""
+def predictions(graph: Graph, batch: BatchSize) -> Iterator[tuple[Position, str]]:
+    """What the terms of the loss reduce to one number each, and by which op. The axis may hold tokens too."""
     pending, seen = [len(graph.nodes) - 1], set()
     while pending:
         index = pending.pop()
-        op = name_at(graph, index)
+        op = op_name(graph.nodes[index].name)
         if graph.nodes[index].kind != "output" and op not in _REDUCTIONS and op not in _BETWEEN_TERMS:
             continue
         for _, source, slot, sizes in inputs_of(graph, index):
@@ -73,7 +55,7 @@ def predictions(graph: Graph, batch: BatchSize) -> Iterator[Prediction]:
                 pending += [source] if source not in seen else []
                 seen.add(source)
             elif op in _REDUCTIONS and (dim := _sample_dim(sizes, batch, op)) is not None:
-                yield Prediction(Position(source, slot, axis_of(sizes, dim)), op)
+                yield Position(source, slot, axis_of(sizes, dim)), op
 
 
 def _sample_dim(sizes: Sizes, batch: BatchSize, op: str) -> int | None:
@@ -129,7 +111,7 @@ class ScrambledViews:
     def _is_in_data(self, position: Position) -> bool:
         """Is it an axis of what a first layer was given?"""
         node, sizes = self._graph.nodes[position.node], sizes_at(self._graph, position)
-        op, dims = name_at(self._graph, position.node), dims_of(sizes, position.axis)
+        op, dims = op_name(self._graph.nodes[position.node].name), dims_of(sizes, position.axis)
         if op == "Embedding":
             return len(sizes) - 1 not in dims
         argument = _DATA_ARGUMENT.get(op, len(node.inputs))
@@ -155,9 +137,9 @@ class _Downstream(NamedTuple):
 
 
 class _Search:
-    def __init__(self, graph: Graph, batch: BatchSize) -> None:
-        self._graph, self._batch = graph, batch
-        self._views = ScrambledViews(graph)
+    def __init__(self, loss: Loss, batch: BatchSize) -> None:
+        self._loss, self._graph, self._batch = loss, loss.graph, batch
+        self._views = ScrambledViews(loss.graph)
 
     def suspicions(self) -> Iterator[Suspicion]:
         reached = {
@@ -177,7 +159,7 @@ class _Search:
                     pending.append(earlier)
 
     def _passing(self, position: Position, before: _Downstream) -> _Downstream:
-        op = name_at(self._graph, position.node)
+        op = op_name(self._graph.nodes[position.node].name)
         if op in axes.VIEWS and whole_dim(sizes_at(self._graph, position), position.axis) is not None:
             return before._replace(view=position.node)
         if op in ("Addmm", "Convolution"):
@@ -190,7 +172,7 @@ class _Search:
         if position.axis.size == samples:
             return position
         sizes = sizes_at(self._graph, position)
-        dims = axes.dims_of(sizes, position.axis)
+        dims = dims_of(sizes, position.axis)
         fitting = [dim for dim in dims if sizes[dim] == samples]
         if len(fitting) == 1 and math.prod(sizes[dim] for dim in dims) == position.axis.size:
             return position._replace(axis=axis_of(sizes, fitting[0]))
@@ -199,30 +181,26 @@ class _Search:
     def _at(self, position: Position, use: _Use, view: int | None) -> Suspicion | None:
         if position.axis.size != self._batch.samples:
             return None
-        op = name_at(self._graph, position.node)
+        op = op_name(self._graph.nodes[position.node].name)
         if op in axes.SOFTMAXES:
-            return self._softmax(position, use)
-        scrambling = self._scrambling(position, view) if op in axes.VIEWS and view is not None else None
+            return self._softmax(self._loss.op(position.node), position, use)
+        scrambling = self._scrambling(position, self._loss.op(view)) if op in axes.VIEWS and view is not None else None
         return scrambling or self._sequence_layer(position)
 
-    def _suspicion(self, node: int, message: str, *, note: bool = False) -> Suspicion:
-        return Suspicion(module_of(self._graph, node), message, [Spot(self._graph.name, node)], note)
-
-    def _softmax(self, position: Position, use: _Use) -> Suspicion | None:
+    def _softmax(self, op: Op, position: Position, use: _Use) -> Suspicion | None:
         sizes, samples = sizes_at(self._graph, position), self._batch.samples
         dim = whole_dim(sizes, position.axis)
-        if dim is None or [dim] != axes.named_dims(self._graph.nodes[position.node].attrs, len(sizes)):
+        if dim is None or [dim] != axes.named_dims(op.node.attrs, len(sizes)):
             return None
         may_be_classes = dim > 0 and (dim == len(sizes) - 1 or math.prod(sizes[:dim]) % samples == 0)
         is_one_list = math.prod(sizes) == samples
         if may_be_classes or sizes.count(samples) > 1 or use < (_Use.LAYER if is_one_list else _Use.ERROR):
             return None
         message = (
-            f"{op_text(self._graph, position.node)} normalizes over the batch, dim {dim} of {shape_text(sizes)}, and "
-            "its rows go on as samples, so each prediction depends on the others. Take it over the classes or the "
-            "positions, usually dim=-1."
+            f"{op} normalizes over the batch, dim {dim} of {shape_text(sizes)}, and its rows go on as samples, so each "
+            "prediction depends on the others. Take it over the classes or the positions, usually dim=-1."
         )
-        return self._suspicion(position.node, message)
+        return blame([op], message)
 
     def _sequence_layer(self, position: Position) -> Suspicion | None:
         dim, sizes = axes.sequence_dim(self._graph, position), sizes_at(self._graph, position)
@@ -231,30 +209,30 @@ class _Search:
         samples, sequences = sizes[dim], sizes[1 - dim]
         if sequences == samples or (sequences == 1 and not self._batch.is_of_loader):  # one sequence may be a bag
             return None
-        call = self._graph.call_of(self._graph.nodes[position.node])
-        layer = f"{call.kind} in {call.path}" if call.path else op_text(self._graph, position.node)
+        op = self._loss.op(position.node)
+        layer = f"{self._graph.call_of(op.node).kind} in {op.path}" if op.path else op.name
         message = (
             f"{layer} takes the batch's {samples:,} samples for the steps of a sequence, so each prediction depends "
             "on other samples. Make its batch_first fit its input: True for (batch, time, features)."
         )
-        return self._suspicion(position.node, message, note=sequences == 1)
+        return blame([op], message, note=sequences == 1)
 
-    def _scrambling(self, position: Position, view: int) -> Suspicion | None:
+    def _scrambling(self, position: Position, view: Op) -> Suspicion | None:
         if (batch := self._views.true_batch_before(position)) is None:
             return None
         sizes = sizes_at(self._graph, batch)
         message = (
-            f"{op_text(self._graph, view)} turns {shape_text(sizes)}, whose dim {whole_dim(sizes, batch.axis)} is the "
-            f"batch, into {shape_text(self._graph.nodes[view].shape)}, so each sample gets the values of others. Move "
-            "the dimensions with permute or transpose first."
+            f"{view} turns {shape_text(sizes)}, whose dim {whole_dim(sizes, batch.axis)} is the batch, into "
+            f"{shape_text(view.shape)}, so each sample gets the values of others. Move the dimensions with permute or "
+            "transpose first."
         )
-        return self._suspicion(view, message)
+        return blame([view], message)
 
 
-def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
-    for graph in capture.graphs:
-        if (batch := batch_size(graph, observed)) and batch.samples > 1:
-            yield from _Search(graph, batch).suspicions()
+def _find(case: Case) -> Iterator[Suspicion]:
+    for loss in case.losses:
+        if (batch := batch_size(loss.graph, case.observed)) and batch.samples > 1:
+            yield from _Search(loss, batch).suspicions()
 
 
-RULE = Rule("batch-mixing", _find, Needs.SHAPES, Confirmation.PROOF, sees_inside=True)
+RULE = Rule("batch-mixing", _find, Needs.SHAPES, sees_inside=True)

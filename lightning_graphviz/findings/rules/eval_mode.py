@@ -1,27 +1,17 @@
 """`eval-mode`: a module is being trained with its dropout off, or with its batch norm on old statistics."""
 
 from collections.abc import Iterator, Mapping, Set
-from typing import NamedTuple
 
 from ...values import paths
 from ...values.flat_settings import by_module
-from ...values.graph import Capture, Graph
-from ...values.measurements import Observed
+from ...values.graph import Graph
 from ...values.nodes import Node
 from ...values.ops import op_name
 from ...values.settings import ModuleSettings
-from ..parameters import frozen_parameters, trained_parameters
-from ..rule import Confirmation, Needs, Rule, Suspicion
+from ..case import Case
+from ..rule import Confirmation, Rule, Suspicion
 
 _RATES = ("dropout", "attention_dropout", "activation_dropout")  # of modules that call dropout as a function
-
-
-class ModeUsers(NamedTuple):
-    """Of the modules that were in eval mode at the first backward pass, and ran with gradients on."""
-
-    dropouts: list[str]  # modules that are one, or apply one themselves, as attention and RNNs do
-    norms: list[str]
-    toggled: set[str]  # their ops show that they ran in train mode after all
 
 
 def _applies_dropout(module: ModuleSettings) -> bool:
@@ -39,27 +29,22 @@ def _drops_values(graph: Graph, node: Node) -> bool:
     return name == "Dropout" or bool(attrs.get("dropout_p") or (attrs.get("dropout") and attrs.get("train")))
 
 
-def mode_users(capture: Capture, observed: Observed, in_eval: Mapping[str, ModuleSettings]) -> ModeUsers:
-    ran = dict.fromkeys(call.path for graph in capture.graphs for call in graph.calls if call.path in in_eval)
-    layers = set(observed.forward.dropouts_in_eval)
-    appliers = dict.fromkeys(path for path in ran if _applies_dropout(in_eval[path]))
-    norms: dict[str, None] = {}
-    toggled = set()
-    for graph in capture.graphs if ran else ():
+def _from_ops(case: Case, in_eval: Mapping[str, ModuleSettings], dropouts: Set[str]) -> tuple[list[str], set[str]]:
+    """The batch norms that ran; and those of them and of the dropouts whose ops show that they were in train mode."""
+    norms, toggled = [], set()
+    for graph in case.capture.graphs:
         for node in graph.nodes:
             path = graph.call_of(node).path
-            if node.kind != "op" or path not in ran:
+            if node.kind != "op" or path not in in_eval:
                 continue
             if "BatchNorm" in node.name and ("track_running_stats", True) in in_eval[path].entries:
-                norms[path] = None
+                norms.append(path)
                 is_active = ("training", True) in node.attrs
             else:
-                is_active = (path in layers or path in appliers) and _drops_values(graph, node)
+                is_active = path in dropouts and _drops_values(graph, node)
             if is_active:
                 toggled.add(path)
-    return ModeUsers(
-        [*(path for path in observed.forward.dropouts_in_eval if path in in_eval), *appliers], [*norms], toggled
-    )
+    return norms, toggled
 
 
 def _holders(names: Set[str]) -> set[str]:
@@ -70,15 +55,14 @@ def _holders(names: Set[str]) -> set[str]:
 class _Layers:
     """Tells whether the layers around a dropout or a norm are trained. Only weights of rank 2 or more make a layer."""
 
-    def __init__(self, capture: Capture, in_eval: Set[str]) -> None:
-        weights = {p.name for p in capture.model.parameters if len(p.shape or ()) > 1}
-        frozen, trained = frozen_parameters(capture), trained_parameters(capture) & weights
+    def __init__(self, case: Case, in_eval: Set[str]) -> None:
+        weights = {p.name for p in case.model.parameters if len(p.shape or ()) > 1}
+        frozen, trained = case.frozen, case.trained & weights
         self._with_weights, self._with_trained = _holders(weights), _holders(trained)
         self._with_frozen = _holders(frozen & weights)
         self._frozen_norms = {paths.parent(name) for name in frozen}
-        trained_in_eval = _holders({name for name in trained if paths.parent(name) in in_eval})
-        self._with_trained_in_eval = trained_in_eval
-        self._with_trained_member = {paths.parent(path) for path in trained_in_eval - self._with_frozen}
+        self._with_trained_in_eval = _holders({name for name in trained if paths.parent(name) in in_eval})
+        self._with_trained_member = {paths.parent(path) for path in self._with_trained_in_eval - self._with_frozen}
 
     def _around(self, path: str) -> str:
         return next((step for step in paths.lineage(path) if step in self._with_weights), "")
@@ -113,22 +97,26 @@ def _message(subjects: list[str], dropouts: list[str], norms: list[str], since: 
     return f"{who} is in eval mode {when}, so {', and '.join(effects)}. Call train() on it after {cure}."
 
 
-def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
-    modules = {path: module for path, module in by_module(capture.model).items() if not module.training}
-    if not modules or all(graph.measured and graph.measured.unused for graph in capture.graphs):
+def _find(case: Case) -> Iterator[Suspicion]:
+    observed = case.observed
+    modules = {path: module for path, module in by_module(case.model).items() if not module.training}
+    ran = [call.path for graph in case.capture.graphs for call in graph.calls if call.path in modules]
+    # Modules that are a dropout, or that apply one themselves, as attention and RNNs do.
+    dropouts = [path for path in observed.forward.dropouts_in_eval if path in modules]
+    dropouts += [path for path in ran if _applies_dropout(modules[path])]
+    if not (ran or dropouts) or all(loss.measured.unused for loss in case.losses):
         return
-    in_eval = modules.keys()
-    users, layers = mode_users(capture, observed, modules), _Layers(capture, in_eval)
-    tops = {path: _largest_in_eval(path, in_eval) for path in (*users.dropouts, *users.norms, *users.toggled)}
-    toggled = {tops[path] for path in users.toggled}
-    dropouts = [path for path in users.dropouts if tops[path] not in toggled and layers.is_trained_around_dropout(path)]
-    norms = [path for path in users.norms if tops[path] not in toggled and layers.is_trained_around_norm(path)]
+    (norms, active), layers = _from_ops(case, modules, set(dropouts)), _Layers(case, modules.keys())
+    tops = {path: _largest_in_eval(path, modules.keys()) for path in (*dropouts, *norms)}
+    toggled = {tops[path] for path in active}
+    dropouts = [path for path in dropouts if tops[path] not in toggled and layers.is_trained_around_dropout(path)]
+    norms = [path for path in norms if tops[path] not in toggled and layers.is_trained_around_norm(path)]
     if concerned := dict.fromkeys(tops[path] for path in (*dropouts, *norms)):
         subjects = [] if "" in concerned else list(concerned)
         # Until an optimizer steps, the pass may yet turn out to update nothing, as that of an attack does not.
-        proof = Confirmation.PROOF if observed.loop.stepped or not capture.model.optimizers else None
+        proof = Confirmation.PROOF if observed.loop.stepped or not case.model.optimizers else None
         since = next((episode.step for episode in observed.episodes_of("eval")), None)
         yield Suspicion(subjects, _message(subjects, dropouts, norms, since), confirmed_by=proof, step=since)
 
 
-RULE = Rule("eval-mode", _find, Needs.TRAINING, Confirmation.NO_DISPROOF)
+RULE = Rule("eval-mode", _find, confirmed_by=Confirmation.NO_DISPROOF)

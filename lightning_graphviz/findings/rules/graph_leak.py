@@ -3,13 +3,14 @@
 from collections.abc import Iterator
 
 from ...values import paths
-from ...values.graph import Capture
-from ...values.measurements import THE_LOSS, Observed
+from ...values.measurements import THE_LOSS
 from ...values.text import plural
-from ..rule import Confirmation, Needs, Rule, Suspicion
+from ..case import Case
+from ..rule import Confirmation, Rule, Suspicion
 
 
-def _find(_capture: Capture, observed: Observed) -> Iterator[Suspicion]:
+def _find(case: Case) -> Iterator[Suspicion]:
+    observed = case.observed
     counts = max((holder.old_ops for holder in observed.holders), key=lambda counts: counts[-1:], default=())
     if not counts:
         return
@@ -24,4 +25,4 @@ def _find(_capture: Capture, observed: Observed) -> Iterator[Suspicion]:
     yield Suspicion(names, message, confirmed_by=Confirmation.PROOF if observed.trouble.reran_old_graph else None)
 
 
-RULE = Rule("graph-leak", _find, Needs.TRAINING, Confirmation.THREE_BATCHES)
+RULE = Rule("graph-leak", _find, confirmed_by=Confirmation.THREE_BATCHES)

@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 
 from ...values import paths
-from ...values.graph import Capture
-from ...values.measurements import Episode, Observed
+from ...values.measurements import Episode
 from ...values.text import number_text
-from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
-from ..wording import Modules, times
+from ..case import Case, the_loss, times
+from ..rule import Rule, Suspicion
 
 _JUMPS = {
     "data": "{name} was {times} its usual size",
@@ -45,30 +44,30 @@ def _outcome(spike: Episode) -> str:
     return "and the run ended too soon to tell if it comes back"
 
 
-def _suspicion(spike: Episode, capture: Capture, observed: Observed) -> Suspicion:
+def _suspicion(spike: Episode, case: Case) -> Suspicion:
     (name,) = spike.names
-    loss = "the loss" if name == "loss" else f"the loss {name}"
+    loss = the_loss(name)
     before, peak = number_text(spike.before), number_text(spike.peak)
     rise = f"From step {spike.step} on {loss} climbed" if spike.is_gradual else f"At step {spike.step} {loss} jumped"
     message = f"{rise} from {before} to {peak}, {_outcome(spike)}."
-    jumps = [jump for jump in observed.episodes_of("jumped") if jump.until == spike.step]
+    jumps = [jump for jump in case.observed.episodes_of("jumped") if jump.until == spike.step]
     if jumps:
         message += f" Unusual then: {'; '.join(dict.fromkeys(map(_jump_text, jumps)))}."
-    dead = [one for died in observed.episodes_of("died") if died.step == spike.step for one in died.names]
-    if modules := Modules(capture.model).holding(dead):
+    dead = [one for died in case.observed.episodes_of("died") if died.step == spike.step for one in died.names]
+    if modules := case.holding(dead):
         message += f" Since then the gradient of {paths.summary(modules)} has died."
     has_new_task = not dead and any(_changes_the_task(jump, spike) for jump in jumps)
     if spike.cause and not has_new_task:
         advice = (_ADVICE[jump.cause] for jump in jumps if jump.cause in _ADVICE)
         message += f" {next(advice, 'Lower the learning rate, warm it up, or clip the gradient.')}"
-    spots = [Spot(graph.name, len(graph.nodes) - 1) for graph in capture.graphs if graph.name == name]
+    outputs = [loss.output for loss in case.losses if loss.graph.name == name]
     details = (f"step {spike.step}: {before} → {peak}",)
-    return Suspicion([], message, spots, note=has_new_task or not spike.cause, step=spike.step, details=details)
+    return Suspicion([], message, outputs, note=has_new_task or not spike.cause, step=spike.step, details=details)
 
 
-def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
-    for spike in observed.episodes_of("spike"):
-        yield _suspicion(spike, capture, observed)
+def _find(case: Case) -> Iterator[Suspicion]:
+    for spike in case.observed.episodes_of("spike"):
+        yield _suspicion(spike, case)
 
 
-RULE = Rule("loss-spike", _find, Needs.TRAINING, Confirmation.PROOF)
+RULE = Rule("loss-spike", _find)

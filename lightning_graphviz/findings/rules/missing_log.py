@@ -2,14 +2,11 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
 
-from ...values.graph import Capture, Graph
-from ...values.measurements import Observed
 from ...values.ops import LAYOUT
-from ..lookup import Flow, divergence_at, flow_of, name_at, only_summed_into_loss, ops_named, received
-from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
-from ..wording import module_of, op_text
+from ..case import Case
+from ..lookup import Loss, Op, divergence_at
+from ..rule import Needs, Rule, Suspicion, blame
 
 _CURES = {"Softmax": "log_softmax", "Sigmoid": "logsigmoid"}
 _TAKE_LOGS = frozenset({"NllLoss", "NllLoss2D", "CtcLoss"})
@@ -19,95 +16,61 @@ _KEEP_PROBABILITIES = _PICKS | {"Clamp", "ClampMin", "ClampMax", "Add", "Mean", 
 _UNREDUCED = ("reduction", 0)
 
 
-def _keeps_probabilities(graph: Graph, index: int) -> bool:
-    node, name = graph.nodes[index], name_at(graph, index)
-    if name == "Mul" or (name == "Div" and node.inputs[0] is not None):
-        factor = dict(node.attrs).get("other", node.constant)
+def _keeps_probabilities(op: Op) -> bool:
+    if op.name == "Mul" or (op.name == "Div" and op.inputs[0]):
+        factor = dict(op.node.attrs).get("other", op.node.constant)
         return isinstance(factor, (int, float)) and factor > 0
-    return name in _KEEP_PROBABILITIES
+    return op.name in _KEEP_PROBABILITIES
 
 
-def _probabilities(graph: Graph) -> dict[int, int]:
+def _probabilities(loss: Loss) -> dict[int | None, Op]:
     """The nodes that hold probabilities, each with the softmax or sigmoid that made them."""
-    makers = {index: index for index in ops_named(graph, set(_CURES))}
-    for index in range(min(makers, default=len(graph.nodes)), len(graph.nodes)):
-        inputs = graph.nodes[index].inputs
-        if makers.keys().isdisjoint(inputs) or not _keeps_probabilities(graph, index):
-            continue
-        sources = [source for source in inputs if source is not None]
-        if all(source in makers for source in sources):
-            makers[index] = makers[sources[0]]
+    starts = loss.ops(_CURES)
+    makers: dict[int | None, Op] = {op.at: op for op in starts}
+    for at in range(starts[0].at, len(loss.nodes)) if starts else ():
+        if not makers.keys().isdisjoint(loss.nodes[at].inputs) and _keeps_probabilities(op := loss.op(at)):
+            sources = [source.at for source in op.sources]
+            if all(source in makers for source in sources):
+                makers[at] = makers[sources[0]]
     return makers
 
 
-class _Losses:
-    """The ops of one graph that take the probabilities as if they were logs."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._graph, self._makers = graph, _probabilities(graph)
-
-    @cached_property
-    def _summed(self) -> set[int]:
-        return only_summed_into_loss(self._graph)
-
-    @cached_property
-    def _consumers(self) -> list[list[int]]:
-        return self._graph.consumers()
-
-    @cached_property
-    def _flow(self) -> Flow:
-        return flow_of(self._graph)
-
-    @cached_property
-    def _received(self) -> list[list[float]]:
-        return received(self._graph, self._flow)
-
-    def whole_ops(self) -> Iterator[tuple[int, int]]:
-        """Each loss with the maker of its probabilities. An unreduced NLL may only pick them, as in a focal loss."""
-        for index in ops_named(self._graph, _TAKE_LOGS):
-            node = self._graph.nodes[index]
-            source = next(iter(node.inputs), None)
-            if source in self._makers and (_UNREDUCED not in node.attrs or index in self._summed):
-                yield index, self._makers[source]
-
-    def divergences(self) -> Iterator[tuple[int, int]]:
-        graph = self._graph
-        for index in ops_named(graph, {"Sub", "Mul"}) if self._makers and graph.exact else ():
-            found = divergence_at(graph, index)
-            if not found or found.prediction not in self._makers or index not in self._summed:
-                continue
-            if found.target is not None or self._is_batch_mean(index) or self._target_sums_to_one(found.product):
-                yield index, self._makers[found.prediction]
-
-    def _is_batch_mean(self, index: int) -> bool:
-        graph = self._graph
-        total = self._consumers[index][0]
-        if name_at(graph, total) != "Sum" or graph.nodes[total].shape != ():
-            return False
-        mean = self._consumers[total][0]
-        return name_at(graph, mean) == "Div" and (graph.nodes[mean].constant,) == (graph.nodes[index].shape or ())[:1]
-
-    def _target_sums_to_one(self, index: int) -> bool:
-        """A regret has a KL's ops, with rewards as the target. The product scales the gradient by the target's mean."""
-        product = self._graph.nodes[index]
-        before, after = sum(self._received[index]), self._flow.get(index, [None])[-1]
-        return any(size and after and math.isclose(before / after, size, rel_tol=0.01) for size in product.shape or ())
+def _is_batch_mean(op: Op) -> bool:
+    total = op.takers[0]
+    if total.name != "Sum" or total.shape != ():
+        return False
+    mean = total.takers[0]
+    return mean.name == "Div" and (mean.node.constant,) == (op.shape or ())[:1]
 
 
-def _suspicion(graph: Graph, maker: int, loss: int, loss_text: str) -> Suspicion:
-    name = name_at(graph, maker)
+def _target_sums_to_one(product: Op) -> bool:
+    """A regret has a KL's ops, with rewards as the target. The product scales the gradient by the target's mean."""
+    before, after = sum(product.loss.received[product.at]), product.loss.flow.get(product.at, [None])[-1]
+    return any(size and after and math.isclose(before / after, size, rel_tol=0.01) for size in product.shape or ())
+
+
+def _suspicion(maker: Op, taker: Op, taker_text: str) -> Suspicion:
     message = (
-        f"{op_text(graph, maker)} gives probabilities to {loss_text}, which takes log-probabilities, so it is not the "
-        f"loss that was meant. Use {_CURES[name]} in place of the {name.lower()}, or take the log before the loss."
+        f"{maker} gives probabilities to {taker_text}, which takes log-probabilities, so it is not the loss that was "
+        f"meant. Use {_CURES[maker.name]} in place of the {maker.name.lower()}, or take the log before the loss."
     )
-    return Suspicion(module_of(graph, maker), message, [Spot(graph.name, maker), Spot(graph.name, loss)])
+    return blame([maker, taker], message)
 
 
-def _find(capture: Capture, _observed: Observed) -> Iterator[Suspicion]:
-    for graph in capture.graphs:
-        losses = _Losses(graph)
-        yield from (_suspicion(graph, maker, loss, op_text(graph, loss)) for loss, maker in losses.whole_ops())
-        yield from (_suspicion(graph, maker, loss, "a KL divergence") for loss, maker in losses.divergences())
+def _find(case: Case) -> Iterator[Suspicion]:
+    for loss in case.losses:
+        makers = _probabilities(loss)
+        for op in loss.ops(_TAKE_LOGS):
+            maker = makers.get(next(iter(op.node.inputs), None))
+            # An unreduced NLL may only pick the probabilities, as in a focal loss.
+            if maker and (_UNREDUCED not in op.node.attrs or op.at in loss.only_summed):
+                yield _suspicion(maker, op, str(op))
+        for op in loss.ops({"Sub", "Mul"}) if makers and loss.graph.exact else ():
+            found = divergence_at(op)
+            if not found or found.prediction.at not in makers or op.at not in loss.only_summed:
+                continue
+            if found.target or _is_batch_mean(op) or _target_sums_to_one(found.product):
+                yield _suspicion(makers[found.prediction.at], op, "a KL divergence")
 
 
-RULE = Rule("missing-log", _find, Needs.GRAPH, Confirmation.PROOF, sees_inside=True)
+RULE = Rule("missing-log", _find, Needs.GRAPH, sees_inside=True)

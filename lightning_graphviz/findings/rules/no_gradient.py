@@ -2,54 +2,31 @@
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Set
-from dataclasses import dataclass, field
 from heapq import heappop, heappush
 from itertools import groupby
 from typing import NamedTuple
 
 from ...values import paths
-from ...values.graph import Capture, Graph, Parameter
+from ...values.graph import Parameter
 from ...values.measurements import Observed
-from ...values.opaque import Opaque, opaque
 from ...values.text import listing
-from ..rule import Confirmation, Needs, Rule, Suspicion
-from ..wording import Modules, silent_since
+from ..case import Case
+from ..lookup import Loss
+from ..rule import Confirmation, Rule, Suspicion
+
+_DDP_ADVICE = "find_unused_parameters=True (in Lightning, strategy='ddp_find_unused_parameters_true')"
 
 
-class _UnreachedCall(NamedTuple):
-    path: str
-    unreached: str  # the unreached module that it is in, if any
-    no_grad: bool
+class _Cause(NamedTuple):
+    how: str  # goes on from "it"
+    confirmed_by: Confirmation | None = None
+    note: bool = False
 
 
-@dataclass
-class CutOff:
-    """Modules that ran and whose output went no further."""
-
-    no_grad: bool
-    modules: list[str] = field(default_factory=list)
-    ends: list[str] = field(default_factory=list)  # the last module before each place that is cut
-
-
-def cut_off(unreached: list[str], reached: set[str], observed: Observed) -> list[CutOff]:
-    """Unreached modules that run with no trained one between them share a cut. So do the blocks of a stack."""
-    trained, pending = set(map(paths.parent, reached)), set(unreached)
-    calls = [
-        _UnreachedCall(
-            call.path, next((step for step in paths.lineage(call.path) if step in pending), ""), call.no_grad
-        )
-        for call in observed.forward.calls or ()
-    ]
-    cuts: dict[tuple[str, bool], CutOff] = {}
-    for is_trained, group in groupby(calls, lambda call: call.path in trained):
-        if not is_trained and (lost := [call for call in group if call.unreached in pending]):
-            end, no_grad = lost[-1].unreached, all(call.no_grad for call in lost)
-            modules = dict.fromkeys(call.unreached for call in lost)
-            cut = cuts.setdefault((paths.pattern(end), no_grad), CutOff(no_grad))
-            cut.modules += modules
-            cut.ends.append(end)
-            pending.difference_update(modules)
-    return list(cuts.values())
+_CHECKPOINTED = _Cause(
+    "ran in a reentrant checkpoint of which no input requires a gradient, so torch left it out of the graph. Pass "
+    "use_reentrant=False, or make an input require a gradient (in Transformers, model.enable_input_require_grads())"
+)
 
 
 def lost_to_checkpoint(parameters: Iterable[str], observed: Observed) -> list[str]:
@@ -61,39 +38,43 @@ def lost_to_checkpoint(parameters: Iterable[str], observed: Observed) -> list[st
     return [name for name in parameters if next((s for s in paths.lineage(name) if s in ran), None) in inside]
 
 
-class CuttingLines:
-    """The source lines that cut the graph, indexed by the module that they come after or are inside."""
+class _CutOff(NamedTuple):
+    """Modules that ran and whose output went no further."""
 
-    def __init__(self, observed: Observed) -> None:
-        self._by_module: dict[str, dict[str, int]] = {}
-        for order, cut in enumerate(observed.forward.cuts):
-            for step in paths.lineage(cut.after) if cut.after else [""]:
-                self._by_module.setdefault(step, {}).setdefault(f"{cut.how} at {cut.source}", order)
-
-    def of(self, cut: CutOff) -> list[str]:
-        orders = {
-            line: order for module in ("", *cut.modules) for line, order in self._by_module.get(module, {}).items()
-        }
-        return sorted(orders, key=orders.__getitem__)
+    no_grad: bool
+    modules: list[str]
+    ends: list[str]  # the last module before each place that is cut
 
 
-def _member_ops(graph: Graph, containers: Set[str]) -> dict[str, dict[int, str]]:
-    """For each container whose members run at most once, the ops inside it and the member that has each."""
-    calls = Counter(call.path for call in graph.calls)
-    looping = {paths.parent(path) for path, count in calls.items() if count > 1}
-    memberships = {
-        path: [
-            (step, paths.relative(path, step).partition(".")[0])
-            for step in paths.lineage(path)
-            if step in containers and step not in looping
-        ]
-        for path in calls
-    }
-    ops: dict[str, dict[int, str]] = {}
-    for index, node in enumerate(graph.nodes):
-        for container, member in memberships[graph.call_of(node).path] if node.kind == "op" else ():
-            ops.setdefault(container, {})[index] = member
-    return ops
+def _cut_offs(unreached: list[str], reached: set[str], observed: Observed) -> list[_CutOff]:
+    """Unreached modules that run with no trained one between them share a cut. So do the blocks of a stack."""
+    trained, pending = set(map(paths.parent, reached)), set(unreached)
+    cuts: dict[tuple[str, bool], _CutOff] = {}
+    for is_trained, calls in groupby(observed.forward.calls or (), lambda call: call.path in trained):
+        lost = [(step, call.no_grad) for call in calls for step in paths.lineage(call.path) if step in pending]
+        if lost and not is_trained:
+            modules, no_grad = [module for module, _ in lost], all(no_grad for _, no_grad in lost)
+            cut = cuts.setdefault((paths.pattern(modules[-1]), no_grad), _CutOff(no_grad, [], []))
+            cut.modules.extend(dict.fromkeys(modules))
+            cut.ends.append(modules[-1])
+            pending.difference_update(modules)
+    return list(cuts.values())
+
+
+def _causes_of_cuts(cuts: list[_CutOff], observed: Observed) -> Iterator[tuple[_Cause, list[str]]]:
+    lines_by_module: dict[str, list[tuple[int, str]]] = {}  # that a line comes after, or is inside
+    for order, line in enumerate(observed.forward.cuts):
+        for step in paths.lineage(line.after) if line.after else [""]:
+            lines_by_module.setdefault(step, []).append((order, f"{line.how} at {line.source}"))
+    for no_grad, modules, ends in cuts:
+        where = f"its output was cut off after {paths.summary(ends)}"
+        if no_grad:
+            yield _Cause(f"ran under no_grad, so {where}. Run it with gradients on"), modules
+            continue
+        lines = sorted(line for module in ("", *modules) for line in lines_by_module.get(module, ()))
+        text = listing(line for _, line in lines)
+        by = f"by {text}" if text else "(a detach, .data, a trip through NumPy or a dropped result)"
+        yield _Cause(f"ran, but {where} {by}. Remove the cut"), modules
 
 
 def _feeds_another(member_of: dict[int, str], consumers: list[list[int]]) -> bool:
@@ -115,80 +96,58 @@ def _feeds_another(member_of: dict[int, str], consumers: list[list[int]]) -> boo
     return False
 
 
-def stacks(graph: Graph, containers: Set[str]) -> set[str]:
+def _stacks(loss: Loss, containers: Set[str]) -> set[str]:
     """The containers in which one member feeds another, each running once."""
-    ops = _member_ops(graph, containers) if containers else {}
-    consumers = graph.consumers() if ops else []
-    return {container for container, member_of in ops.items() if _feeds_another(member_of, consumers)}
+    calls = Counter(call.path for call in loss.graph.calls)
+    once = containers - {paths.parent(path) for path, count in calls.items() if count > 1}
+    if not once:
+        return set()
+    around = {path: once & set(paths.lineage(path)) for path in calls}
+    member_of: dict[str, dict[int, str]] = {}  # by container and op
+    for at, node in enumerate(loss.nodes):
+        path = loss.graph.call_of(node).path
+        for container in around[path] if node.kind == "op" else ():
+            member_of.setdefault(container, {})[at] = paths.relative(path, container).partition(".")[0]
+    return {container for container in member_of if _feeds_another(member_of[container], loss.consumers)}
 
 
-_DDP_ADVICE = "find_unused_parameters=True (in Lightning, strategy='ddp_find_unused_parameters_true')"
-
-
-class _Cause(NamedTuple):
-    how: str  # goes on from "it"
-    confirmed_by: Confirmation | None = None
-    note: bool = False
-
-
-_CHECKPOINTED = _Cause(
-    "ran in a reentrant checkpoint of which no input requires a gradient, so torch left it out of the graph. Pass "
-    "use_reentrant=False, or make an input require a gradient (in Transformers, model.enable_input_require_grads())"
-)
-
-
-def _cause_of_cut(cut: CutOff, lines: CuttingLines) -> _Cause:
-    where = f"its output was cut off after {paths.summary(cut.ends)}"
-    if cut.no_grad:
-        return _Cause(f"ran under no_grad, so {where}. Run it with gradients on")
-    text = listing(lines.of(cut))
-    by = f"by {text}" if text else "(a detach, .data, a trip through NumPy or a dropped result)"
-    return _Cause(f"ran, but {where} {by}. Remove the cut")
-
-
-class _Causes:
-    """Groups unreached modules by why they are."""
-
-    def __init__(self, capture: Capture, observed: Observed, modules: Modules) -> None:
-        self._capture, self._observed, self._modules = capture, observed, modules
-        self._compiled = {g.call_of(n).path for g in capture.graphs for n in g.nodes if opaque(n) is Opaque.COMPILED}
-
-    def groups(self, parameters: list[str], reached: set[str]) -> list[tuple[_Cause, list[str]]]:
-        checkpointed = set(lost_to_checkpoint(parameters, self._observed))
-        groups = self._other_groups(self._modules.holding(set(parameters) - checkpointed), reached)
-        return [(_CHECKPOINTED, self._modules.holding(checkpointed)), *groups] if checkpointed else groups
-
-    def _other_groups(self, unreached: list[str], reached: set[str]) -> list[tuple[_Cause, list[str]]]:
-        cuts, lines = cut_off(unreached, reached, self._observed), CuttingLines(self._observed)
-        ran = {module for cut in cuts for module in cut.modules}
-        not_run = [path for path in unreached if path not in ran]
-        containers = set(filter(None, map(self._modules.container_of, not_run)))
-        stacked = {container for graph in self._capture.graphs for container in stacks(graph, containers)}
-        groups: dict[_Cause, list[str]] = {}
-        for path in not_run:
-            groups.setdefault(self._why_not_run(path, stacked), []).append(path)
-        return [(_cause_of_cut(cut, lines), cut.modules) for cut in cuts] + list(groups.items())
-
-    def _why_not_run(self, path: str, stacked: set[str]) -> _Cause:
-        container = self._modules.container_of(path)
-        if container and container not in stacked:
-            return _Cause("was not chosen in this batch. Check that it is in others", note=True)
-        if "" in self._compiled or not self._compiled.isdisjoint(paths.lineage(path)):
+def _causes_of_not_running(modules: list[str], case: Case) -> dict[_Cause, list[str]]:
+    containers = set(filter(None, map(case.container_of, modules)))
+    stacks = {container for loss in case.losses for container in _stacks(loss, containers)}
+    compiled = {op.path for loss in case.losses for op in loss.ops({"CompiledFunction"})}
+    groups: dict[_Cause, list[str]] = {}
+    for path in modules:
+        if "" in compiled or not compiled.isdisjoint(paths.lineage(path)):
             how = "either never ran or was cut off inside compiled code. Look for a missing call or a detach"
-        elif path not in self._modules.kinds:
+        elif path not in case.kinds:
             how = "is a parameter that no op of the loss takes. Use it in the step, without detach or .data"
-        elif self._observed.forward.calls is None:
+        elif case.observed.forward.calls is None:
             how = "either never ran or was cut off. Look for a missing call or a detach"
         else:
             how = "never ran. Call it in the step"
-        return _Cause(how, Confirmation.FIVE_BATCHES if container else None)
+        container = case.container_of(path)
+        cause = _Cause(how, Confirmation.FIVE_BATCHES if container else None)
+        if container and container not in stacks:
+            cause = _Cause("was not chosen in this batch. Check that it is in others", note=True)
+        groups.setdefault(cause, []).append(path)
+    return groups
 
 
-def _by_excuse(
-    capture: Capture, observed: Observed, unreached: list[Parameter], reached: set[str]
-) -> dict[str, list[str]]:
+def _causes(parameters: list[str], reached: set[str], case: Case) -> Iterator[tuple[_Cause, list[str]]]:
+    """The modules of these parameters, grouped by why they are not reached."""
+    if checkpointed := lost_to_checkpoint(parameters, case.observed):
+        yield _CHECKPOINTED, case.holding(checkpointed)
+    modules = case.holding(set(parameters).difference(checkpointed))
+    cuts = _cut_offs(modules, reached, case.observed)
+    yield from _causes_of_cuts(cuts, case.observed)
+    ran = {module for cut in cuts for module in cut.modules}
+    yield from _causes_of_not_running([module for module in modules if module not in ran], case).items()
+
+
+def _by_excuse(unreached: list[Parameter], reached: set[str], case: Case) -> dict[str, list[str]]:
     """Why it may be meant that each is not trained. Those that have no excuse are under the empty one."""
-    active = {*observed.loop.stepped, *(i for p in capture.model.parameters if p.name in reached for i in p.optimizers)}
+    observed = case.observed
+    active = {*observed.loop.stepped, *(i for p in case.model.parameters if p.name in reached for i in p.optimizers)}
     copies, switched_off = set(observed.parameters.copies), set(observed.parameters.switched_off)
     groups: dict[str, list[str]] = {}
     for parameter in unreached:
@@ -196,7 +155,7 @@ def _by_excuse(
             excuse = ""
         elif parameter.name in copies:
             excuse = "It is a copy of a trained module, such as a teacher or a target network."
-        elif capture.model.optimizers and not parameter.optimizers:
+        elif case.model.optimizers and not parameter.optimizers:
             excuse = "It is in no optimizer either; requires_grad_(False) would say so."
         elif parameter.optimizers and active.isdisjoint(parameter.optimizers):
             excuse = "Its optimizer does not step in these batches."
@@ -206,56 +165,45 @@ def _by_excuse(
     return groups
 
 
-def _switched_off_under_ddp(names: list[str], modules: Modules) -> Suspicion:
-    subjects = modules.holding(names)
-    message = (
-        f"{paths.summary(subjects)} gets no gradient in a backward pass for which it is switched off, by "
-        f"toggle_optimizer or requires_grad_(False). DDP expects one in every pass: use {_DDP_ADVICE}."
-    )
-    return Suspicion(subjects, message, confirmed_by=Confirmation.PROOF)
+def _unexcused(modules: list[str], cause: _Cause, case: Case) -> Suspicion:
+    when, how = "", cause.how
+    if (since := case.silent_since(modules)) is not None:
+        when, how = f" from step {since} on", how.replace("never ran", "no longer runs")
+    message = f"{paths.summary(modules)} gets no gradient{when}: it {how}, or freeze it with requires_grad_(False)."
+    if case.observed.loop.ddp:
+        message += f" DDP fails on this: fix it, or use {_DDP_ADVICE}."
+        return Suspicion(modules, message, confirmed_by=Confirmation.PROOF)
+    return Suspicion(modules, message, note=cause.note, confirmed_by=cause.confirmed_by, step=since)
 
 
-def _unexcused(group: list[str], cause: _Cause, observed: Observed) -> Suspicion:
-    since = silent_since(group, observed)
-    when, how = (
-        ("", cause.how)
-        if since is None
-        else (f" from step {since} on", cause.how.replace("never ran", "no longer runs"))
-    )
-    message = f"{paths.summary(group)} gets no gradient{when}: it {how}, or freeze it with requires_grad_(False)."
-    if observed.loop.ddp:
-        return Suspicion(
-            group, f"{message} DDP fails on this: fix it, or use {_DDP_ADVICE}.", confirmed_by=Confirmation.PROOF
+def _unreached(case: Case) -> Iterator[Suspicion]:
+    columns = case.observed.parameters
+    trainable = {p.name: p for p in case.model.parameters if p.trainable and 0 not in (p.shape or ())}
+    reached = trainable.keys() - columns.unreached
+    toggled = trainable.keys() & (columns.switched_off if case.observed.loop.ddp == "failed" else ())
+    if subjects := case.holding(toggled):
+        message = (
+            f"{paths.summary(subjects)} gets no gradient in a backward pass for which it is switched off, by "
+            f"toggle_optimizer or requires_grad_(False). DDP expects one in every pass: use {_DDP_ADVICE}."
         )
-    return Suspicion(group, message, note=cause.note, confirmed_by=cause.confirmed_by, step=since)
-
-
-def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
-    modules = Modules(capture.model)
-    if not any(graph.ops or graph.leaves for graph in capture.graphs):  # the loss had no graph
-        if subjects := modules.holding(modules.trainable(lost_to_checkpoint(observed.parameters.unreached, observed))):
-            yield _unexcused(subjects, _CHECKPOINTED._replace(confirmed_by=Confirmation.PROOF), observed)
-    elif not observed.loop.hidden and (observed.loop.ddp or not observed.trouble.cut_short):
-        yield from _unreached(capture, observed, modules)
-
-
-def _unreached(capture: Capture, observed: Observed, modules: Modules) -> Iterator[Suspicion]:
-    trainable = [p for p in capture.model.parameters if p.trainable and 0 not in (p.shape or ())]
-    names = {parameter.name for parameter in trainable}
-    reached = names.difference(observed.parameters.unreached)
-    toggled = names.intersection(observed.parameters.switched_off if observed.loop.ddp == "failed" else ())
-    if toggled:
-        yield _switched_off_under_ddp(list(toggled), modules)
-    unreached = [
-        parameter for parameter in trainable if parameter.name not in reached and parameter.name not in toggled
-    ]
-    for excuse, excused in _by_excuse(capture, observed, unreached, reached).items():
+        yield Suspicion(subjects, message, confirmed_by=Confirmation.PROOF)
+    unreached = [parameter for name, parameter in trainable.items() if name not in reached and name not in toggled]
+    for excuse, names in _by_excuse(unreached, reached, case).items():
         if excuse:
-            subjects = modules.holding(excused)
+            subjects = case.holding(names)
             yield Suspicion(subjects, f"{paths.summary(subjects)} gets no gradient. {excuse}", note=True)
         else:
-            for cause, group in _Causes(capture, observed, modules).groups(excused, reached):
-                yield _unexcused(group, cause, observed)
+            yield from (_unexcused(modules, cause, case) for cause, modules in _causes(names, reached, case))
 
 
-RULE = Rule("no-gradient", _find, Needs.TRAINING, Confirmation.NO_DISPROOF)
+def _find(case: Case) -> Iterator[Suspicion]:
+    observed = case.observed
+    if not any(graph.ops or graph.leaves for graph in case.capture.graphs):  # the loss had no graph
+        lost = lost_to_checkpoint(observed.parameters.unreached, observed)
+        if subjects := case.holding(case.trainable.intersection(lost)):
+            yield _unexcused(subjects, _CHECKPOINTED._replace(confirmed_by=Confirmation.PROOF), case)
+    elif not observed.loop.hidden and (observed.loop.ddp or not observed.trouble.cut_short):
+        yield from _unreached(case)
+
+
+RULE = Rule("no-gradient", _find, confirmed_by=Confirmation.NO_DISPROOF)

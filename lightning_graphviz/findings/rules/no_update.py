@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from ...values import paths
 from ...values.graph import Capture
-from ...values.measurements import Episode, Observed
-from ..rule import Confirmation, Needs, Rule, Suspicion
-from ..wording import Modules
+from ...values.measurements import Episode
+from ..case import Case
+from ..rule import Rule, Suspicion
 
 _CAUSES = {
     "cleared": "Its gradient is gone by the time of the step. Call zero_grad() after step(), or before backward().",
@@ -39,12 +39,11 @@ def _message(subject: str, still: Episode, capture: Capture) -> str:
     return f"{start} never moves. {_CAUSES.get(still.cause) or _ROUNDED.format(still.cause)}"
 
 
-def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
-    modules = Modules(capture.model)
-    for still in observed.episodes_of("still"):
-        if subjects := modules.holding(modules.trainable(still.names)):
-            message = _message(paths.summary(subjects), still, capture)
+def _find(case: Case) -> Iterator[Suspicion]:
+    for still in case.observed.episodes_of("still"):
+        if subjects := case.holding(case.trainable.intersection(still.names)):
+            message = _message(paths.summary(subjects), still, case.capture)
             yield Suspicion(subjects, message, note=still.cause == "zero rate", step=still.step)
 
 
-RULE = Rule("no-update", _find, Needs.TRAINING, Confirmation.PROOF)
+RULE = Rule("no-update", _find)

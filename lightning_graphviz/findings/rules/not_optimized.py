@@ -3,16 +3,13 @@
 from collections.abc import Iterator
 
 from ...values import paths
-from ...values.graph import Capture
-from ...values.measurements import Observed
-from ..parameters import unoptimized
-from ..rule import Confirmation, Needs, Rule, Suspicion
-from ..wording import Modules
+from ..case import Case
+from ..rule import Confirmation, Rule, Suspicion
 
 
-def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
-    names = unoptimized(capture, observed).rest.difference(observed.parameters.moved, observed.parameters.copies)
-    if subjects := Modules(capture.model).holding(names):
+def _find(case: Case) -> Iterator[Suspicion]:
+    columns = case.observed.parameters
+    if subjects := case.holding(case.unoptimized.rest.difference(columns.moved, columns.copies)):
         yield Suspicion(
             subjects,
             f"{paths.summary(subjects)} gets a gradient but is in no optimizer, so it never changes. "
@@ -20,4 +17,4 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
         )
 
 
-RULE = Rule("not-optimized", _find, Needs.TRAINING, Confirmation.NO_DISPROOF)
+RULE = Rule("not-optimized", _find, confirmed_by=Confirmation.NO_DISPROOF)

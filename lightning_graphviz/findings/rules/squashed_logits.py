@@ -2,12 +2,10 @@
 
 from collections.abc import Iterator
 
-from ...values.graph import Capture, Graph
-from ...values.measurements import Observed
-from ...values.ops import LAYOUT
-from ..lookup import Lookback, name_at, ops_named, prediction_op
-from ..rule import Confirmation, Needs, Rule, Spot, Suspicion
-from ..wording import module_of, op_text
+from ...values.ops import CLASS_LOSSES, LAYOUT
+from ..case import Case
+from ..lookup import Loss, Op
+from ..rule import Needs, Rule, Suspicion, blame
 
 _CROSS_ENTROPY, _BINARY = "a cross-entropy", "a binary cross-entropy"
 _NEVER_NO = "no logit is below 0, so no probability can fall below a half"
@@ -23,27 +21,23 @@ _HARMS = {
 _SOMETIMES_MEANT = {("Relu", _CROSS_ENTROPY), ("Tanh", _CROSS_ENTROPY)}  # published models train like this
 
 
-def _losses(graph: Graph, sources: Lookback) -> Iterator[tuple[int, str]]:
-    """The ops of losses that take logits."""
-    for index in ops_named(graph, {"NllLoss", "NllLoss2D", "BinaryCrossEntropyWithLogits"}):
-        if not name_at(graph, index).startswith("Nll"):
-            yield index, _BINARY
-        elif (first := prediction_op(graph, index, sources)) is not None and name_at(graph, first) == "LogSoftmax":
+def _takers_of_logits(loss: Loss) -> Iterator[tuple[Op, str]]:
+    for op in loss.ops(CLASS_LOSSES | {"BinaryCrossEntropyWithLogits"}):
+        if op.name not in CLASS_LOSSES:
+            yield op, _BINARY
+        elif (first := op.prediction(LAYOUT)) and first.name == "LogSoftmax":
             yield first, _CROSS_ENTROPY
 
 
-def _find(capture: Capture, _observed: Observed) -> Iterator[Suspicion]:
-    for graph in capture.graphs:
-        sources = Lookback(graph, LAYOUT)
-        for index, loss in _losses(graph, sources):
-            activation = prediction_op(graph, index, sources)
-            if activation is not None and (pair := (name_at(graph, activation), loss)) in _HARMS:
+def _find(case: Case) -> Iterator[Suspicion]:
+    for loss in case.losses:
+        for op, kind in _takers_of_logits(loss):
+            if (activation := op.prediction(LAYOUT)) and (pair := (activation.name, kind)) in _HARMS:
                 message = (
-                    f"{op_text(graph, activation)} feeds {loss} that takes logits: {_HARMS[pair]}. "
+                    f"{activation} feeds {kind} that takes logits: {_HARMS[pair]}. "
                     "Give the loss the last layer's output, without the activation."
                 )
-                spots = [Spot(graph.name, activation), Spot(graph.name, index)]
-                yield Suspicion(module_of(graph, activation), message, spots, note=pair in _SOMETIMES_MEANT)
+                yield blame([activation, op], message, note=pair in _SOMETIMES_MEANT)
 
 
-RULE = Rule("squashed-logits", _find, Needs.GRAPH, Confirmation.PROOF, sees_inside=True, needs_direct_edge=True)
+RULE = Rule("squashed-logits", _find, Needs.GRAPH, sees_inside=True, needs_direct_edge=True)

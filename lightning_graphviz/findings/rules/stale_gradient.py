@@ -3,16 +3,13 @@
 from collections.abc import Iterator
 
 from ...values import paths
-from ...values.graph import Capture
-from ...values.measurements import Observed
-from ..rule import Confirmation, Needs, Rule, Suspicion
-from ..wording import Modules
+from ..case import Case
+from ..rule import Rule, Suspicion
 
 
-def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
-    modules = Modules(capture.model)
-    for leftover in observed.episodes_of("reused"):
-        if not (subjects := modules.holding(modules.trainable(leftover.names))):
+def _find(case: Case) -> Iterator[Suspicion]:
+    for leftover in case.observed.episodes_of("reused"):
+        if not (subjects := case.holding(case.trainable.intersection(leftover.names))):
             continue
         start = f"{leftover.optimizer} steps on a gradient of {paths.summary(subjects)}"
         if leftover.cause:
@@ -24,4 +21,4 @@ def _find(capture: Capture, observed: Observed) -> Iterator[Suspicion]:
         yield Suspicion(subjects, message, step=leftover.step)
 
 
-RULE = Rule("stale-gradient", _find, Needs.TRAINING, Confirmation.PROOF)
+RULE = Rule("stale-gradient", _find)
