@@ -17,8 +17,8 @@ from ..compare import Diff
 from ..outputs.diff_report import diff_picture, to_markdown
 from ..outputs.loggers import Artifact, Delivery, Sink
 from ..outputs.report import report_markdown
-from ..picture import Picture
 from ..picture.complete import complete_dot
+from ..picture.drawing import Picture
 from ..picture.engine import Engine
 from ..picture.options import PictureOptions
 from ..storage import record, runs

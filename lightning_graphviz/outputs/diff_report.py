@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from ..compare import Diff
 from ..compare.result import Origin
 from ..compare.union import MergedGraph
-from ..picture import Picture
+from ..picture.drawing import Picture
 from ..picture.engine import Engine
 from ..picture.options import PictureOptions
 from ..picture.svg import inline_svg, svg_size

@@ -6,8 +6,8 @@ from dataclasses import fields
 from typing import Any
 
 from ..compare import Diff
-from ..picture import Picture, draw
 from ..picture.complete import complete_dot
+from ..picture.drawing import Picture, draw
 from ..picture.engine import Engine
 from ..picture.options import PictureOptions
 from ..picture.svg import inline_svg

@@ -13,7 +13,7 @@ from PIL import Image
 from torch import nn
 
 from lightning_graphviz import record, trace
-from lightning_graphviz.picture import Picture
+from lightning_graphviz.picture.drawing import Picture
 from lightning_graphviz.picture.engine import Engine
 from lightning_graphviz.picture.options import PictureOptions
 from lightning_graphviz.picture.svg import svg_size

@@ -6,7 +6,9 @@ from helpers import Lit, Net, Stack, captured, drawn, mlp, recorded, svg_boxes, 
 from torch import nn
 
 from lightning_graphviz import diff
-from lightning_graphviz.picture import Engine, Picture, PictureOptions
+from lightning_graphviz.picture.drawing import Picture
+from lightning_graphviz.picture.engine import Engine
+from lightning_graphviz.picture.options import PictureOptions
 from lightning_graphviz.values.graph import Finding
 
 X = torch.ones(2, 3, 4)

@@ -14,8 +14,8 @@ from lightning_graphviz import Capture, GraphError, diff, load
 from lightning_graphviz.cli import main
 from lightning_graphviz.compare.union import MergedGraph
 from lightning_graphviz.outputs.report import report_markdown
-from lightning_graphviz.picture import Picture
 from lightning_graphviz.picture.dot import to_dot
+from lightning_graphviz.picture.drawing import Picture
 from lightning_graphviz.picture.engine import Engine
 from lightning_graphviz.picture.fold import Budget, fold
 from lightning_graphviz.picture.options import PictureOptions

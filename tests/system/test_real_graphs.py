@@ -20,7 +20,7 @@ from picture_checks import within_budget
 from PIL import Image
 
 from lightning_graphviz import check, diff, load, record, trace
-from lightning_graphviz.picture import Picture
+from lightning_graphviz.picture.drawing import Picture
 from lightning_graphviz.picture.engine import Engine
 from lightning_graphviz.picture.options import PictureOptions
 from lightning_graphviz.picture.svg import svg_size

@@ -7,7 +7,7 @@ from typing import Any
 
 from ...compare import Diff
 from ...compare.union import MergedGraph
-from ...picture import Drawing, Fitted, Picture
+from ...picture.drawing import Drawing, Fitted, Picture
 from ...picture.engine import Engine
 from ...picture.fold import EDGES_PER_BOX, Folding, count_boxes
 from ...picture.labels import Labels

@@ -1,0 +1,144 @@
+"""Pictures: graph -> outline -> parts -> folding -> view -> DOT -> Graphviz in a child process -> SVG -> PNG."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from ..values.errors import GraphError
+from ..values.graph import Finding, Graph
+from ..values.regions import splice, with_modules_around_regions
+from .complete import complete_dot
+from .dot import to_dot
+from .engine import BITMAP_LIMIT, Engine
+from .fold import Budget, Folding, fold
+from .labels import Labels
+from .marks import Marks, mark_findings
+from .options import PictureOptions
+from .outline import Outline
+from .parts import Part
+from .prepare import focus, with_stand_ins
+from .svg import TITLE_MARKER, Svg, svg_size
+from .view import View, make_view
+
+_OVERVIEW = Budget(boxes=12, width=480, height=1100, detail=False)  # shown on a 350 px card
+# The share of its boxes that a picture keeps when it came out too large. The bounds make sure of progress,
+# and keep one wide row from folding all else away.
+_LEAST_KEPT, _MOST_KEPT = 0.6, 0.9
+_MOST_LAYOUTS = 3  # each gives more room to the titles that are still crossed
+
+
+class Drawing:
+    """A view, laid out so that no edge crosses a frame's title."""
+
+    def __init__(
+        self,
+        view: View,
+        engine: Engine,
+        color: str = "kind",
+        *,
+        overview: bool = False,
+        framed: Collection[Part] = (),
+        tooltips: bool = True,
+    ) -> None:
+        self._engine = engine
+        room: dict[str, float] = {}
+        for _ in range(_MOST_LAYOUTS):
+            dot = to_dot(view, color, overview=overview, framed=framed, room=room, tooltips=tooltips)
+            svg = Svg(engine.render(dot, ["svg"])["svg"])
+            crossed = svg.place_titles()
+            if not crossed:
+                break
+            room |= crossed
+        svg.centre_text()
+        self.svg = bytes(svg)
+        self.dot = dot.replace(f' BGCOLOR="{TITLE_MARKER}"', "")
+
+    def file(self, suffix: str, zoom: float = 1) -> bytes:
+        if suffix in ("svg", "dot"):
+            return self.svg if suffix == "svg" else self.dot.encode()
+        if suffix == "png":
+            with suppress(GraphError):  # without resvg: Graphviz's own, unzoomed and with its titles unmoved
+                return self._engine.rasterize(self.svg, zoom)
+        return self._engine.render(self.dot, [suffix])[suffix]
+
+
+class Fitted(NamedTuple):
+    drawing: Drawing
+    folding: Folding
+    view: View
+
+
+class Picture:
+    """One graph, ready to be drawn at any size. `marks` replaces the marks of the findings."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        options: PictureOptions,
+        engine: Engine,
+        *,
+        findings: Iterable[Finding] = (),
+        marks: Marks | None = None,
+        heading: tuple[str, str] | None = None,
+    ) -> None:
+        self._options, self._engine = options, engine
+        self.title = " · ".join(filter(None, [graph.calls[0].kind, graph.name]))
+        self.subtitle = ""
+        graph = with_modules_around_regions(graph)
+        if graph.regions and not options.complete:
+            spliced = splice(graph)
+            graph, findings = spliced.graph, map(spliced.finding, findings)
+        self.findings = tuple(findings)  # with their places in the spliced graph; see `moved`
+        marks = marks or mark_findings(graph, self.findings)
+        if options.module:
+            graph, marks = focus(graph, marks, options.module)
+            self.title = f"{options.module} only, of {self.title}"
+        self.moved: Sequence[int] = range(len(graph.nodes))  # each node's index in the outline's graph
+        if not options.module and not options.complete:
+            graph, marks, self.moved = with_stand_ins(graph, marks)
+        if heading:
+            self.title, self.subtitle = heading
+        self.outline = Outline(graph, marks, apart=options.color == "gradient")
+
+    def full(self, formats: Sequence[str]) -> dict[str, bytes]:
+        if self._options.complete:
+            return self._complete(formats)
+        drawing = self.within_budget(tooltips=set(formats) != {"png"}).drawing
+        return {suffix: drawing.file(suffix) for suffix in ("svg", "dot", *formats)}
+
+    def within_budget(self, labels: Callable[[Part], Labels] = Labels, *, tooltips: bool = True) -> Fitted:
+        options = self._options
+        detail = options.color != "gradient"
+        budget = Budget(options.boxes, options.pixels, options.pixels, options.depth, detail, options.module)
+        return self._fit(budget, labels, tooltips=tooltips)
+
+    def overview(self) -> bytes:
+        drawing = self._fit(_OVERVIEW, Labels, overview=True).drawing
+        return drawing.file("png", zoom=(_OVERVIEW.width - 1) / svg_size(drawing.svg)[0])
+
+    def _complete(self, formats: Sequence[str]) -> dict[str, bytes]:
+        files = self._engine.render(
+            complete_dot(self.outline.graph, page=False), list(dict.fromkeys(["svg", *formats]))
+        )
+        if "png" in formats and (side := max(svg_size(files["svg"]))) > BITMAP_LIMIT:
+            raise GraphError(f"the complete graph is {side:,.0f} px long, too much for a PNG; use SVG, or one module")
+        return files
+
+    def _fit(
+        self, budget: Budget, labels: Callable[[Part], Labels], *, overview: bool = False, tooltips: bool = True
+    ) -> Fitted:
+        """Sizes are only estimated before the layout, so a picture that comes out too large is folded further."""
+        while True:
+            folding = fold(self.outline, budget)
+            view = make_view(folding, self.title, self.subtitle, labels)
+            drawing = Drawing(view, self._engine, self._options.color, overview=overview, tooltips=tooltips)
+            width, height = svg_size(drawing.svg)
+            room = min(budget.width / (width + 2), budget.height / (height + 2))
+            if room >= 1 or len(view.boxes) == 1:
+                return Fitted(drawing, folding, view)
+            budget = budget._replace(boxes=int(len(view.boxes) * min(_MOST_KEPT, max(_LEAST_KEPT, room))))
+
+
+def draw(graph: Graph, formats: Sequence[str], findings: Iterable[Finding] = ()) -> dict[str, bytes]:
+    """The default picture."""
+    return Picture(graph, PictureOptions(), Engine(), findings=findings).full(formats)
