@@ -15,12 +15,12 @@ import msgspec
 
 from .findings import Ignore, checked_entries, judge_saved
 from .outputs.history_table import history_table
-from .outputs.report import DatedFinding, capture_tables, graph_line, run_findings, summary_json
+from .outputs.report import capture_tables, graph_line, run_findings, summary_json
 from .outputs.terminal import print_line, print_progress, print_sentence, print_table, terminal_width
 from .storage.load import Opened, load, locate, open_run, open_runs
 from .storage.runs import Damage
 from .values.errors import GraphError, explain
-from .values.graph import Capture
+from .values.graph import Capture, Finding
 from .values.text import listing
 
 
@@ -33,20 +33,20 @@ def _print_damage(damage: Sequence[Damage]) -> None:
         print_line(f"warning: passed over {one}", "warning", sys.stderr)
 
 
-def _has_warning(findings: Sequence[DatedFinding]) -> bool:
-    return any(one.finding.severity == "warning" for one in findings)
+def _has_warning(findings: Sequence[Finding]) -> bool:
+    return any(finding.severity == "warning" for finding in findings)
 
 
-def _judged(opened: Opened) -> tuple[Capture, list[DatedFinding]]:
+def _judged(opened: Opened) -> tuple[Capture, list[Finding]]:
     captures = list(map(judge_saved, opened.run.captures))
     return captures[opened.named], run_findings(captures)
 
 
-def _print_findings(capture: Capture, findings: Sequence[DatedFinding], damage: Sequence[Damage]) -> None:
+def _print_findings(capture: Capture, findings: Sequence[Finding], damage: Sequence[Damage]) -> None:
     if not _has_warning(findings):
         print_line("No warnings in the files that could be read." if damage else "No warnings.")
-    for finding, step, _ in findings:
-        when = f"step {step}: " if capture.observed or step else ""
+    for finding in findings:
+        when = f"step {finding.step}: " if capture.observed or finding.step else ""
         print_sentence(f"{when}{finding.severity} {finding}", finding.severity)
     for limit in capture.limits:
         print_sentence(limit, "note")
@@ -97,7 +97,7 @@ def _check(args: argparse.Namespace) -> int:
         if opened.note:
             print_line(opened.note, "bold")
         capture, findings = _judged(opened)
-        findings = [one for one in findings if not ignore.drops(one.finding)]
+        findings = [finding for finding in findings if not ignore.drops(finding)]
         _print_damage(opened.damage)
         _print_findings(capture, findings, opened.damage)
         is_warned |= _has_warning(findings)

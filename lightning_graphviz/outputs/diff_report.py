@@ -4,6 +4,7 @@ import textwrap
 from collections.abc import Iterable
 
 from ..compare import Diff
+from ..compare.numbers import NumbersDiff
 from ..compare.result import Origin
 from ..compare.union import MergedGraph
 from ..picture.drawing import Picture
@@ -39,6 +40,14 @@ _STYLE = """
 """
 
 
+def numbers_json(numbers: NumbersDiff) -> dict[str, object]:
+    parted = numbers.parted
+    return {
+        "parted": parted and {name: getattr(parted, name) for name in ("stage", "step", "subjects", "message")},
+        "numbers": list(filter(None, [numbers.caveat, *numbers.remarks])),
+    }
+
+
 def to_json(diff: Diff) -> dict[str, object]:
     return {
         "same": diff.same,
@@ -46,9 +55,7 @@ def to_json(diff: Diff) -> dict[str, object]:
         "ops_removed": diff.ops_removed,
         "changes": [{"kind": c.kind, "subject": c.subject, "message": c.message} for c in diff.changes],
         "settings": [{"subject": s.subject, "before": s.before, "after": s.after} for s in diff.settings],
-        "parted": diff.parted
-        and {name: getattr(diff.parted, name) for name in ("stage", "step", "subjects", "message")},
-        "numbers": list(filter(None, [diff.numbers.caveat, *diff.numbers.remarks])),
+        **numbers_json(diff.numbers),
         "notes": list(diff.notes),
         "findings_new": list(map(finding_json, diff.findings_new)),
         "findings_gone": list(map(finding_json, diff.findings_gone)),

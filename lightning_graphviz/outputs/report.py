@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ..values.graph import Capture, Finding, Graph
 from ..values.history import History
@@ -16,22 +17,18 @@ def graph_line(graph: Graph) -> str:
     return f"{graph.name}: {plural(graph.ops, 'op')}, {plural(graph.leaves, 'leaf', 'leaves')}"
 
 
-def finding_json(finding: Finding) -> dict[str, object]:
-    return {
-        "code": finding.code,
-        "severity": finding.severity,
-        "subjects": list(finding.subjects),
-        "message": finding.message,
-    }
+def finding_json(finding: Finding, *more: str) -> dict[str, object]:
+    return {key: getattr(finding, key) for key in ("code", "severity", "subjects", "message", *more)}
 
 
-class DatedFinding(NamedTuple):
-    finding: Finding
-    step: int
-    source: str  # file:line, or empty
+def dated(finding: Finding, capture: Capture) -> Finding:
+    """With its step and its line, also where they are just those of its capture and its op."""
+    lines = (capture.graph(name).nodes[node].source for name, node in finding.places)
+    step = capture.step if finding.step is None else finding.step
+    return replace(finding, step=step, source=finding.source or next(filter(None, lines), ""))
 
 
-def run_findings(captures: Iterable[Capture]) -> list[DatedFinding]:
+def run_findings(captures: Iterable[Capture]) -> list[Finding]:
     """Each from the capture in which it first was a warning, or else a note. Warnings come first."""
     every = [(finding, capture) for capture in captures for finding in capture.findings]
     every.sort(key=lambda pair: pair[0].severity == "note")
@@ -44,31 +41,11 @@ def run_findings(captures: Iterable[Capture]) -> list[DatedFinding]:
     return found
 
 
-def dated_json(one: DatedFinding) -> dict[str, object]:
-    return {**finding_json(one.finding), "step": one.step, "source": one.source}
-
-
-def dated(finding: Finding, capture: Capture) -> DatedFinding:
-    sources = (capture.graph(name).nodes[node].source for name, node in finding.places)
-    step = capture.step if finding.step is None else finding.step
-    return DatedFinding(finding, step, finding.source or next(filter(None, sources), ""))
-
-
-def _number_json(number: float | str | None) -> float | str | None:
-    """JSON has no NaN or infinity."""
-    return "non-finite" if isinstance(number, float) and not math.isfinite(number) else number
-
-
 def _term_json(term: Term) -> dict[str, object]:
-    return {
-        "name": term.name,
-        "weight": _number_json(term.weight),
-        "value": _number_json(term.value),
-        "trains": list(term.trains),
-        "share": _number_json(term.share),
-        "met_at": term.met_at,
-        "source": term.source,
-    }
+    """JSON has no NaN or infinity."""
+    fields = {key: getattr(term, key) for key in ("name", "weight", "value", "trains", "share", "met_at", "source")}
+    bad = [key for key, value in fields.items() if isinstance(value, float) and not math.isfinite(value)]
+    return fields | dict.fromkeys(bad, "non-finite")
 
 
 def _graph_json(graph: Graph) -> dict[str, object]:
@@ -82,13 +59,13 @@ def _graph_json(graph: Graph) -> dict[str, object]:
     }
 
 
-def summary_json(capture: Capture, findings: Iterable[DatedFinding]) -> dict[str, object]:
+def summary_json(capture: Capture, findings: Iterable[Finding]) -> dict[str, object]:
     return {
         "fingerprint": capture.fingerprint,
         "step": capture.step,
         "rank": capture.rank,
         "graphs": [_graph_json(graph) for graph in capture.graphs],
-        "findings": [dated_json(one) for one in findings],
+        "findings": [finding_json(finding, "step", "source") for finding in findings],
         "limits": list(capture.limits),
     }
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from ..compare import Diff
 from ..picture.complete import complete_dot
-from ..picture.drawing import Picture, draw
+from ..picture.drawing import Picture
 from ..picture.engine import Engine
 from ..picture.options import PictureOptions
 from ..picture.svg import inline_svg
 from ..storage import record
 from ..storage.files import Place
 from ..values.errors import GraphError
-from ..values.graph import Capture, Graph
+from ..values.graph import Capture, Finding, Graph
 from .diff_report import diff_cell, diff_page, diff_picture
 from .history_table import history_table
 from .report import graph_line
@@ -72,12 +72,14 @@ def _capture_file(capture: Capture, suffix: str, loss: str | None, options: Pict
     return picture.full([suffix])[suffix]
 
 
+def _svg(graph: Graph, findings: Sequence[Finding] = ()) -> bytes:
+    return Picture(graph, PictureOptions(), Engine(), findings=findings).full(["svg"])["svg"]
+
+
 def cell_svg(value: Graph | Capture | Diff) -> str | None:
-    if isinstance(value, Graph):
-        return draw(value, ["svg"])["svg"].decode()
     if isinstance(value, Capture) and len(value.graphs) == 1:
-        return draw(value.graphs[0], ["svg"], findings=value.findings)["svg"].decode()
-    return None
+        return _svg(value.graphs[0], value.findings).decode()
+    return _svg(value).decode() if isinstance(value, Graph) else None
 
 
 def cell_html(value: Graph | Capture | Diff) -> str | None:
@@ -87,7 +89,7 @@ def cell_html(value: Graph | Capture | Diff) -> str | None:
 
 
 def _figure(graph: Graph, capture: Capture) -> str:
-    svg = inline_svg(draw(graph, ["svg"], capture.findings)["svg"])
+    svg = inline_svg(_svg(graph, capture.findings))
     return f'<figure style="{_FIGURE_STYLE}"><figcaption>{html_text(graph_line(graph))}</figcaption>{svg}</figure>'
 
 

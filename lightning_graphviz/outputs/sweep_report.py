@@ -9,7 +9,7 @@ from ..compare.numbers import NumbersDiff
 from ..compare.sweep import Group, Sweep, SweepRun
 from ..values.flat_settings import setting_texts
 from ..values.text import clip, clip_distinct, listing, plural, printable
-from .diff_report import to_json
+from .diff_report import numbers_json, to_json
 from .terminal import COLUMN_GAP, print_line, print_sentence, print_table, terminal_width
 
 _NAME_WIDTH, _HEADING_WIDTH, _VALUE_WIDTH = 60, 28, 20
@@ -28,19 +28,9 @@ class _Column(NamedTuple):
         return COLUMN_GAP + max(map(len, [self.heading, *self.cells]))
 
 
-def _numbers_json(run: SweepRun) -> dict[str, object]:
-    """With the keys of `diff --json`."""
-    numbers = run.numbers or NumbersDiff(remarks=(f"not compared, as {run.obstacle}",) if run.obstacle else ())
-    parted = numbers.parted
-    return {
-        "compared_with": run.compared_with or None,
-        "parted": parted and {name: getattr(parted, name) for name in ("stage", "step", "subjects", "message")},
-        "numbers": list(filter(None, [numbers.caveat, *numbers.remarks])),
-    }
-
-
 def _run_json(run: SweepRun, varying: Sequence[str]) -> dict[str, object]:
     stored = run.settings
+    numbers = run.numbers or NumbersDiff(remarks=(f"not compared, as {run.obstacle}",) if run.obstacle else ())
     return {
         "fingerprint": run.fingerprint,
         "settings": None if stored is None else {subject: stored[subject] for subject in varying if subject in stored},
@@ -48,7 +38,8 @@ def _run_json(run: SweepRun, varying: Sequence[str]) -> dict[str, object]:
         "damage": run.damage,
         "resumed_in": list(run.resumed_in),
         "warnings": run.warnings,
-        **_numbers_json(run),
+        "compared_with": run.compared_with or None,
+        **numbers_json(numbers),
     }
 
 
@@ -86,17 +77,6 @@ def _numbers_text(run: SweepRun) -> str:
     if run.numbers.caveat:
         return "other seeds" if run.numbers.other_seeds else "unclear"
     return "agree"
-
-
-def _numbers_cells(group: Group) -> list[str]:
-    """Empty where no run of the group has another to be compared with."""
-    cells = list(map(_numbers_text, group.runs))
-    return cells if len(set(cells)) > 1 else [""] * len(cells)
-
-
-def _remarks(group: Group) -> list[str]:
-    fewest_warnings = min(run.warnings for run in group.runs)
-    return [_remark(run, fewest_warnings) for run in group.runs]
 
 
 def _remark(run: SweepRun, fewest_warnings: int) -> str:
@@ -155,16 +135,15 @@ def _in_blocks(columns: Sequence[_Column], width: int) -> Iterator[list[_Column]
     yield block
 
 
-def _rows(columns: Sequence[_Column]) -> list[Sequence[str]]:
-    return [[column.heading for column in columns], *zip(*(column.cells for column in columns))]
-
-
 def _print_runs(groups: Sequence[Group], varying: Sequence[str]) -> None:
     """Columns that do not fit go on in a further table. There is none if it would only name the runs."""
     runs = [run for group in groups for run in group.runs]
     columns, legend = _setting_columns(runs, varying)
-    numbers = [cell for group in groups for cell in _numbers_cells(group)]
-    remarks = [cell for group in groups for cell in _remarks(group)]
+    numbers, remarks = [], []
+    for group in groups:
+        cells, fewest_warnings = list(map(_numbers_text, group.runs)), min(run.warnings for run in group.runs)
+        numbers += cells if len(set(cells)) > 1 else [""] * len(cells)  # then no run had another to be compared with
+        remarks += [_remark(run, fewest_warnings) for run in group.runs]
     notes = [column for column in (_Column("numbers", numbers), _Column("note", remarks)) if any(column.cells)]
     if any(run.numbers and run.numbers.parted for run in runs):
         legend.append("`lightning-graphviz diff FIRST RUN` tells more of where a run parts from its group's first.")
@@ -176,7 +155,8 @@ def _print_runs(groups: Sequence[Group], varying: Sequence[str]) -> None:
     print_line()
     for block in _in_blocks([*graphs, *notes, *columns], terminal_width() + COLUMN_GAP - names.width):
         notes_last = sorted(block, key=lambda column: column in notes)  # they are in the first table, at its end
-        print_table(_rows([names, *notes_last]))
+        headings, cells_by_column = zip(names, *notes_last)
+        print_table([headings, *zip(*cells_by_column)])
     for line in legend:
         print_sentence(line, "note")
 

@@ -16,7 +16,6 @@ from .wording import wrap
 
 MUTED = "#555E68"
 TAG = "#00705A"
-_NO_GRADIENT, _STOP = "arrowhead=vee", "arrowhead=teenormal arrowsize=0.9"
 
 RAMP = ["#FFFFCC", "#C7E9B4", "#7FCDBB", "#41B6C4", "#225EA8"]  # ColorBrewer's YlGnBu: light to dark
 
@@ -33,7 +32,6 @@ _COLOURED_BY = {
     "gradient": ", coloured by gradient: RMS in parameters, else mean |value| passed back",
     "memory": ", coloured by memory saved for backward",
 }
-_EDGE_LEGEND = {"carried": ("#B0578A", "– – to the next turn"), "shared": ("#0072B2", "···· shared parameter")}
 
 
 class Paint(NamedTuple):
@@ -45,23 +43,11 @@ class Paint(NamedTuple):
 
 
 class Stroke(NamedTuple):
-    colour: str
-    style: str  # in DOT
-    legend: str
+    style: str = ""  # in DOT
+    colour: str = ""  # if not the usual
+    legend: str = ""
 
 
-def _stroke(colour: str, style: str, legend: str) -> Stroke:
-    return Stroke(colour, f'color="{colour}" {style}', legend)
-
-
-GRADLESS_EDGES = {
-    "gradless": _stroke("#7B848E", f"style=dashed {_NO_GRADIENT}", "– – no gradient"),
-    "gradless-indirect": _stroke(
-        "#7B848E", f"style=dotted penwidth=1.5 {_NO_GRADIENT}", "···· no gradient, via other ops"
-    ),
-    "stopped": _stroke("#39424C", f"style=dashed {_STOP}", "– –| gradient stopped"),
-    "stopped-indirect": _stroke("#39424C", f"style=dotted penwidth=1.5 {_STOP}", "····| stopped, via other ops"),
-}
 ROLES = {
     "trained": Paint("#D3E8F7", "#0072B2", "trained"),
     "partly": Paint("#EEF5FA", "#0072B2", "partly trained"),
@@ -89,6 +75,20 @@ DISTANCES = {  # each for the outputs that differ by less. The scale is fixed, s
     0.1: Paint("#D4D0EA", "#6A51A3", "under 10%"),
     0.5: Paint("#ADA6D6", "#6A51A3", "under 50%"),
     math.inf: Paint("#6A51A3", "#3F2A73", "more", "#FFFFFF"),
+}
+_DOTS, _STOP = "style=dotted penwidth=1.5", "arrowhead=teenormal arrowsize=0.9"
+_EDGES = {
+    "flow": Stroke(),
+    "view": Stroke("style=dotted"),
+    "value": Stroke("style=dashed arrowhead=empty"),
+    "carried": Stroke("style=dashed", "#B0578A", "– – to the next turn"),
+    "shared": Stroke("style=dotted arrowhead=none penwidth=1.4", "#0072B2", "···· shared parameter"),
+    "gradless": Stroke("style=dashed arrowhead=vee", "#7B848E", "– – no gradient"),
+    "gradless-indirect": Stroke(f"{_DOTS} arrowhead=vee", "#7B848E", "···· no gradient, via other ops"),
+    "stopped": Stroke(f"style=dashed {_STOP}", "#39424C", "– –| gradient stopped"),
+    "stopped-indirect": Stroke(f"{_DOTS} {_STOP}", "#39424C", "····| stopped, via other ops"),
+    "added": Stroke("penwidth=2.2", MARKS["added"].line, "—— edge added"),
+    "removed": Stroke("penwidth=2.2 style=dashed", MARKS["removed"].line, "– – edge removed"),
 }
 
 
@@ -154,23 +154,6 @@ class Painter:
         return ramp + [paint for paint in paints if paint in used and paint.legend]
 
 
-_EDGES = {
-    "flow": "",
-    "view": "style=dotted",
-    "value": "style=dashed arrowhead=empty",
-    "carried": 'style=dashed color="#B0578A"',
-    "shared": 'style=dotted color="#0072B2" arrowhead=none penwidth=1.4',
-    **{kind: edge.style for kind, edge in GRADLESS_EDGES.items()},
-    "added": f'color="{MARKS["added"].line}" penwidth=2.2',
-    "removed": f'color="{MARKS["removed"].line}" penwidth=2.2 style=dashed',
-}
-_EDGE_LEGEND |= {kind: (edge.colour, edge.legend) for kind, edge in GRADLESS_EDGES.items()}
-_EDGE_LEGEND |= {
-    "added": (MARKS["added"].line, "—— edge added"),
-    "removed": (MARKS["removed"].line, "– – edge removed"),
-}
-
-
 def _text(text: str, size: float, colour: str, *, bold: bool = False) -> str:
     inner = f"<B>{markup(text)}</B>" if bold else markup(text)
     return f'<FONT POINT-SIZE="{size}" COLOR="{colour}">{inner}</FONT>'
@@ -179,11 +162,6 @@ def _text(text: str, size: float, colour: str, *, bold: bool = False) -> str:
 def _table(rows: list[str], align: str = "CENTER", padding: int = 0) -> str:
     cells = "".join(f'<TR><TD ALIGN="{align}">{row}</TD></TR>' for row in rows)
     return f'<TABLE BORDER="0" CELLSPACING="{padding}" CELLPADDING="0">{cells}</TABLE>'
-
-
-def _heading(box: Box, most: int) -> str:
-    name, kind = box.labels.title
-    return joined(clip(name, most), clip(kind, most))
 
 
 def _heading_lines(box: Box) -> list[str]:
@@ -211,11 +189,6 @@ def _spacer(width: float) -> str:
     return f'<TD WIDTH="{width:.0f}"></TD>'
 
 
-def _details(box: Box) -> str:
-    lines = [_heading(box, 200), *(f"{name}: {clip(value, 500)}" for name, value, _ in box.labels.details)]
-    return tooltip("\n".join(lines))
-
-
 def _frame_lines(box: Box) -> list[str]:
     """Short lines, as Graphviz lets edges cross a long one."""
     labels = box.labels
@@ -236,7 +209,10 @@ class _DotWriter:
         self.subtitle = view.subtitle + _COLOURED_BY.get(color, "")
 
     def _tooltip(self, box: Box) -> str:
-        return _details(box) if self._tooltips else '" "'  # without any, a browser would show the part's id
+        if not self._tooltips:
+            return '" "'  # without any, a browser would show the part's id
+        heading = joined(*(clip(words, 200) for words in box.labels.title))
+        return tooltip("\n".join([heading, *(f"{name}: {clip(value, 500)}" for name, value, _ in box.labels.details)]))
 
     def _box_rows(self, box: Box, paint: Paint) -> list[str]:
         labels, note = box.labels, self.painter.note(box)
@@ -321,8 +297,9 @@ class _DotWriter:
         rows = [_text(clip(self.view.title, 70), 15, "#1B1F24", bold=True)]
         rows += [_text(line, 10, MUTED) for line in subtitle]
         kinds = {edge.kind for edge in self.view.edges}
+        strokes = [stroke for kind, stroke in _EDGES.items() if kind in kinds and stroke.legend]
         keys = [_swatch(paint) for paint in self.painter.legend(self.view)]
-        lines = [f"<TD>{_text(text, 9, colour)}</TD>" for k, (colour, text) in _EDGE_LEGEND.items() if k in kinds]
+        lines = [f"<TD>{_text(stroke.legend, 9, stroke.colour)}</TD>" for stroke in strokes]
         legend = [keys, lines] if len(keys + lines) > 5 else [keys + lines]
         if any(box.labels.distances for box in self.view.boxes):
             legend.append([f"<TD>{_text(DISTANCES_TITLE, 9, MUTED)}</TD>", *map(_swatch, DISTANCES.values())])
@@ -355,7 +332,8 @@ def _arrows(view: View) -> Iterator[str]:
     order = {box.part.id: position for position, box in enumerate(view.boxes)}
     yield from (f'"{upper}" -> "{lower}" [style=invis]' for upper, lower in view.stacked)
     for source, target, kind in (edge for edge in view.edges if edge.kind != "tagged"):
-        style = f'id="{source}_{target}_{kind}" {_EDGES[kind]}'
+        stroke = _EDGES[kind]
+        style = f'id="{source}_{target}_{kind}" {stroke.style}' + (f' color="{stroke.colour}"' if stroke.colour else "")
         if kind == "carried" and order[source] > order[target]:  # laid out forwards, drawn backwards
             source, target, style = target, source, f"{style} dir=back weight=0"
         yield f'"{source}" -> "{target}" [{style}]'

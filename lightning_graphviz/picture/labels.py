@@ -14,15 +14,14 @@ from ..values.opaque import opaque
 from ..values.ops import LAYOUT, MATMULS, op_name
 from ..values.text import bytes_text, clip, listing, params_text, plural, shape_text
 from . import wording
-from .marks import ROUNDING, Mark
+from .gradients import NOT_UPDATED
+from .marks import ROUNDING
 from .outline import Item
 from .parts import Part
 from .prepare import NO_GRAD
 from .wording import ConstantLabels
 
 Number = TypeVar("Number", int, float)
-
-_NOT_UPDATED = "reached, not updated by this loss"
 
 _MOST_NAMES = 12  # on one box
 _MOST_OWN_GRADIENTS = 8  # of a box's parameters; more are only pooled
@@ -57,18 +56,7 @@ class Labels:
         self._graph = self._outline.graph
         self._nodes = [self._graph.nodes[index] for index in part.nodes]
         self._ops = [node for node in self._nodes if node.kind == "op"]
-        self.constants = ConstantLabels(part)
-
-    @property
-    def marks(self) -> list[Mark]:
-        return self._part.marks.found
-
-    def _times(self) -> str:
-        """How many turns a repeat has, or which one of them it shows."""
-        part = self._part
-        if part.turn is not None and part.whole is not None:
-            return f", turn {part.turn + 1} of {part.whole.times}"
-        return f" ×{part.times}" if part.period else ""
+        self.constants, self.marks = ConstantLabels(part), part.marks.found
 
     def _op(self, item: Item) -> str:
         if item.kind == "sum":
@@ -84,7 +72,7 @@ class Labels:
     def _kind(self, item: Item) -> str:
         return self._graph.calls[item.call].kind if item.kind == "module" else self._outline.kinds.get(item.path, "")
 
-    def _names(self, items: Iterable[Item]) -> list[str]:
+    def _names(self, items: Iterable[Item]) -> str:
         """Module paths, each from the module that called it."""
         calls = self._graph.calls
         names = []
@@ -92,7 +80,7 @@ class Labels:
             if item.path:
                 caller = calls[item.call].parent if item.kind == "module" else item.call
                 names.append(paths.relative(item.path, calls[caller].path))
-        return names
+        return paths.summary(names, _MOST_NAMES)
 
     @cached_property
     def title(self) -> Title:
@@ -101,21 +89,17 @@ class Labels:
             return Title("", self._graph.calls[0].kind or "model")
         if part.term:
             return Title("", part.term.name)
-        if part.kind == "sum":
-            return Title("", "sum of terms")
         modules = [item for item in part.body if item.path]
-        times = self._times()
+        times = f" ×{part.times}" if part.period else ""
+        if part.turn is not None and part.whole is not None:
+            times = f", turn {part.turn + 1} of {part.whole.times}"
         if self.region and not modules:
             return Title("", f"{self.region} code{times}")
         if len(part.body) == 1 and not modules:
             return Title("", self.constants.title(self._op(part.body[0])) + times)
         if not part.period and len(part.body) != 1:
             return Title("", self._span_title(modules))
-        return self._block_title(modules, times)
-
-    def _block_title(self, modules: list[Item], times: str) -> Title:
-        """Of a module, or of a repeat of anything but one op."""
-        name = paths.summary(self._names(self._part.all_items), _MOST_NAMES)
+        name = self._names(part.all_items)
         if len(modules) != 1:
             return Title(name, ("Loop" if self._carries_state() else "Branch") + times)
         kind = self.constants.title(self._kind(modules[0]))
@@ -135,7 +119,7 @@ class Labels:
             return plural(count, "op")
         if not modules:
             return plural(count, "input" if self._nodes[-1].kind == "input" else "output")
-        names = paths.summary(self._names(modules), _MOST_NAMES)
+        names = self._names(modules)
         return names if len(modules) > 1 else f"{names} and {plural(count - 1, 'op')}"
 
     @cached_property
@@ -194,21 +178,18 @@ class Labels:
     def _parameter_of(self, leaf: Node) -> Parameter:
         return self._outline.parameters.get(leaf.name) or Parameter(leaf.name, leaf.shape)
 
-    def _is_foreign(self, leaf: Node, item: Item) -> bool:
-        """Is it a parameter that another module holds than the item's?"""
-        names = (leaf.name, *leaf.aliases)
-        return bool(item.path and leaf.name) and not any(paths.within(name, item.path) for name in names)
-
     def _parameters(self, items: Sequence[Item]) -> list[Parameter]:
-        """Those that modules hold, frozen or not, and those that loose ops take."""
+        """Those that modules hold, frozen or not, and those that ops take and no other module holds."""
         found: dict[object, Parameter] = {}
         for path in dict.fromkeys(item.path for item in items):
             found.update((parameter.name, parameter) for parameter in self._outline.owned.get(path, ()))
         for item in items:
-            for leaf in self._outline.leaves_taken_by(item):
-                node = self._graph.nodes[leaf]
-                if node.kind == "parameter" and node.name not in found and not self._is_foreign(node, item):
-                    found[node.name or leaf] = self._parameter_of(node)
+            for at in self._outline.leaves_taken_by(item):
+                leaf = self._graph.nodes[at]
+                if leaf.kind != "parameter" or leaf.name in found:
+                    continue
+                if not leaf.name or any(paths.within(name, item.path) for name in (leaf.name, *leaf.aliases)):
+                    found[leaf.name or at] = self._parameter_of(leaf)
         return list(found.values())
 
     @cached_property
@@ -267,7 +248,7 @@ class Labels:
         if not self.parameters or self._part.is_terms:
             return ""
         if self.discarded:
-            return _NOT_UPDATED
+            return NOT_UPDATED
         if not self._nodes:
             return "not reached"
         if self.hiding or self._taken(self._part.items):
@@ -375,13 +356,13 @@ class Labels:
 
     @cached_property
     def details(self) -> list[Detail]:
-        discarded = self._outline.gradients.discarded
+        discarded, ops = self._outline.gradients.discarded, Counter(node.name for node in self._ops).most_common()
         rows = [
             *self._term_details(),
             self._module_paths(),
             Detail("in the first step", self.distance_text),
             Detail("run under", "no_grad" if self._under_no_grad else ""),
-            _listed("ops", self._op_counts(), 8),
+            _listed("ops", (name if count == 1 else f"{name} ×{count}" for name, count in ops), 8),
             _listed("output", map(shape_text, self._last_node.shapes if self._last_node else ())),
             _listed("dtype", (dtype for node in self._nodes for dtype in node.dtypes if dtype)),
             Detail("attributes", self._attributes()),
@@ -422,7 +403,7 @@ class Labels:
             Detail("term", wording.term_summary(term)),
             Detail("share", wording.share_detail(term)),
             _listed("trains", reach.trained, 8),
-            _listed(_NOT_UPDATED, reach.discarded, 8),
+            _listed(NOT_UPDATED, reach.discarded, 8),
             Detail("written at", term.source),
         ]
 
@@ -447,10 +428,6 @@ class Labels:
         names = list(dict.fromkeys(filter(None, (item.path or self._graph.calls[item.call].path for item in items))))
         text = paths.summary(names)
         return Detail("module", text, names if text.endswith(" more") or "…" in text else ())
-
-    def _op_counts(self) -> list[str]:
-        counts = Counter(node.name for node in self._ops).most_common()
-        return [name if count == 1 else f"{name} ×{count}" for name, count in counts]
 
     def _attributes(self) -> str:
         """Only for a box of one op: of several, it would not be clear whose they are."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from ..values import paths
-from ..values.graph import Finding, Graph
+from ..values.graph import Finding, Graph, Model
 from ..values.inferred_modules import weights
 
 ROUNDING = 1e-4  # outputs that are nearer than this agree
@@ -39,6 +39,14 @@ class Marks:
         """The mark on a module or on one above it."""
         return next((self.paths[step] for step in paths.lineage(path) if step in self.paths), None)
 
+    def of_modules(self, model: Model) -> dict[str, Mark]:
+        """For the box of a module without ops: the mark of its first marked parameter."""
+        found: dict[str, Mark] = {}
+        for parameter in reversed(model.parameters if self.paths else ()):
+            if mark := self.of_path(parameter.name):
+                found.update(dict.fromkeys(paths.lineage(parameter.name), mark))
+        return found
+
 
 def _mark_nodes_by_path(graph: Graph, marks: Marks) -> None:
     """A module's mark goes on its parameters and the ops that take or hide them. If it has none, on all its ops."""
@@ -56,19 +64,12 @@ def _mark_nodes_by_path(graph: Graph, marks: Marks) -> None:
             marks.nodes[index] = mark
 
 
-def _marks_of_subjects(graph: Graph, findings: list[Finding]) -> dict[str, Mark]:
-    holders = paths.with_ancestors(parameter.name for parameter in graph.model.parameters if findings)
-    return {
-        subject: Mark("warning", finding.code, of_parameters=subject in holders)
-        for finding in findings
-        for subject in finding.subjects
-    }
-
-
 def mark_findings(graph: Graph, findings: Iterable[Finding]) -> Marks:
     warnings = [finding for finding in findings if finding.severity == "warning"]
-    marks = Marks(paths=_marks_of_subjects(graph, [finding for finding in warnings if not finding.places]))
-    if marks.paths:
+    marks = Marks()
+    if codes := {subject: finding.code for finding in warnings if not finding.places for subject in finding.subjects}:
+        holders = paths.with_ancestors(parameter.name for parameter in graph.model.parameters)
+        marks.paths = {path: Mark("warning", code, of_parameters=path in holders) for path, code in codes.items()}
         _mark_nodes_by_path(graph, marks)
     for finding in warnings:
         mark = Mark("warning", finding.code, finding.details)

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from ..values import paths
-from ..values.base import Size, numel
 from ..values.graph import Graph, Parameter
 from ..values.inferred_modules import weights
 from ..values.nodes import Node, Scalar, Term
 from ..values.ops import RESHAPES, is_extent, op_name
 from ..values.term_ops import SUM, is_split, term_of_ops
+from .gradients import Gradients
 from .marks import Mark, Marks, PartMarks
 
 _RIDERS = RESHAPES | {"T", "Squeeze", "Unsqueeze"}
 _TRANSPOSES = frozenset({"Transpose", "Permute"})
 _FEW_OPS = 40  # among more, transposes ride too
-
-_MOST_ELEMENTS = 10**30  # a shape comes from a file, and a larger count may not fit a float
 
 _MANY_INPUTS = 8  # from this many on, an op gathers a list, and which outputs it takes is left out of its key
 
@@ -86,83 +82,6 @@ class Reshapes:
         return takers
 
 
-def _number(size: Size) -> float:
-    return math.inf if isinstance(size, str) else size
-
-
-def _own_norms(graph: Graph, reached: set[str]) -> dict[str, Size]:
-    if graph.measured:
-        return {gradient.parameter: gradient.norm for gradient in graph.measured.gradients}
-    # The first release kept one figure for all losses. It can be this loss's only where this loss reaches.
-    return {p.name: p.gradient for p in graph.model.parameters if p.gradient is not None and p.name in reached}
-
-
-class TermReach(NamedTuple):
-    """The fewest paths that cover the parameters that a term reaches."""
-
-    trained: Sequence[str]
-    discarded: Sequence[str]  # their gradient is cleared before any optimizer uses it
-
-
-class Gradients:
-    """The gradients of one loss, as its picture shows them."""
-
-    def __init__(self, graph: Graph) -> None:
-        self._nodes, self._parameters = graph.nodes, graph.model.parameters
-        in_graph = {node.name for node in graph.nodes if node.kind == "parameter"}
-        self._norms = _own_norms(graph, in_graph)
-        self.reached = in_graph | self._norms.keys()  # a checkpointed block reaches its parameters out of sight
-        self._flow = graph.measured.flow if graph.measured else ()
-        self.discarded = frozenset(graph.measured.discarded if graph.measured else ())
-        self.trained = self.reached - self.discarded
-
-    @cached_property
-    def _index(self) -> paths.Index:
-        return paths.Index(parameter.name for parameter in self._parameters)
-
-    def reach_of(self, term: Term) -> TermReach:
-        covered = set(term.trains)
-        names = [parameter.name for parameter in self._parameters if self.discarded]
-        names = [name for name in names if "" in covered or not covered.isdisjoint(paths.lineage(name))]
-        discarded = [name for name in names if name in self.discarded]
-        if not discarded:
-            return TermReach([path or "the whole model" for path in term.trains], [])
-        trained = [name for name in names if name in self.trained]
-        return TermReach(self._index.cover(trained), self._index.cover(discarded))
-
-    def of_parameters(self, parameters: Iterable[Parameter]) -> float | None:
-        """The root mean square over all their elements."""
-        measured = [parameter for parameter in parameters if parameter.name in self._norms]
-        if not measured:
-            return None
-        norm = math.hypot(*(_number(self._norms[parameter.name]) for parameter in measured))
-        elements = sum(numel(parameter.shape) for parameter in measured)
-        return norm / math.sqrt(min(max(1, elements), _MOST_ELEMENTS))
-
-    def passed_back(self, members: Sequence[int]) -> float | None:
-        """The mean absolute value of the gradients that some nodes send to their inputs from elsewhere.
-
-        What arrives at a node would not do: it is a sum over edges, of which only each edge's norm is known.
-        """
-        if not self._flow:
-            return None
-        inside, total, elements = set(members), 0.0, 0
-        for index in members:
-            node = self._nodes[index]
-            for position, (source, norm) in enumerate(zip(node.inputs, self._flow[index])):
-                if source is None or source in inside or norm is None:
-                    continue
-                if count := _elements(self._nodes[source], node.slot_of(position)):
-                    total += _number(norm)
-                    elements += count
-        return total / min(elements, _MOST_ELEMENTS) if elements else None
-
-
-def _elements(node: Node, slot: int) -> int:
-    """Of one of its outputs; 0 if that is not known."""
-    return numel(node.shapes[slot]) if slot < len(node.shapes) else 0
-
-
 @dataclass(slots=True, eq=False)
 class Item:
     """An op with its weights, a tensor at the rim, a module call, or an `idle` module that has no node.
@@ -191,23 +110,13 @@ def _signature(node: Node) -> Hashable:
     return name, settings, node.dtypes, len(node.hides)
 
 
-def _active_paths(graph: Graph, named: set[str]) -> set[str]:
-    """The modules that made a node or are `named`, and all above them."""
-    live = {graph.calls[call].path for call in {node.call for node in graph.nodes}}
-    return {"", *(step for path in live | named for step in paths.lineage(path))}
-
-
-def _parameter_names(graph: Graph) -> set[str]:
-    return {name for node in graph.nodes if node.kind == "parameter" for name in (node.name, *node.aliases)}
-
-
-def _idle_paths(graph: Graph, marks: Marks) -> dict[str, Mark | None]:
-    """The largest modules that have parameters and no node, each with its mark."""
+def _idle_paths(graph: Graph) -> list[str]:
+    """The largest modules that have parameters and no node."""
     hidden = {path for node in graph.nodes for path in node.hides}
-    reached = _parameter_names(graph)
-    active = _active_paths(graph, hidden | reached)
-    trained = {"", *map(paths.parent, reached)}
-    found: dict[str, Mark | None] = {}
+    reached = {name for node in graph.nodes if node.kind == "parameter" for name in (node.name, *node.aliases)}
+    called = (graph.calls[call].path for call in {node.call for node in graph.nodes})
+    active, trained = paths.with_ancestors([*called, *hidden, *reached]), {"", *map(paths.parent, reached)}
+    found = []
     for parameter in graph.model.parameters:
         steps = list(paths.lineage(parameter.name))
         if not steps or parameter.name in reached or not hidden.isdisjoint(steps):
@@ -215,8 +124,8 @@ def _idle_paths(graph: Graph, marks: Marks) -> dict[str, Mark | None]:
         top = next((step for step in reversed(steps) if step not in active), steps[0])
         # A lone parameter gets a box only where it is missed: trainable, and beside others that are trained.
         if top != parameter.name or (parameter.trainable and paths.parent(top) in trained):
-            found[top] = found.get(top) or marks.of_path(parameter.name)
-    return found
+            found.append(top)
+    return list(dict.fromkeys(found))
 
 
 class Outline:
@@ -231,7 +140,7 @@ class Outline:
         self.parameters = {parameter.name: parameter for parameter in graph.model.parameters}
         self.owned: dict[str, list[Parameter]] = {}
         for parameter in graph.model.parameters:
-            for step in {s for name in (parameter.name, *parameter.aliases) for s in paths.lineage(name)}:
+            for step in paths.with_ancestors((parameter.name, *parameter.aliases)):
                 self.owned.setdefault(step, []).append(parameter)
         self.rank: dict[int, int] = {}  # an op's place in the order of running, weights apart
         self._keys: dict[Hashable, int] = {}
@@ -317,8 +226,10 @@ class Outline:
         calls = ((index, call) for index, call in enumerate(self.graph.calls) if not call.is_only_region)
         once = {call.path: index for index, call in calls if self._times_called[call.path] == 1}
         idle: dict[int, list[Item]] = {}
-        for path, mark in _idle_paths(self.graph, self.marks).items():
+        marks = self.marks.of_modules(self.graph.model)
+        for path in _idle_paths(self.graph):
             call = next((once[step] for step in paths.lineage(path) if step in once), 0)
+            mark = marks.get(path)
             key = self._key("idle", self.kinds.get(path), self._owned_key(path), mark)
             idle.setdefault(call, []).append(Item("idle", key, key, path=path, call=call, mark=mark))
         return idle

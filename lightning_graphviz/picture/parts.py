@@ -370,27 +370,16 @@ class PartTree:
 Turns = frozenset[tuple[Part, int]]  # repeats, each with the one turn of it to show, from 0
 
 
-def _lineage(part: Part) -> list[Part]:
-    """From the root down to the part."""
-    parts = [part]
-    while parent := parts[-1].parent:
-        parts.append(parent)
-    return parts[::-1]
-
-
-def turns_around(part: Part, turns: Turns) -> Turns:
-    """Those that bear on a part: its own, and those of the repeats that it is in."""
-    around = _lineage(part)
-    return frozenset((repeat, turn) for repeat, turn in turns if repeat in around)
-
-
 def narrowed(part: Part, turns: Turns) -> Part:
     """A stand-in for its labels, with only the turns that a reader chose. It is in no tree, and never opened."""
-    chosen = dict(turns_around(part, turns))
+    lineage = [part]
+    while parent := lineage[0].parent:
+        lineage.insert(0, parent)
+    chosen = {repeat: turn for repeat, turn in turns if repeat in lineage}
     if not chosen:
         return part
     kept = [0]
-    for outer in _lineage(part)[:-1]:  # a child has a copy for each turn of each copy of its parent
+    for outer in lineage[:-1]:  # a child has a copy for each turn of each copy of its parent
         shown = [chosen[outer]] if outer in chosen else range(outer.times)
         kept = [copy * outer.times + turn for copy in kept for turn in shown]
     copies = [part.copies[copy] for copy in kept]

@@ -51,12 +51,13 @@ class Arrow(NamedTuple):
     source: str
     target: str
     # flow, tagged (a flow that is named and not drawn), carried (to a later turn), shared (a weight), view,
-    # value (of a term without ops), added, removed, or one of `dot.GRADLESS_EDGES`
+    # value (of a term without ops), added, removed, or one of the kinds of `Marks.links`
     kind: str
 
 
 @dataclass
 class View:
+    folding: Folding
     title: str
     subtitle: str
     boxes: list[Box]
@@ -196,4 +197,4 @@ def make_view(folding: Folding, title: str, subtitle: str = "", labels: Callable
     subtitle = subtitle or f"{plural(graph.ops, 'op')} and {plural(graph.leaves, 'leaf', 'leaves')}"
     stacked = _stacked(folding)
     arrows = _with_tags(boxes, _arrows(folding, boxes), stacked)
-    return View(title, subtitle, boxes, frames, arrows + _value_arrows(boxes, arrows), stacked)
+    return View(folding, title, subtitle, boxes, frames, arrows + _value_arrows(boxes, arrows), stacked)

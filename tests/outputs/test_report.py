@@ -9,6 +9,7 @@ from lightning_graphviz import Capture, Graph
 from lightning_graphviz.outputs.tables import training_table
 from lightning_graphviz.picture import engine
 from lightning_graphviz.values.graph import Finding, Model, Parameter
+from lightning_graphviz.values.measurements import Gradient, Measured
 from lightning_graphviz.values.nodes import Node
 
 NODES = (Node("parameter", "used"), Node("op", "SinBackward0", (0,)), Node("output", inputs=(1,)))
@@ -35,6 +36,13 @@ def test_an_optimizer_updates_only_what_a_loss_reaches(parameter, optimizers, ex
     model = Model(parameters=(parameter,), optimizers=optimizers)
     (row,) = training_table(Capture((Graph(NODES, model=model),), model))
     assert (row.losses, row.optimizers) == expected
+
+
+def test_a_measured_gradient_reaches_a_parameter_that_the_graph_does_not_show():
+    model = Model(parameters=(Parameter("checkpointed", optimizers=(0,), gradient=1.0),), optimizers=("Adam",))
+    graph = Graph(NODES, model=model, measured=Measured((Gradient("checkpointed", 1.0),)))
+    (row,) = training_table(Capture((graph,), model))
+    assert (row.losses, row.optimizers) == ("loss", "Adam")
 
 
 def test_a_notebook_shows_every_loss_and_names_stay_text():

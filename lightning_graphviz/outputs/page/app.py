@@ -19,7 +19,7 @@ from ...values.errors import GraphError, explain
 from ...values.graph import Capture
 from ...values.history import History, joined_history
 from ...values.run import Run
-from .catalog import Catalog, Listed, SweepTable, labels, run_json
+from .catalog import Catalog, Listed, ListedRun, SweepTable, first_warnings, labels, run_json
 from .scene import Scene, TooMuch
 from .source import Source, Stored
 from .timeline import Timelines
@@ -74,25 +74,38 @@ def _read(stored: Stored) -> Capture:
         raise GraphError(explain(error)) from None
 
 
-def _run_in_words(request: Request, prefix: str = "") -> str:
-    side = ("From " if prefix else "To ") if "base_run" in request.args else ""
-    return f"The {side}run '{request.args.get(f'{prefix}run', '')}'"
+class _Choice(NamedTuple):
+    """The capture that a request names."""
 
+    stored: Stored
+    run: ListedRun
+    words: str  # for its run, at the start of a message
 
-def _find(captures: list[Stored], request: Request, prefix: str = "") -> Stored:
-    for stored in captures:
-        if stored.id == request.args.get(f"{prefix}capture"):
-            return stored
-    raise _Missing(f"{_run_in_words(request, prefix)} has no such capture. Refresh the list of runs.")
+    def with_resumes(self) -> list[Listed]:
+        """The captures of its fit, and of the fits of the same identity."""
+        fit = self.stored.fit
+        identities = {header.run for stored, header in self.run.captures if stored.fit == fit} - {""}
+        return [one for one in self.run.captures if one.stored.fit == fit or one.header.run in identities]
 
+    def history(self) -> History:
+        histories = {self.stored.fit: self.stored.history()}
+        for stored, _ in self.with_resumes():
+            if stored.fit not in histories:
+                with suppress(GraphError, OSError):  # it is named when a capture of that fit is chosen
+                    histories[stored.fit] = stored.history()
+        return joined_history(histories[fit] for fit in sorted(histories))
 
-def _history_of(chosen: Stored, joined: list[Listed]) -> History:
-    histories = {chosen.fit: chosen.history()}
-    for stored, _ in joined:
-        if stored.fit not in histories:
-            with suppress(GraphError, OSError):  # it is named when a capture of that fit is chosen
-                histories[stored.fit] = stored.history()
-    return joined_history(histories[fit] for fit in sorted(histories))
+    def side(self) -> "_Side":
+        captures, history = self.with_resumes(), History()
+        with suppress(GraphError, OSError):  # the graphs and the first step can be compared without it
+            history = self.history()
+        # The first has the numbers. Of the others only new warnings count, and a long run has too many to read all.
+        telling = [one.stored for one in captures[:1]] + [stored for _, stored in first_warnings(captures)]
+        return _Side(self.stored, tuple(dict.fromkeys(telling)), history)
+
+    def name_parts(self) -> list[str]:
+        """What a download is named after."""
+        return [self.run.name, f"step={labels(self.run)[self.stored.id]}"]
 
 
 class _Side(NamedTuple):
@@ -132,7 +145,7 @@ class App:
         if name == "sweep":
             return _json(self._sweep.json(self._catalog.runs(self._source.captures(request.environ))))
         if name == "history":
-            return _json(self._history(request))
+            return _json(self._history(self._choice(request)))
         if name not in ("view", "search", "download"):
             raise _Missing(f"There is no route {name!r}.")
         if not self._busy.acquire(timeout=_LAYOUT_SECONDS):
@@ -142,64 +155,30 @@ class App:
         finally:
             self._busy.release()
 
-    def _captures_of_run(self, request: Request, prefix: str = "") -> list[Stored]:
-        run = request.args.get(f"{prefix}run", "")
-        captures = [stored for stored in self._source.captures(request.environ, run) if stored.run == run]
-        if not captures:
-            raise _Missing(f"{_run_in_words(request, prefix)} is not there. Refresh the list of runs.")
-        return captures
+    def _choice(self, request: Request, prefix: str = "") -> _Choice:
+        """Without a capture's id, the run's first."""
+        name, wanted = request.args.get(f"{prefix}run", ""), request.args.get(f"{prefix}capture")
+        side = ("From " if prefix else "To ") if "base_run" in request.args else ""
+        words = f"The {side}run '{name}'"
+        for run in self._catalog.runs(one for one in self._source.captures(request.environ, name) if one.run == name):
+            for stored in [*(one.stored for one in run.captures), *run.damaged]:
+                if not wanted or stored.id == wanted:
+                    return _Choice(stored, run, words)
+            raise _Missing(f"{words} has no such capture. Refresh the list of runs.")
+        raise _Missing(f"{words} is not there. Refresh the list of runs.")
 
-    def _find_readable(self, captures: list[Stored], request: Request, prefix: str = "") -> Stored:
-        stored = _find(captures, request, prefix)
+    def _history(self, choice: _Choice) -> dict[str, Any]:
         try:
-            self._capture(stored)
-        except GraphError as error:
-            raise GraphError(f"{_run_in_words(request, prefix)} cannot be shown: {error}") from None
-        return stored
-
-    def _with_its_resumes(self, chosen: Stored, captures: list[Stored]) -> list[Listed]:
-        """The captures of its fit, and of the fits of the same identity."""
-        listed = self._catalog.run(chosen.run, captures).captures
-        identities = {one.header.run for one in listed if one.stored.fit == chosen.fit} - {""}
-        return [one for one in listed if one.stored.fit == chosen.fit or one.header.run in identities]
-
-    def _history(self, request: Request) -> dict[str, Any]:
-        """That of the given capture's fit, or else the first."""
-        captures = self._captures_of_run(request)
-        chosen = _find(captures, request) if request.args.get("capture") else min(captures, key=lambda one: one.fit)
-        joined = self._with_its_resumes(chosen, captures)
-        try:
-            return self._timelines.json(joined, _history_of(chosen, joined))
+            return self._timelines.json(choice.with_resumes(), choice.history())
         except (GraphError, OSError) as error:
-            raise GraphError(f"{_run_in_words(request)} has no readable history: {explain(error)}") from None
+            raise GraphError(f"{choice.words} has no readable history: {explain(error)}") from None
 
-    def _side(self, request: Request, prefix: str = "") -> _Side:
-        captures = self._captures_of_run(request, prefix)
-        chosen = self._find_readable(captures, request, prefix)
-        joined, history = self._with_its_resumes(chosen, captures), History()
-        with suppress(GraphError, OSError):  # the graphs and the first step can be compared without it
-            history = _history_of(chosen, joined)
-        # The first has the numbers. Of the others only new warnings count, and a long run has too many to read all.
-        telling, known = list[Stored](), set[str]()
-        for stored, header in joined:
-            keys = {warning.key for warning in header.warned}
-            if not telling or keys - known:
-                telling.append(stored)
-            known |= keys
-        return _Side(chosen, tuple(telling), history)
-
-    def _name_parts(self, request: Request) -> list[str]:
-        """What a download is named after."""
-        if "base_run" in request.args:
-            return [*self._run_and_step(request, "base_"), "vs", *self._run_and_step(request)]
-        loss = request.args.get("loss") or self._capture(_find(self._captures_of_run(request), request)).graphs[0].name
-        return [*self._run_and_step(request), loss]
-
-    def _run_and_step(self, request: Request, prefix: str = "") -> list[str]:
-        captures = self._captures_of_run(request, prefix)
-        stored = _find(captures, request, prefix)
-        label = labels(self._catalog.run(stored.run, captures))[stored.id]
-        return [stored.run, f"step={label}"]
+    def _readable(self, choice: _Choice) -> _Choice:
+        try:
+            self._capture(choice.stored)
+        except GraphError as error:
+            raise GraphError(f"{choice.words} cannot be shown: {error}") from None
+        return choice
 
     def _completed(self, side: _Side) -> Capture:
         capture, others = self._capture(side.stored), []
@@ -218,11 +197,12 @@ class App:
 
     def _answer(self, name: str, request: Request) -> Response:
         args = request.args
-        if "base_run" in args:
-            scene = self._diff_scene(self._side(request, "base_"), self._side(request))
+        old = self._readable(self._choice(request, "base_")) if "base_run" in args else None
+        new = self._readable(self._choice(request))
+        if old:
+            scene = self._diff_scene(old.side(), new.side())
         else:
-            stored = self._find_readable(self._captures_of_run(request), request)
-            scene = self._loss_scene(stored, args.get("loss"), args.get("color", "kind"))
+            scene = self._loss_scene(new.stored, args.get("loss"), args.get("color", "kind"))
         ids = args["open"].split(",") if "open" in args else None
         if name == "search":
             return _json(scene.search(args.get("q", "")))
@@ -230,5 +210,7 @@ class App:
             return _json(scene.show(ids, args.get("reveal", ""), args.get("turns", "")))
         if (suffix := args.get("format", "")) not in ("svg", "png", "dot"):
             raise GraphError("The format must be svg, png or dot.")
-        headers = download_headers(file_name(self._name_parts(request), suffix))
+        loss = args.get("loss") or self._capture(new.stored).graphs[0].name
+        words = [*old.name_parts(), "vs", *new.name_parts()] if old else [*new.name_parts(), loss]
+        headers = download_headers(file_name(words, suffix))
         return Response(scene.download(ids, suffix, args.get("turns", "")), mimetype=_TYPES[suffix], headers=headers)

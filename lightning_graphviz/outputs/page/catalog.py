@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 from msgspec import to_builtins
 
-from ...compare.grouping import grouped
 from ...compare.sweep import Group, SweepRun, varying_settings
 from ...storage.folders import natural
 from ...values.errors import GraphError, explain
 from ...values.flat_settings import flat_settings, setting_texts
 from ...values.graph import Capture
 from ...values.text import printable
-from .source import CaptureHeader, Stored, header_of
+from .source import CaptureHeader, Stored, WarningHeader, header_of
 
 _HEADERS_KEPT = 100_000  # they are tiny, and each list of runs needs them all
 
@@ -29,15 +28,10 @@ class Listed(NamedTuple):
     header: CaptureHeader
 
 
-class Damaged(NamedTuple):
-    stored: Stored
-    error: str
-
-
 class ListedRun(NamedTuple):
     name: str
     captures: list[Listed]  # by fit, then by step
-    damaged: list[Damaged]
+    damaged: dict[Stored, str]  # with the error
 
 
 def _header(stored: Stored) -> CaptureHeader:
@@ -49,27 +43,30 @@ class Catalog:
     def __init__(self) -> None:
         self._header = lru_cache(_HEADERS_KEPT)(_header)
 
-    def _read_header(self, stored: Stored) -> Listed | Damaged:
-        try:
-            return Listed(stored, self._header(stored))
-        except Exception as error:  # it spoils only its own run, and is not cached, as it may pass
-            return Damaged(stored, explain(error))
-
     def runs(self, captures: Iterable[Stored]) -> list[ListedRun]:
-        by_run = grouped((stored.run, stored) for stored in captures)
-        return [self.run(name, by_run[name]) for name in sorted(by_run, key=natural)]
+        runs: dict[str, ListedRun] = {}
+        for stored in captures:
+            run = runs.setdefault(stored.run, ListedRun(stored.run, [], {}))
+            try:
+                run.captures.append(Listed(stored, self._header(stored)))
+            except Exception as error:  # it spoils only its own run, and is not cached, as it may pass
+                run.damaged[stored] = explain(error)
+        for run in runs.values():
+            run.captures.sort(key=lambda one: (one.stored.fit, one.header.step))
+        return [runs[name] for name in sorted(runs, key=natural)]
 
-    def run(self, name: str, captures: Iterable[Stored]) -> ListedRun:
-        read = list(map(self._read_header, captures))
-        listed = [one for one in read if isinstance(one, Listed)]
-        listed.sort(key=lambda one: (one.stored.fit, one.header.step))
-        return ListedRun(name, listed, [one for one in read if isinstance(one, Damaged)])
+
+def first_warnings(captures: Iterable[Listed]) -> list[tuple[WarningHeader, Stored]]:
+    """Each with the first capture that has it."""
+    firsts: dict[str, Stored] = {}
+    every = ((warning, stored) for stored, header in captures for warning in header.warned)
+    return [(warning, stored) for warning, stored in every if firsts.setdefault(warning.key, stored) is stored]
 
 
 def labels(run: ListedRun) -> dict[str, str]:
     """For each capture's id a name that is unique in the run, such as `120` or `0 (fit 2)`."""
     names = [(one.stored, str(one.header.step)) for one in run.captures]
-    for stored, error in run.damaged:
+    for stored, error in run.damaged.items():
         names.append((stored, "no autograd graph" if "no autograd graph" in error else "damaged"))
     seen = Counter[tuple[int, str]]()
     found = {}
@@ -90,28 +87,17 @@ def _changes_of_graph(captures: Sequence[Listed]) -> Iterator[int]:
             yield after.header.step
 
 
-def _warnings_json(run: ListedRun) -> list[dict[str, str]]:
-    """Each from the first capture that has it."""
-    warnings: list[dict[str, str]] = []
-    for stored, header in run.captures:
-        known = {warning["key"] for warning in warnings}
-        warnings += [to_builtins(one) | {"capture": stored.id} for one in header.warned if one.key not in known]
-    return warnings
-
-
-def _header_json(header: CaptureHeader) -> dict[str, Any]:
-    return {**to_builtins(header), "warned": [warning.key for warning in header.warned]}
-
-
 def run_json(run: ListedRun) -> dict[str, Any]:
     label_of = labels(run)
-    facts = [(one.stored.id, _header_json(one.header)) for one in run.captures]
-    facts += [(one.stored.id, {"step": 0, "error": one.error}) for one in run.damaged]
+    facts = []
+    for stored, header in run.captures:
+        facts.append((stored.id, to_builtins(header) | {"warned": [warning.key for warning in header.warned]}))
+    facts += [(stored.id, {"step": 0, "error": error}) for stored, error in run.damaged.items()]
     return {
         "name": run.name,
         "captures": [{"id": key, "label": label_of[key], **known} for key, known in facts],
         "changes_at": next(_changes_of_graph(run.captures), None),
-        "warnings": _warnings_json(run),
+        "warnings": [to_builtins(warning) | {"capture": stored.id} for warning, stored in first_warnings(run.captures)],
         "fits": len({one.stored.fit for one in run.captures}),
     }
 

@@ -1,6 +1,6 @@
 """What the page says beside a picture: of a loss, of a diff, and of each box and frame."""
 
-from functools import cached_property
+from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -12,18 +12,16 @@ from ...compare.union import MergedGraph
 from ...findings import judge_saved
 from ...picture import wording
 from ...picture.dot import DISTANCES, DISTANCES_TITLE
+from ...picture.gradients import NOT_UPDATED, Gradients
 from ...picture.labels import Detail, joined
-from ...picture.outline import Gradients
 from ...picture.parts import Part, Turns, narrowed
 from ...picture.view import Box, View
 from ...values import paths
 from ...values.flat_settings import setting_texts
-from ...values.graph import Capture, Finding, Graph, Model, Parameter
+from ...values.graph import Capture, Graph, Model
 from ...values.nodes import Node, Term
-from ...values.regions import Spliced, splice, with_modules_around_regions
 from ..diff_report import in_order_of_time
-from ..report import dated, dated_json
-from ..tables import NOT_UPDATED, discarded_parameters, parameters_with_gradient, reached_parameters, trained_by
+from ..report import dated, finding_json
 from .targets import target_of
 
 _MOST_MODULES = 8  # named for one optimizer
@@ -33,69 +31,32 @@ _MOST_ITEMS = 500  # of a list that is expanded
 _MOST_TURN_NAMES = 200  # more are no use in a menu
 
 
-def _is_from_training(capture: Capture) -> bool:
-    """The first release stored no observations, but it did store the optimizers."""
-    return capture.observed is not None
-
-
 def judged(capture: Capture) -> Capture:
     """As far as it can be. The limits of a file that is not from training say what was not."""
     capture = judge_saved(capture)
-    if _is_from_training(capture) or any(limit.startswith(_NOT_JUDGED) for limit in capture.limits):
+    if capture.observed or any(limit.startswith(_NOT_JUDGED) for limit in capture.limits):
         return capture
     return replace(capture, limits=(*capture.limits, f"{_NOT_JUDGED}, as this file is not from training."))
 
 
-class _LossPlaces:
-    """One graph, as far as a finding's place in it goes."""
-
-    def __init__(self, graph: Graph) -> None:
-        self.graph = graph
-
-    @cached_property
-    def reached(self) -> set[str]:
-        return paths.with_ancestors(reached_parameters(self.graph))
-
-    @cached_property
-    def trained(self) -> set[str]:
-        return paths.with_ancestors(reached_parameters(self.graph) - discarded_parameters(self.graph))
-
-    @cached_property
-    def called(self) -> set[str]:
-        return paths.with_ancestors(call.path for call in self.graph.calls)
-
-    @cached_property
-    def _spliced(self) -> Spliced:
-        return splice(with_modules_around_regions(self.graph))
-
-    def target(self, finding: Finding) -> str:
-        """Its first place in this loss, with the regions opened as in the picture; or nothing."""
-        name = self.graph.name
-        if all(loss != name for loss, _ in finding.places):
-            return ""
-        if finding.code == "dead-term" and any(term.name in finding.subjects[:1] for term in self.graph.terms):
-            return f"term:{finding.subjects[0]}"
-        places = (self._spliced.finding(finding) if self.graph.regions else finding).places
-        return next((f"node:{node}" for loss, node in places if loss == name), "loss:")
-
-
-class _FindingPlaces:
-    """Of the losses that are equally right for a finding, the one on show is taken."""
-
-    def __init__(self, capture: Capture, shown: Graph) -> None:
-        self._losses = [_LossPlaces(graph) for graph in sorted(capture.graphs, key=lambda graph: graph is not shown)]
-        parameters = (name for one in capture.model.parameters for name in (one.name, *one.aliases))
-        self._known = paths.with_ancestors([*parameters, *(path for path, _ in capture.model.modules)])
-
-    def of(self, finding: Finding) -> dict[str, str]:
-        for loss in self._losses:
-            if target := loss.target(finding):
-                return {"loss": loss.graph.name, "target": target}
+def _finding_places(capture: Capture, losses: list[tuple[Graph, Gradients]]) -> Iterator[dict[str, str]]:
+    """For each finding, a loss and a target in it. Of the losses that are equally right, the first is taken."""
+    parameters = (name for one in capture.model.parameters for name in (one.name, *one.aliases))
+    known = paths.with_ancestors([*parameters, *(path for path, _ in capture.model.modules)])
+    holds = {}  # by loss, the modules that it trains, reaches and calls
+    for graph, gradients in losses:
+        called = (call.path for call in graph.calls)
+        holds[graph.name] = list(map(paths.with_ancestors, (gradients.trained, gradients.reached, called)))
+    for at, finding in enumerate(capture.findings):
+        marked = {name for name, _ in finding.places}
+        if loss := next((name for name in holds if name in marked), None):
+            is_term = finding.code == "dead-term" and finding.subjects
+            yield {"loss": loss, "target": f"term:{finding.subjects[0]}" if is_term else f"finding:{at}"}
+            continue
         # A subject may be an attribute, such as a list that keeps losses: its place is its module.
-        steps = (step for subject in finding.subjects for step in paths.lineage(subject))
-        path = next((step for step in steps if step in self._known), "")
-        best = max(self._losses, key=lambda loss: (path in loss.trained, path in loss.reached, path in loss.called))
-        return {"loss": best.graph.name, "target": f"path:{path}" if path else "loss:"}
+        path = next((step for subject in finding.subjects for step in paths.lineage(subject) if step in known), "")
+        loss = max(holds, key=lambda name: [path in modules for modules in holds[name]])
+        yield {"loss": loss, "target": f"path:{path}" if path else "loss:"}
 
 
 def _term_json(term: Term, gradients: Gradients) -> dict[str, object]:
@@ -110,35 +71,32 @@ def _term_json(term: Term, gradients: Gradients) -> dict[str, object]:
     }
 
 
-def _updater(parameter: Parameter, model: Model) -> str:
-    if model.optimizers is None:
-        return ""
-    holders = " and ".join(model.optimizers[index] for index in parameter.optimizers)
-    return f" through {holders}" if holders else " (reached, in no optimizer)"
-
-
-def _trains_text(graph: Graph, model: Model) -> str:
-    reached, discarded = parameters_with_gradient(graph, model), discarded_parameters(graph)
+def _trains_text(gradients: Gradients, model: Model) -> str:
     if not model.parameters:
         return "unknown, as the file does not have the model"
-    groups: dict[str, list[str]] = {}
-    for parameter in model.parameters:
-        if parameter.name in reached:
-            how = f" ({NOT_UPDATED})" if parameter.name in discarded else _updater(parameter, model)
-            groups.setdefault(how, []).append(parameter.name)
-    index = paths.Index(parameter.name for parameter in model.parameters)
-    texts = (paths.summary(index.cover(names), _MOST_MODULES) + how for how, names in groups.items())
+    arrived, groups = gradients.arrived(), dict[str, list[str]]()
+    for parameter in (parameter for parameter in model.parameters if parameter.name in arrived):
+        if parameter.name in gradients.discarded:
+            how = f" ({NOT_UPDATED})"
+        elif model.optimizers and parameter.optimizers:
+            how = " through " + " and ".join(model.optimizers[index] for index in parameter.optimizers)
+        else:
+            how = "" if model.optimizers is None else " (reached, in no optimizer)"
+        groups.setdefault(how, []).append(parameter.name)
+    texts = (paths.summary(gradients.index.cover(names), _MOST_MODULES) + how for how, names in groups.items())
     return "; ".join(texts) or "nothing of the model"
 
 
-def loss_panel(capture: Capture, graph: Graph) -> dict[str, Any]:
-    places, gradients = _FindingPlaces(capture, graph), Gradients(graph)
+def loss_panel(capture: Capture, shown: Graph) -> dict[str, Any]:
+    gradients = {graph.name: Gradients(graph) for graph in capture.graphs}
+    losses = [(graph, gradients[graph.name]) for graph in sorted(capture.graphs, key=lambda graph: graph is not shown)]
+    findings = zip(capture.findings, _finding_places(capture, losses))
     return {
-        "findings": [dated_json(dated(finding, capture)) | places.of(finding) for finding in capture.findings],
-        "judged": _is_from_training(capture),
+        "findings": [finding_json(dated(finding, capture), "step", "source") | place for finding, place in findings],
+        "judged": capture.observed is not None,
         "limits": capture.limits,
-        "terms": [_term_json(term, gradients) for term in graph.terms],
-        "trains": [{"loss": one.name, "text": _trains_text(one, capture.model)} for one in capture.graphs],
+        "terms": [_term_json(term, gradients[shown.name]) for term in shown.terms],
+        "trains": [{"loss": name, "text": _trains_text(own, capture.model)} for name, own in gradients.items()],
     }
 
 
@@ -222,17 +180,6 @@ def _part_target(part: Part) -> str:
     return ""
 
 
-def _lights(term: Term, boxes: list[Box], trained: set[str]) -> list[str]:
-    """The boxes that a term trains. `trained` has the parameters that the whole loss trains."""
-    own = set(trained_by([term], trained))
-    lit = []
-    for box in boxes:
-        used = (parameter.name for parameter in box.labels.parameters + box.labels.borrowed)
-        if not box.labels.untrained and not own.isdisjoint(used):  # the same module may also run under no_grad
-            lit.append(box.part.id)
-    return lit
-
-
 def _part_json(box: Box, turns: Turns) -> dict[str, Any]:
     part = box.part
     return {
@@ -245,12 +192,16 @@ def _part_json(box: Box, turns: Turns) -> dict[str, Any]:
     }
 
 
+def _trains_any(box: Box, names: set[str]) -> bool:
+    """The same module may also run under no_grad."""
+    return not box.labels.untrained and any(one.name in names for one in box.labels.parameters + box.labels.borrowed)
+
+
 def parts_json(view: View, turns: Turns) -> dict[str, dict[str, Any]]:
-    shown = view.boxes + view.frames
-    parts = {box.part.id: _part_json(box, turns) for box in shown}
-    if terms := {box.part.id: box.part.term for box in shown if box.part.term}:
-        graph = shown[0].part.tree.outline.graph
-        trained = reached_parameters(graph) - discarded_parameters(graph)
-        for name, term in terms.items():
-            parts[name]["lights"] = _lights(term, view.boxes, trained)
+    parts, gradients = {}, view.folding.tree.outline.gradients
+    for box in view.boxes + view.frames:
+        parts[box.part.id] = _part_json(box, turns)
+        if box.part.term:
+            trained = gradients.trained.intersection(gradients.reached_by([box.part.term]))
+            parts[box.part.id]["lights"] = [other.part.id for other in view.boxes if _trains_any(other, trained)]
     return parts

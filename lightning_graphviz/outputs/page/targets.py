@@ -1,18 +1,16 @@
 """Finds the box that a target means, and the turn of each repeat on the way to it.
 
-A target is `path:` and a module or parameter, `term:` and a name, `loss:`, `node:` and an index into the loss's graph,
-or `op:` and an index into the picture's. `path:A|B` and `node:A|B` mean the part that stands for both.
+A target is `path:` and a module or parameter, `term:` and a name, `loss:`, or one of these and an index: `finding:`,
+`node:` of the loss's graph, `op:` of the picture's. `path:A|B` and `node:A|B` mean the part that stands for both.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
-from itertools import product
 from typing import Any, NamedTuple
 
+from ...picture.drawing import Picture
 from ...picture.outline import Item, Outline
-from ...picture.parts import Part, PartTree
+from ...picture.parts import Part
 from ...values import paths
-from ...values.graph import Graph
 from ...values.ops import op_name
 
 _AND = "|"
@@ -26,13 +24,6 @@ class Trail(NamedTuple):
     turns: dict[Part, int]  # for each of those repeats that has the target in only one turn
 
 
-class _Located(NamedTuple):
-    """Where a target is. The way leads to the first thing of it."""
-
-    things: Sequence[int | Item]  # nodes; or items, for what may have no node
-    module: str = ""  # the way ends at this module's box, although that could be opened
-
-
 def index_of(text: str) -> int | None:
     return int(text) if text.isdecimal() and len(text) <= _MOST_INDEX_DIGITS else None
 
@@ -42,99 +33,100 @@ def target_of(kind: str, names: Sequence[object]) -> str:
     return f"{kind}:" + _AND.join(dict.fromkeys([str(names[0]), str(names[-1])]))
 
 
-def _all_items(items: Iterable[Item]) -> Iterator[Item]:
-    stack = list(items)[::-1]
-    while stack:
-        yield (item := stack.pop())
-        stack += reversed(item.children)
-
-
-def _has(items: Iterable[Item], things: set[int | Item]) -> bool:
-    """Is any of the things, which are all of one type, in the items?"""
-    if isinstance(next(iter(things)), Item):
-        return not things.isdisjoint(_all_items(items))
-    return any(not things.isdisjoint(item.nodes) for item in items)
-
-
-def _holds(part: Part, thing: int | Item) -> bool:
-    return any(_has(copy, {thing}) for copy in part.copies)
-
-
-def _only_turns(parts: list[Part], place: _Located) -> dict[Part, int]:
-    things, chosen = set(place.things), {}
-    for repeat in (part for part in parts if part.period):
-        turns = {at % repeat.times for at, items in enumerate(repeat.turns) if _has(items, things)}
-        if len(turns) == 1:
-            chosen[repeat] = turns.pop()
-    return chosen
-
-
-def _ends_the_way(part: Part, place: _Located) -> bool:
-    if part.term and part.items[0] in place.things:
-        return True
-    return bool(place.module) and part.is_module and any(paths.within(t[0].path, place.module) for t in part.turns)
-
-
 class Targets:
-    def __init__(self, tree: PartTree, moved: Sequence[int]) -> None:
-        self._root, self._outline, self._moved = tree.root, tree.outline, moved
-        self._graph = tree.outline.graph
+    """A target is first turned into items of the outline. The way leads to the first of them."""
+
+    def __init__(self, picture: Picture, root: Part) -> None:
+        self._picture, self._root, self._outline, self._graph = picture, root, picture.outline, picture.outline.graph
+        self._parents: dict[Item, Item] = {}
+        self._item_of: dict[int, Item] = {}  # by node, the innermost
+        pending = [self._outline.root]
+        for item in pending:  # the list grows meanwhile
+            pending += item.children
+            self._parents.update(dict.fromkeys(item.children, item))
+            self._item_of.update(dict.fromkeys(() if item.children else item.nodes, item))
+        parameters = ((at, node) for at, node in enumerate(self._graph.nodes) if node.kind == "parameter")
+        self._leaves = {name: at for at, node in parameters for name in (node.name, *node.aliases)}
+        called, hidden = (call.path for call in self._graph.calls), (p for n in self._graph.nodes for p in n.hides)
+        named = [*self._outline.kinds, *self._outline.owned, *self._leaves, *called, *hidden]
+        self._known = paths.with_ancestors(named)
+
+    def _with_ancestors(self, items: Iterable[Item]) -> set[Item]:
+        found: set[Item] = set()
+        for item in items:
+            while item not in found:
+                found.add(item)
+                item = self._parents.get(item, item)
+        return found
 
     def trail(self, target: str) -> Trail:
         kind, _, name = target.partition(":")
-        place = self._place(kind, name)
-        if not place.things:
+        items, module = self._of_paths(name) if kind == "path" else (self._of_others(kind, name), "")
+        if not items:
             return Trail([], {})
+        first, last, every = map(self._with_ancestors, (items[:1], items[-1:], items))
         parts = [self._root]
-        while below := next((child for child in parts[-1].children if _holds(child, place.things[0])), None):
+        while below := next((child for child in parts[-1].children if not first.isdisjoint(child.all_items)), None):
             parts.append(below)
-            if _ends_the_way(below, place) or (below.is_atom and kind != "op"):
+            is_the_module = module and below.is_module and any(paths.within(t[0].path, module) for t in below.turns)
+            if is_the_module or (below.is_atom and kind != "op"):
                 break
-        if kind == "node":
-            shared = [part for part in parts if _holds(part, place.things[-1])]
-            parts = shared if len(shared) > 1 else parts
+        if kind == "node" and len(shared := [part for part in parts if not last.isdisjoint(part.all_items)]) > 1:
+            parts = shared
         # The turns of a repeat in a diff all changed alike, so a change speaks of them all.
-        return Trail(parts, {} if kind == "node" and self._outline.marks.quiet else _only_turns(parts, place))
+        repeats = [] if kind == "node" and self._outline.marks.quiet else [part for part in parts if part.period]
+        chosen = {}
+        for repeat in repeats:
+            turns = {at % repeat.times for at, turn in enumerate(repeat.turns) if not every.isdisjoint(turn)}
+            if len(turns) == 1:
+                chosen[repeat] = turns.pop()
+        return Trail(parts, chosen)
 
-    def _place(self, kind: str, name: str) -> _Located:
-        if kind == "path":
-            names = [name] if name in self._known else name.split(_AND, 1)
-            first, *others = map(self._of_path, names)
-            if not first.things:
-                return first
-            wanted = type(first.things[0])  # nodes and items do not mix
-            alike = [thing for other in others for thing in other.things if type(thing) is wanted]
-            return first._replace(things=[*first.things, *alike])
-        if kind == "term" and any(term.name == name for term in self._graph.terms):
-            items = [item for item in self._outline.root.children if item.term and item.term.name == name]
-            return _Located(items) if items else self._of_loss()  # a loss of one plain term has no box for it
+    def _of_others(self, kind: str, name: str) -> list[Item]:
+        graph, moved, findings = self._graph, self._picture.moved, self._picture.findings
+        asked = [at for at in map(index_of, name.split(_AND, 1)) if at is not None]
         if kind in ("node", "op"):
-            indices = self._moved if kind == "node" else range(len(self._graph.nodes))
-            asked = map(index_of, name.split(_AND, 1))
-            return _Located([indices[at] for at in asked if at is not None and at < len(indices)])
-        return self._of_loss() if kind == "loss" else _Located([])
+            nodes = [moved.get(at) for at in asked] if kind == "node" else asked
+            return [self._item_of[at] for at in nodes if at in self._item_of]
+        if kind == "finding":
+            places = (place for at in asked if at < len(findings) for place in findings[at].places)
+            return [self._item_of[moved[at]] for loss, at in places if loss == graph.name][:1] or self._of_loss()
+        if kind == "term" and any(term.name == name for term in graph.terms):
+            items = [item for item in self._outline.root.children if item.term and item.term.name == name]
+            return items or self._of_loss()  # a loss of one plain term has no box for it
+        return self._of_loss() if kind == "loss" else []
 
-    def _of_loss(self) -> _Located:
+    def _of_loss(self) -> list[Item]:
         nodes = self._graph.nodes
-        return _Located([next((at for at, node in enumerate(nodes) if node.kind == "output"), len(nodes) - 1)])
+        return [self._item_of[next((at for at, node in enumerate(nodes) if node.kind == "output"), len(nodes) - 1)]]
 
-    def _of_path(self, path: str) -> _Located:
+    def _of_paths(self, text: str) -> tuple[list[Item], str]:
+        """With the module at whose box the way ends, although that could be opened."""
+        (items, module), *others = map(self._of_path, [text] if text in self._known else text.split(_AND, 1))
+        if items:
+            items += [item for more, _ in others for item in more]
+        return items, module
+
+    def _of_path(self, path: str) -> tuple[list[Item], str]:
         """What has no box of its own, as a frozen parameter, is in that of the nearest module above it."""
         if path not in self._known:
-            return _Located([])
-        for step, find in product(paths.lineage(path), (self._ops_in, self._takers, self._without_ops)):
-            if things := find(step):
-                return _Located(things, step)
-        return self._of_loss()
+            return [], ""
+        for step in paths.lineage(path):
+            hiding = (at for at, node in enumerate(self._graph.nodes) if any(paths.within(p, step) for p in node.hides))
+            if nodes := self._ops_in(step) or self._takers(step) or list(hiding):
+                return [self._item_of[at] for at in nodes], step
+            if idle := [item for item in self._parents if item.kind == "idle" and paths.within(item.path, step)]:
+                return idle, step
+        return self._of_loss(), ""
 
-    def _ops_in(self, module: str) -> Sequence[int | Item]:
+    def _ops_in(self, module: str) -> list[int]:
         """Its weights and reshapes are left out, as they may be in the box of another module."""
         calls = {at for at, call in enumerate(self._graph.calls) if paths.within(call.path, module)}
         weights, riders = self._outline.leaf_of, self._outline.reshapes.origin
         nodes = [at for at, node in enumerate(self._graph.nodes) if node.call in calls and at not in weights]
         return [at for at in nodes if at not in riders] or nodes
 
-    def _takers(self, path: str) -> Sequence[int | Item]:
+    def _takers(self, path: str) -> list[int]:
         """The ops that take a parameter, or those of a module that is never called. A tied name means its owner's."""
         graph, leaf_of = self._graph, self._outline.leaf_of
         leaves = {at for name, at in self._leaves.items() if paths.within(name, path)}
@@ -146,28 +138,6 @@ class Targets:
         own = [at for at in takers if paths.within(graph.call_of(graph.nodes[at]).path, paths.parent(path))]
         return own or takers or sorted(leaves)
 
-    def _without_ops(self, module: str) -> Sequence[int | Item]:
-        """The op that hides it, or else its idle box."""
-        nodes = enumerate(self._graph.nodes)
-        hiding = [at for at, node in nodes if any(paths.within(hidden, module) for hidden in node.hides)]
-        return hiding or [item for item in self._idle if paths.within(item.path, module)]
-
-    @cached_property
-    def _idle(self) -> list[Item]:
-        return [item for item in _all_items([self._outline.root]) if item.kind == "idle"]
-
-    @cached_property
-    def _leaves(self) -> dict[str, int]:
-        """Each parameter's node, under all its names."""
-        named = ((at, node) for at, node in enumerate(self._graph.nodes) if node.kind == "parameter")
-        return {name: at for at, node in named for name in (node.name, *node.aliases)}
-
-    @cached_property
-    def _known(self) -> set[str]:
-        called = (call.path for call in self._graph.calls)
-        hidden = (path for node in self._graph.nodes for path in node.hides)
-        return paths.with_ancestors([*self._outline.kinds, *self._outline.owned, *self._leaves, *called, *hidden])
-
 
 class _Findable(NamedTuple):
     name: str
@@ -175,24 +145,17 @@ class _Findable(NamedTuple):
     target: str
 
 
-def _modules(outline: Outline) -> Iterator[_Findable]:
-    """Those that were called, and those that have parameters."""
-    called = {call.path: call.kind for call in outline.graph.calls[1:] if call.path}
+def _findables(outline: Outline) -> Iterator[_Findable]:
+    """Modules that were called or have parameters; parameters under all their names; terms; and each module's ops."""
+    graph = outline.graph
+    called = {call.path: call.kind for call in graph.calls[1:] if call.path}
     owners = {path: kind for path, kind in outline.kinds.items() if path in outline.owned}
-    for path, kind in (called | owners).items():
-        yield _Findable(path, kind or "module", f"path:{path}")
-
-
-def _parameters(graph: Graph) -> Iterator[_Findable]:
-    """A tied one under each of its names."""
-    owned = (name for parameter in graph.model.parameters for name in (parameter.name, *parameter.aliases))
-    leaves = (name for node in graph.nodes if node.kind == "parameter" for name in (node.name, *node.aliases))
-    for name in filter(None, dict.fromkeys([*owned, *leaves])):
-        yield _Findable(name, "parameter", f"path:{name}")
-
-
-def _ops(graph: Graph) -> Iterator[_Findable]:
-    """The first of each op in each module."""
+    yield from (_Findable(path, kind or "module", f"path:{path}") for path, kind in (called | owners).items())
+    leaves = (node for node in graph.nodes if node.kind == "parameter")
+    names = [name for parameter in graph.model.parameters for name in (parameter.name, *parameter.aliases)]
+    names += [name for leaf in leaves for name in (leaf.name, *leaf.aliases)]
+    yield from (_Findable(name, "parameter", f"path:{name}") for name in dict.fromkeys(names) if name)
+    yield from (_Findable(term.name, "term", f"term:{term.name}") for term in graph.terms)
     firsts: dict[tuple[str, str], int] = {}
     for index, node in enumerate(graph.nodes):
         if node.kind == "op":
@@ -210,10 +173,7 @@ class PictureSearch:
     """Finds targets among the terms, modules, parameters and ops of one picture."""
 
     def __init__(self, outline: Outline) -> None:
-        graph = outline.graph
-        terms = (_Findable(term.name, "term", f"term:{term.name}") for term in graph.terms)
-        everything = [*_modules(outline), *_parameters(graph), *terms, *_ops(graph)]
-        self._texts = [(f"{one.name} {one.kind}".lower(), one) for one in everything]
+        self._texts = [(f"{one.name} {one.kind}".lower(), one) for one in _findables(outline)]
 
     def matches(self, query: str) -> dict[str, Any]:
         query = query.lower().strip()

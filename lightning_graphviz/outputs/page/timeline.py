@@ -26,11 +26,6 @@ class _TimelineMark(NamedTuple):
     severity: str = ""
 
 
-def _capture_marks(captures: Sequence[Listed]) -> Iterator[_TimelineMark]:
-    for stored, header in captures:
-        yield _TimelineMark(header.step, "capture", f"Captured at step {header.step}", stored.id)
-
-
 def _graph_marks(captures: Sequence[Listed], returns: Sequence[Return]) -> Iterator[_TimelineMark]:
     whole = [one for one in captures if one.header.whole]
     first_at = {one.header.step: one for one in reversed(whole)}
@@ -53,7 +48,10 @@ class Timelines:
 
     def json(self, captures: Sequence[Listed], history: History) -> dict[str, Any]:
         """`captures` are those of the fits that the history covers."""
-        marks = [*_capture_marks(captures), *_graph_marks(captures, history.returns), *self._finding_marks(captures)]
+        marks = [
+            _TimelineMark(one.step, "capture", f"Captured at step {one.step}", stored.id) for stored, one in captures
+        ]
+        marks += [*_graph_marks(captures, history.returns), *self._finding_marks(captures)]
         return {
             "shades": RAMP,
             "not_finite": MARKS["warning"].line,
