@@ -199,6 +199,35 @@ def test_a_wrong_backward_is_blamed_on_its_op(slope, words):
     assert "the forward pass agree" in parted.details
 
 
+class Halved(torch.autograd.Function):
+    @staticmethod
+    def forward(_, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(_, gradient):
+        return gradient / 2
+
+
+class Branches(nn.Module):
+    def __init__(self, skip=lambda x: x, inner=lambda x: x):
+        super().__init__()
+        self.stem, self.branch, self.skip, self.inner = nn.Linear(12, 10), nn.Linear(10, 10), skip, inner
+
+    def forward(self, x):
+        x = self.stem(x)
+        return (self.skip(x) + self.branch(self.inner(x))).tanh()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "lost"), [({}, {"skip": torch.Tensor.detach}, "Add"), ({"inner": Halved.apply}, {}, "Halved")]
+)
+def test_ops_that_are_left_are_not_blamed_for_one_that_is_gone(old, new, lost):
+    parted = diff(train("a", build=partial(Branches, **old)), train("b", build=partial(Branches, **new))).parted
+    assert (parted.stage, parted.subjects) == ("backward", ("stem",))
+    assert f"Only in the first run does it come through {lost}." in parted.details
+
+
 class Scores(nn.Module):
     """It hands masked scores to a module, and one tensor to two."""
 
@@ -451,6 +480,27 @@ def test_a_checkpoint_that_was_not_loaded_is_no_other_draw():
     torch.manual_seed(5)
     saved = build().state_dict()
     assert compared({"build": build}, edit=lambda net: net.load_state_dict(saved)).parted.stage == "weights"
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_under_another_accumulation_dropout_draws_other_masks_and_a_lost_division_still_shows(seed):
+    def build():
+        return nn.Sequential(nn.Linear(12, 32), nn.Dropout(0.1), nn.Linear(32, 32), nn.Dropout(0.1), nn.Linear(32, 10))
+
+    both = {"build": build, "seed": seed}
+    assert compared(both, parts=2).parted is None
+    summed = diff("a", train("c", **both, parts=2, loss=lambda *pair: 2 * F.cross_entropy(*pair))).parted
+    assert summed.stage == "gradient"
+
+
+def test_global_pooling_is_the_same_in_another_memory_format():
+    def build(layout=torch.contiguous_format):
+        layers = nn.Unflatten(1, (3, 2, 2)), nn.Conv2d(3, 10, 2, padding=1), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        return nn.Sequential(*layers).to(memory_format=layout)
+
+    old, new = train("a", build=build), train("b", build=partial(build, torch.channels_last))
+    assert any(node.name.startswith("AsStrided") for node in load(new).graph().nodes)
+    assert not diff(old, new, numbers=True)
 
 
 def test_accumulation_is_said_and_the_optimizers_gradient_is_compared():

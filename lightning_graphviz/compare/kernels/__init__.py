@@ -19,6 +19,7 @@ def with_common_kernels(old: Graph, new: Graph) -> tuple[Graph, Graph]:
     for draft, other in ((left, right), (right, left)):
         _rename_attributes(draft, other)
         _unfuse_dropout(draft, other)
+        _unstride_pooling(draft, other)
     if old.exact and new.exact:  # the rest needs the order of arguments, which a DOT file lacks
         _unfuse_rms_norm(left, right)
         _unfuse_rms_norm(right, left)
@@ -55,6 +56,14 @@ def _unfuse_dropout(draft: Draft, other: Draft) -> None:
     for index, node in draft.named(_DROPOUT):
         product = replace(node, name="MulBackward0", attrs=(), shapes=node.shapes[:1], dtypes=node.dtypes[:1])
         draft.put(index, wired(product, [*wires_of(node), None]))
+
+
+def _unstride_pooling(draft: Draft, other: Draft) -> None:
+    """Global pooling ends in one more op if its input is channels last. That changes no value."""
+    for index, node in draft.named({"AsStridedBackward0", "AsStridedBackward1"} - other.names):
+        (source,) = wires_of(node)
+        if source and draft.op(source) == "Mean" and draft.shape(source) == node.shape:
+            draft.put(index, replace(node, name="AliasBackward0", attrs=()))
 
 
 def _unfuse_rms_norm(draft: Draft, other: Draft) -> None:

@@ -1,16 +1,18 @@
 """The stage of the backward pass: the first gradient that differs, and the op that sent it."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from ...values import paths
 from ...values.base import Size
+from ...values.graph import Graph
 from ...values.numbers import Activation
 from ...values.opaque import opaque
-from ...values.ops import op_name
+from ...values.ops import LAYOUT, op_name
 from .comparison import Difference
 from .differences import difference_text, distance, size_of, with_line
-from .ports import PassPair
+from .ports import PassPair, TensorPair
 
 
 def backward(passes: PassPair) -> Difference | None:
@@ -27,9 +29,12 @@ def backward(passes: PassPair) -> Difference | None:
             continue
         is_sure = not any(map(passes.may_have_flipped, twins.new.takers))
         if is_sure and runs.stands_out(apart, runs.gradient_tolerance(b.size, is_exact=is_exact)):
+            text = difference_text(a, b, by_size=runs.is_coarse)
             subject = "The gradient that it gets agrees, and the one" if has_agreed else "The gradient"
-            details = f"{subject} that it sends on {difference_text(a, b, by_size=runs.is_coarse)}."
-            return _worded(passes, twins.new, details)._replace(may_be_harmless=True)
+            found = _lost_sender(passes, twins, text) or _worded(
+                passes, twins.new, f"{subject} that it sends on {text}."
+            )
+            return found._replace(may_be_harmless=True)
         runs.note(apart)
         has_agreed = True
     if has_agreed:
@@ -37,9 +42,30 @@ def backward(passes: PassPair) -> Difference | None:
     return None
 
 
+def _senders(graph: Graph, tensor: Activation, compared: Sequence[Activation]) -> Counter[str]:
+    names = (op_name(graph.nodes[at].name) for at in _ops_after(graph, tensor, compared))
+    return Counter(name for name in names if name not in LAYOUT)
+
+
+def _lost_sender(passes: PassPair, twins: TensorPair, text: str) -> Difference | None:
+    """Where an op no longer sends the tensor a gradient, as behind a new `detach`, those that still do are innocent."""
+    pairs = passes.with_gradients()
+    was = _senders(passes.old_graph, twins.old, [one.old for one in pairs])
+    now = _senders(passes.graph, twins.new, [one.new for one in pairs])
+    if (node := passes.node_of(twins.new)) is None or not now < was:
+        return None
+    module = passes.new.calls[twins.new.maker].path
+    place = with_line(
+        f"the output of {module or op_name(passes.graph.nodes[node].name)}", passes.graph.nodes[node].source
+    )
+    details = f"Its gradient {text}. Only in the first run does it come through {next(iter(was - now))}."
+    return Difference("backward", (module,) if module else (), f"in the backward pass, at {place}", details)
+
+
 def _worded(passes: PassPair, tensor: Activation, details: str) -> Difference:
     """The cause is in the code that takes the tensor."""
-    graph, ops = passes.graph, _ops_after(passes, tensor)
+    graph = passes.graph
+    ops = _ops_after(graph, tensor, [twins.new for twins in passes.with_gradients()])
     if (culprit := _culprit(passes, ops)) is not None:
         node = graph.nodes[culprit]
         op, module = op_name(node.name), graph.call_of(node).path
@@ -56,17 +82,16 @@ def _worded(passes: PassPair, tensor: Activation, details: str) -> Difference:
     return Difference("backward", tuple(filter(None, modules)), f"in the backward pass, at {place}", details)
 
 
-def _ops_after(passes: PassPair, tensor: Activation) -> list[int]:
+def _ops_after(graph: Graph, tensor: Activation, compared: Sequence[Activation]) -> list[int]:
     """From it, up to the next tensors whose gradients were compared."""
-    if (node := passes.node_of(tensor)) is None:
+    if tensor.node is None or tensor.node >= len(graph.nodes):
         return []
-    compared = {twins.new.node for twins in passes.with_gradients()}
-    consumers, found = passes.graph.consumers(), dict[int, None]()
-    pending = list(consumers[node])
+    ends, consumers, found = {one.node for one in compared}, graph.consumers(), dict[int, None]()
+    pending = list(consumers[tensor.node])
     for at in pending:  # the list grows meanwhile
-        if at not in found and passes.graph.nodes[at].kind == "op":
+        if at not in found and graph.nodes[at].kind == "op":
             found[at] = None
-            pending += [] if at in compared else consumers[at]
+            pending += [] if at in ends else consumers[at]
     return list(found)
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from statistics import median
 from typing import Literal, NamedTuple
 
-from ...values.graph import Graph
+from ...values.graph import Capture, Graph
 from ...values.numbers import Activation, Pass
 from ..grouping import grouped
 from .comparison import Comparison
@@ -71,6 +71,11 @@ def _route(one: Pass, names: list[CallName], tensor: Activation) -> tuple[CallNa
     return names[tensor.maker], {names[call] for call in entered}
 
 
+def _graph_of(one: Pass, step: int, capture: Capture) -> Graph:
+    has_graph = capture.step == step and one.graph < len(capture.graphs)
+    return capture.graphs[one.graph] if has_graph else Graph(())
+
+
 class PassPair:
     """One pass of each run."""
 
@@ -79,9 +84,8 @@ class PassPair:
         self.old_calls, self.new_calls = _call_names(old, runs.renamed), _call_names(new, str)
         self.index_of = {name: index for index, name in enumerate(self.new_calls)}
         self.twins = sorted(self._find_twins(), key=self._order)
-        capture = runs.captures[1]
-        has_graph = capture.step == runs.new.step and new.graph < len(capture.graphs)
-        self.graph = capture.graphs[new.graph] if has_graph else Graph(())
+        self.old_graph = _graph_of(old, runs.old.step, runs.captures[0])
+        self.graph = _graph_of(new, runs.new.step, runs.captures[1])
 
     def _order(self, twins: TensorPair) -> tuple[int, bool, int]:
         """A tensor leaves its innermost call first, and enters its outermost first."""

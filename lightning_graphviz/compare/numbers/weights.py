@@ -14,6 +14,7 @@ WeightPair = tuple[WeightNumbers, WeightNumbers]
 _SINGLE, _HALF = 1e-4, 1e-2  # what a cast or a reload may change in a weight
 _UNRELATED = 0.3  # two draws are 1.4 apart, which a signature puts above this
 _SAME_RATE = 1e-5
+_BY_MASKS = 1.5  # times. A sum in the place of a mean makes it two at least
 _ULP, _HALF_ULP = 2.0**-23, 2.0**-7
 
 
@@ -100,6 +101,15 @@ def has_same_gradients(runs: Comparison, twins: Sequence[WeightPair]) -> bool:
     return max((apart for apart in distances if apart is not None), default=1) < SINGLE.forward
 
 
+def _may_be_of_other_masks(runs: Comparison, twins: Sequence[WeightPair]) -> bool:
+    """Samples that are split in another way get other dropout masks. That leaves a gradient about as large."""
+    if not any(one.draws for one in runs.new.passes):
+        return False
+    was = math.hypot(*(size_of(a.gradient) * math.sqrt(a.start.size) for a, _ in twins))
+    now = math.hypot(*(size_of(b.gradient) * math.sqrt(b.start.size) for _, b in twins))
+    return max(was, now) < _BY_MASKS * min(was, now)
+
+
 def gradient(runs: Comparison, twins: Sequence[WeightPair], index: int) -> Difference | None:
     twins = _of_step(twins, index)
     floors = _floors(twins, lambda weight: weight.gradient, runs.tolerances.floor)
@@ -115,6 +125,9 @@ def gradient(runs: Comparison, twins: Sequence[WeightPair], index: int) -> Diffe
         runs.note(max(distances, default=LAST_BITS))
         if distances:
             runs.agree("the optimizer's gradient")
+        return None
+    if runs.other_samples and _may_be_of_other_masks(runs, twins):
+        runs.by_chance = runs.other_seeds = True
         return None
     a, b = max(found, key=lambda pair: size_of(pair[1].gradient) * math.sqrt(pair[1].start.size))
     was, now = a.gradient or a.start, b.gradient or b.start
