@@ -139,7 +139,7 @@ def _diff(args: argparse.Namespace) -> int:
         print(json.dumps(diff_report.to_json(changes), indent=2))
     else:
         print_line(changes.headline, "bold")
-        for kind, text in diff_report.in_order_of_time(changes, changes.lines()):
+        for kind, text in changes.lines():
             print_line(f"  {text}", kind)
     return 1 if changes else 0
 

@@ -105,8 +105,11 @@ class Diff(Showable):
 
     def remark_lines(self) -> Iterator[tuple[str, str]]:
         """Findings that came or went, and notes."""
-        yield from (("finding", f"new finding: {finding}") for finding in self.findings_new)
-        yield from (("finding", f"finding gone: {finding}") for finding in self.findings_gone)
+        before, after, new, gone = self.before, self.after, "new finding", "finding gone"
+        if before.name == after.name and after.step is not None and (before.step or 0) > after.step:  # back in time
+            new, gone = f"only at step {after.step}", f"only at step {before.step}"
+        yield from (("finding", f"{new}: {finding}") for finding in self.findings_new)
+        yield from (("finding", f"{gone}: {finding}") for finding in self.findings_gone)
         yield from (("numbers", f"numbers: {remark}") for remark in self.numbers.remarks)
         yield from (("note", f"not counted: {note}") for note in self.notes)
 

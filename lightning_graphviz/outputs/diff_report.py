@@ -1,7 +1,6 @@
 """A diff as JSON, Markdown, a picture, and HTML: a page that stands by itself, or a notebook's cell."""
 
 import textwrap
-from collections.abc import Iterable
 
 from ..compare import Diff
 from ..compare.numbers import NumbersDiff
@@ -62,17 +61,6 @@ def to_json(diff: Diff) -> dict[str, object]:
     }
 
 
-def in_order_of_time(diff: Diff, lines: Iterable[tuple[str, str]]) -> list[tuple[str, str]]:
-    """From a run's later step to an earlier one, a finding is neither new nor gone. So each is told with its step."""
-    before, after = diff.before, diff.after
-    if before.name != after.name or after.step is None or (before.step or 0) <= after.step:
-        return list(lines)
-    told = [(kind, text) for kind, text in lines if kind != "finding"]
-    for side, findings in ((before, diff.findings_gone), (after, diff.findings_new)):
-        told += [("finding", f"only at step {side.step}: {finding}") for finding in findings]
-    return told
-
-
 def to_markdown(diff: Diff, against: str) -> str:
     lines = [f"- {markdown(text)}" for _, text in diff.lines()]
     return "\n".join([f"# Compared with {markdown(against)}", "", markdown(diff.headline), "", *lines, ""])
@@ -123,7 +111,7 @@ def _html(diff: Diff, figure: str) -> str:
         text += ["<h2>Changes of the graph</h2>", _labelled(changes)]
     if diff.settings:
         text += ["<h2>Settings</h2>", _settings_table(diff)]
-    if remarks := in_order_of_time(diff, diff.remark_lines()):
+    if remarks := list(diff.remark_lines()):
         text += ["<h2>Findings and notes</h2>", _labelled(remarks)]
     classes = "graph-diff tex2jax_ignore mathjax_ignore"  # Jupyter would read the text between two `$` as a formula
     return f'<style>{_STYLE}</style><div class="{classes}"><section>{"".join(text)}</section>{figure}</div>'

@@ -20,7 +20,6 @@ from ...values import paths
 from ...values.flat_settings import setting_texts
 from ...values.graph import Capture, Graph, Model
 from ...values.nodes import Node, Term
-from ..diff_report import in_order_of_time
 from ..report import dated, finding_json
 from .targets import target_of
 
@@ -135,7 +134,7 @@ def diff_panel(diff: Diff, union: MergedGraph) -> dict[str, Any]:
     lines: list[tuple[str, str, str]] = [
         (change.kind, change.message, _change_target(change, union, drawn)) for change in diff.changes
     ]
-    lines += [(kind, text, "") for kind, text in in_order_of_time(diff, diff.remark_lines())]
+    lines += [(kind, text, "") for kind, text in diff.remark_lines()]
     shades = {"title": DISTANCES_TITLE, "paints": [paint._asdict() for paint in DISTANCES.values()]}
     parted = diff.parted and {
         "step": diff.parted.step,
