@@ -24,6 +24,7 @@ OLDEST = [
     "protobuf<5",
     "setuptools<81",
     "transformers<4.47",
+    "peft<0.14",
     "jsonargparse<4.30",
     "rich<14.1",
 ]

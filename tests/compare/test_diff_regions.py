@@ -155,7 +155,7 @@ def test_a_sweep_keeps_runs_apart_that_differ_in_compiled_code(cli):
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("build", [gpt2, llama])
 def test_checkpointing_under_lora_adds_no_op(build, reentrant):
-    peft = pytest.importorskip("peft")
+    import peft  # it takes seconds
 
     def lora(checkpointing):
         model, tokens = build(2).net, torch.randint(9, (2, 5))

@@ -234,3 +234,4 @@ def test_minus_infinity_in_a_mask_or_a_weight_is_innocent(term, op):
     model = Lit(step, net=mlp(4, 3), forbidden=nn.Parameter(torch.tensor([-torch.inf, 0, 0]), requires_grad=False))
     (warning,) = train(model)
     assert f"At step {BAD} the loss is NaN or infinite, first made by {op}" in warning
+    assert ("zero times minus infinity" in warning) == (op == "Mul")

@@ -21,6 +21,7 @@ _MEANS = frozenset({"Mean", "Var", "Std", "VarMean", "StdMean"})
 _LARGE = {"float16": 16.0, "float64": 1e150}
 _LARGE_OTHERWISE = 1e17
 
+_MASK_ADVICE = "It takes zero times minus infinity: mask with a large finite number, or pick the entries that count."
 _POLE_ADVICE = "Keep its input in range: clamp it, or add a small number."
 
 
@@ -112,6 +113,8 @@ def _from_data(stretch: list[Op], bad: BadLoss) -> _Origin | None:
 
 def _from_ops(stretch: list[Op], bad: BadLoss) -> _Origin:
     if proved := [op for op in stretch if op.at in bad.makers][:1]:
+        if proved[0].name == "Mul":
+            return _by_ops(proved, _MASK_ADVICE)
         return _by_ops(proved, OVERFLOW_ADVICE if _takes_large(proved, bad) else _POLE_ADVICE)
     open_ops = [op for op in stretch if op.at not in bad.ruled_out]
     poles = [op for op in open_ops if value_has_pole(op.node)]
