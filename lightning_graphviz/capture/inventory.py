@@ -70,7 +70,7 @@ class Inventory:
         self._members = list(chain.from_iterable(self._tables))
 
     def is_outdated(self) -> bool:
-        """Has a module's child or parameter been removed, replaced, or joined by another? It is quick to tell."""
+        """Has a module or a parameter been added, removed or replaced since? It is far quicker than a new one."""
         members = list(chain.from_iterable(self._tables))
         return len(members) != len(self._members) or not all(map(is_, members, self._members))
 
@@ -87,7 +87,7 @@ class Inventory:
                 if type(module).__name__.startswith(("FSDP", "FullySharded")):
                     self._meet_sharded(module, prefix)
             children, parameters = private.own_members(module)
-            self._tables += [table.values() for table in (children, parameters) if table]
+            self._tables += children.values(), parameters.values()
             for name, tensor in parameters.items():
                 if tensor is not None:
                     self._add_parameter(prefix + _clean(name), tensor)
