@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cached_property
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from msgspec.structs import replace
 
@@ -48,6 +48,14 @@ class Side:
 
     def neighbours(self, index: int) -> list[int]:
         return [*self.inputs(index), *self.consumers[index]]
+
+    def first_takers(self, unpaired: list[int], shared_node: Callable[[int], int]) -> dict[int, int | None]:
+        """For each of all the unpaired nodes, the earliest paired op that it leads to, by its shared number."""
+        takers: dict[int, int | None] = {}
+        for node in reversed(unpaired):
+            found = (takers[c] if c in takers else shared_node(c) for c in self.consumers[node])
+            takers[node] = min((taker for taker in found if taker is not None), default=None)
+        return takers
 
     def weights(self, index: int) -> list[int]:
         """The leaves that an op takes, straight or transposed."""
@@ -168,17 +176,15 @@ class Hunk(NamedTuple):
 class Pair:
     """Two graphs that stand for the same loss. `pairs` maps old nodes to new ones, and `back` the other way.
 
-    Only the `unchecked` old nodes may take other inputs, or have other settings, than their partners.
+    Ties are broken by the running order of the `leading` side, so that swapping the sides gives the mirror image.
     """
 
-    def __init__(self, old: Side, new: Side, pairs: dict[int, int], unchecked: Sequence[int]) -> None:
-        self.old, self.new, self.pairs, self.unchecked = old, new, pairs, unchecked
+    def __init__(self, old: Side, new: Side, pairs: dict[int, int], leading: SideName = "new") -> None:
+        self.old, self.new, self.pairs, self.leading = old, new, pairs, leading
         self.title = new.graph.name or old.graph.name
 
     def swapped(self) -> Pair:
-        mirror = Pair(self.new, self.old, self.back, sorted(self.pairs[a] for a in self.unchecked))
-        mirror.back = self.pairs
-        return mirror
+        return Pair(self.new, self.old, self.back, "old" if self.leading == "new" else "new")
 
     @property
     def is_on_both_sides(self) -> bool:
@@ -199,7 +205,14 @@ class Pair:
     @cached_property
     def rewired(self) -> dict[int, Rewiring]:
         """By old node."""
-        rewirings = {a: self._rewiring(a) for a in self.unchecked}
+        old, new = self.old.core, self.new.core
+        partner: dict[Any, int] = dict.fromkeys(self.removed, _NO_PARTNER) | self.pairs  # None stays None
+        suspects = [
+            a
+            for a, b in self.pairs.items()
+            if tuple(map(partner.get, old.sources[a])) != new.sources[b] or old.slots.get(a) != new.slots.get(b)
+        ]
+        rewirings = {a: self._rewiring(a) for a in sorted(suspects)}
         return {a: rewiring for a, rewiring in rewirings.items() if rewiring.lost or rewiring.gained}
 
     @cached_property

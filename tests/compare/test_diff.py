@@ -256,6 +256,7 @@ LOCAL_EDITS = [
 
 
 @example(seed=73534, count=3, with_record=True)  # a lost skip and a detach, with one Add between them
+@example(seed=7713, count=2, with_record=True)  # one block loses the activation that a distant one gains
 @example(seed=56, count=3, with_record=False)  # the first block loses its skip, and then looks like the second
 @given(st.integers(0, 2**32), st.integers(0, 3), st.booleans())
 def test_random_edits_are_each_found_and_nothing_else_is(seed, count, with_record):

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import programs
 import torch
 from helpers import needs_shapes, recorded
-from hypothesis import assume, given, settings
+from hypothesis import assume, example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -185,6 +185,13 @@ def test_each_edit_is_told_and_nothing_else_is(plans):
     assert_mirrored(changes, diff(new, old))
 
 
+@example(before=[(0, 0, 0)], old=[(0, 0, 0)], new=[(0, 0, 0), (0, 2, 1)], after=[(0, 0, 37)])
+@example(
+    before=[(0, 0, 1), (0, 0, 0), (0, 0, 0), (0, 2, 1), (0, 0, 0)],
+    old=[(0, 0, 0), (0, 0, 0)],
+    new=[(0, 1, 1)],
+    after=[(0, 0, 1), (0, 0, 11), (0, 0, 0)],
+)
 @given(programs.programs, programs.programs, programs.programs, programs.programs)
 def test_any_two_programs_are_told_completely(before, old, new, after):
     model = nn.ParameterDict(programs.leaves())

@@ -46,5 +46,4 @@ def test_a_spelling_is_no_change(first, second):
     for value in (first, second):
         changes = diff(graph(value, value), graph(first, second))
         assert not changes
-        assert not changes.pairs[0].unchecked  # or else symmetric parts could be paired crosswise
     assert diff(graph(first, 3), graph(first, second))

@@ -54,6 +54,7 @@ def _graph_edits(old: Unmatched, new: Unmatched) -> Iterator[Edit]:
     for find in (ops.loop_edits, ops.call_edits):
         yield from (*find(old), *find(new))
     yield from wiring.wiring_edits(old, new, has_other_terms=bool(terms))
-    causes.give_surroundings(old)
-    causes.give_surroundings(new)
+    contested = {old.hunk_of[node] for node in old.free()} & {new.hunk_of[node] for node in new.free()}
+    causes.give_surroundings(old, contested)
+    causes.give_surroundings(new, contested)
     yield from ops.op_edits(old, new)

@@ -240,19 +240,18 @@ def give_frozen_biases(here: Unmatched) -> None:
                 here.give(edit, [op])
 
 
-def give_surroundings(here: Unmatched) -> None:
+def give_surroundings(here: Unmatched, contested: set[int]) -> None:
     """A module comes and goes with the ops that its callers make around it, such as the Add that joins a branch.
 
-    Not where the other side has ops in that place, as these may stand for those.
+    Not in the `contested` hunks, where both sides have ops that may stand for each other.
     """
     side = here.side
-    contested = {here.other.hunk_of[node] for node in here.other.free()}
 
     def goes_with(edit: Edit, node: int, op: int) -> bool:
         if any(here.owner.get(leaf) is edit for leaf in side.weights(op)):
             return True
         is_cut_off = edit.kind in _OUT_OF_REACH and side.consumers[op] == [node]
-        return here.hunk_of[op] not in contested and (is_cut_off or paths.within(side.place(node), side.path(op)))
+        return is_cut_off or (here.hunk_of[op] not in contested and paths.within(side.place(node), side.path(op)))
 
     for edit, pending in grouped((edit, node) for node, edit in sorted(here.owner.items(), reverse=True)).items():
         found: set[int] = set()

@@ -23,23 +23,21 @@ def loop_edits(here: Unmatched) -> Iterator[Edit]:
 
     Three turns may as well be written out, and are left to `call_edits`.
     """
-    side, ops, tokens = here.side, list[int](), list[str]()
+    side, ops = here.side, list[int]()
     for own, others in zip(here.hunks, here.other.hunks):
         nodes, opposite = list(filter(here.is_free, own)), sum(map(here.other.is_free, others))
         if len(nodes) - opposite < 2 or any(side.labels[node] == LEAF for node in nodes):
             continue
-        if not ops:
-            ops = [index for index, label in side.labels.items() if label != LEAF]
-            tokens = [_token(side, op) for op in ops]
-        loop = _loop_around(tokens, bisect_left(ops, nodes[len(nodes) // 2]), len(nodes))
+        ops = ops or [index for index, label in side.labels.items() if label != LEAF]
+        loop = _loop_around(side, ops, nodes)
         if loop is None:
             continue
-        body = set(tokens[loop.start : loop.start + loop.period])
+        body = {_token(side, op) for op in ops[loop.start : loop.start + loop.period]}
         extra = [node for node in nodes if _token(side, node) in body][opposite:]
         if len(extra) < max(loop.period - 1, 1) or len(body - {_token(side, node) for node in extra}) > 1:
             continue
         more = max(round(len(extra) / loop.period), 1)
-        turns = _times_called(here, extra, more) or round((loop.stop - loop.start) / loop.period)
+        turns = _times_called(here, extra, more) or _all_turns(side, ops, loop)
         if turns > max(more, _LEAST_TURNS) and _goes_on_from(here, extra, body):
             phrase = f"the loop runs {here.arrow(turns, turns - more)} times"
             yield here.give(Edit(here.subject(extra), "loop", phrase), extra)
@@ -50,19 +48,23 @@ def _token(side: Side, op: int) -> str:
     return " ".join([side.labels[op], *(side.nodes[leaf].name for leaf in side.weights(op))])
 
 
-def _loop_around(tokens: list[str], middle: int, longest_turn: int) -> Stretch | None:
-    """Its period is sought in a few turns only, as that takes many passes."""
-    reach = (_LEAST_TURNS + 1) * (longest_turn + 1)
-    offset = max(middle - reach, 0)
-    for loop in find_repeats(tokens[offset : middle + reach]):
-        start, stop, period = offset + loop.start, offset + loop.stop, loop.period
-        if loop.turns >= _LEAST_TURNS and start <= middle < stop:
-            while start > 0 and tokens[start - 1] == tokens[start - 1 + period]:
-                start -= 1
-            while stop < len(tokens) and tokens[stop] == tokens[stop - period]:
-                stop += 1
-            return Stretch(start, stop, period)
+def _loop_around(side: Side, ops: list[int], nodes: list[int]) -> Stretch | None:
+    """Only as much of it as is needed to see its period."""
+    middle, reach = bisect_left(ops, nodes[len(nodes) // 2]), (_LEAST_TURNS + 1) * (len(nodes) + 1)
+    start = max(middle - reach, 0)
+    for loop in find_repeats([_token(side, op) for op in ops[start : middle + reach]]):
+        if loop.turns >= _LEAST_TURNS and loop.start <= middle - start < loop.stop:
+            return Stretch(start + loop.start, start + loop.stop, loop.period)
     return None
+
+
+def _all_turns(side: Side, ops: list[int], loop: Stretch) -> int:
+    start, stop, period = loop
+    while start > 0 and _token(side, ops[start - 1]) == _token(side, ops[start - 1 + period]):
+        start -= 1
+    while stop < len(ops) and _token(side, ops[stop]) == _token(side, ops[stop - period]):
+        stop += 1
+    return round((stop - start) / period)
 
 
 def _times_called(here: Unmatched, extra: list[int], more: int) -> int:
@@ -74,10 +76,10 @@ def _times_called(here: Unmatched, extra: list[int], more: int) -> int:
 
 def _goes_on_from(here: Unmatched, extra: list[int], body: set[str]) -> bool:
     """Do its layers take what an earlier turn made? Or else a network is called side by side, on other inputs."""
-    layers = list(filter(here.side.weights, extra))
-    new = here.pair.new
-    origins = (origin for op in layers for origin in here.origins(op) if new.labels[origin] != LEAF)
-    return not layers or any(_token(here.side, at if here.is_new else here.other.partner[at]) in body for at in origins)
+    side, layers = here.side, list(filter(here.side.weights, extra))
+    taken = {source for op in extra for source in side.inputs(op)}
+    earlier = {here.shared_node(op) for op in taken if op in here.partner and _token(side, op) in body}
+    return not layers or any(not earlier.isdisjoint(here.origins(op)) for op in layers)
 
 
 def _ops_by_call(side: Side) -> dict[int, list[int]]:

@@ -73,12 +73,13 @@ class Unmatched:
     def subject(self, nodes: Iterable[int]) -> str:
         return self.new_name(paths.common({self.side.path(node) for node in nodes})) or self.pair.title
 
-    def in_new_terms(self, matched: int) -> int:
-        return matched if self.is_new else self.partner[matched]
+    def shared_node(self, matched: int) -> int:
+        """Its number on the pair's leading side."""
+        return matched if self.name == self.pair.leading else self.partner[matched]
 
     def origins(self, node: int) -> frozenset[int]:
-        """The nearest matched nodes that it is computed from, or itself if it is matched. They are new nodes."""
-        return frozenset([self.in_new_terms(node)]) if node in self.partner else self._origins[node]
+        """The nearest matched nodes that it is computed from, or itself if it is matched; by their shared numbers."""
+        return frozenset([self.shared_node(node)]) if node in self.partner else self._origins[node]
 
     @cached_property
     def _origins(self) -> dict[int, frozenset[int]]:
@@ -86,18 +87,13 @@ class Unmatched:
         for node in self.nodes:
             found: set[int] = set()
             for source in self.side.inputs(node):
-                found.update([self.in_new_terms(source)] if source in self.partner else origins[source])
+                found.update([self.shared_node(source)] if source in self.partner else origins[source])
             origins[node] = frozenset(sorted(found)[-_MOST_ORIGINS:])
         return origins
 
     @cached_property
     def first_taker(self) -> dict[int, int | None]:
-        """For each unmatched node, the earliest matched op that it leads to, as a new node."""
-        takers: dict[int, int | None] = {}
-        for node in reversed(self.nodes):
-            found = (self.in_new_terms(c) if c in self.partner else takers[c] for c in self.side.consumers[node])
-            takers[node] = min((taker for taker in found if taker is not None), default=None)
-        return takers
+        return self.side.first_takers(self.nodes, self.shared_node)
 
     @cached_property
     def hunks(self) -> list[list[int]]:

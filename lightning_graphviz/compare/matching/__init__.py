@@ -35,12 +35,8 @@ def _order(capture: Capture) -> Iterator[Sequence[object]]:
 
 def _comes_first(one: Capture, other: Capture) -> bool:
     for ours, theirs in zip(_order(one), _order(other)):
-        if ours == theirs:
-            continue
-        for a, b in zip(ours, theirs):
-            if a != b:
-                return repr(a) < repr(b)
-        return len(ours) < len(theirs)
+        if ours != theirs:
+            return repr(ours) < repr(theirs)
     return False
 
 

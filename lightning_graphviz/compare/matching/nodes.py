@@ -1,4 +1,4 @@
-"""Pairs the nodes of two graphs: first those that are beyond doubt, then outwards from all pairs.
+"""Pairs the nodes of two graphs: the ends that ran alike, those with the same ancestry, and then outwards from all pairs.
 
 Each pair votes for pairs among its neighbours, and the best candidate is taken next. An edit therefore stops the
 growth only where it is, and the cost is near linear.
@@ -6,96 +6,96 @@ growth only where it is, and the cost is near linear.
 
 import heapq
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable
+from functools import cache
+from itertools import product, takewhile
 
 from ...values import paths
-from ...values.fingerprint import LEAF, OUTPUT, Edge, Hashes, hashes
+from ...values.fingerprint import LEAF, OUTPUT, hashes
 from ...values.term_ops import SUM
 from ..grouping import grouped
 from ..pair import Pair, Side
 from .names import Names
-from .sequence import pair_in_sequence
 
 
-class _MatchView:
+class _View:
     """A side during matching, with its names as the new side has them. `partner` fills up as nodes are paired."""
 
-    def __init__(self, side: Side, other: Side, names: Names, *, is_new: bool, numbers: dict[Hashable, int]) -> None:
-        self.side, self._other, self._names, self._is_new = side, other, names, is_new
-        self._numbers = numbers  # shared with the other view
+    def __init__(self, side: Side, other: Side, names: Names, *, is_new: bool) -> None:
+        self.side, self.other, self.names, self._is_new = side, other, names, is_new
         self.partner: dict[int, int] = {}
-        self._free: Iterable[int] = side.labels
-        self._surroundings: dict[int, Hashable] = {}
-        self._absent: dict[str, bool] = {}  # by module
+        self._free = list(side.labels)
         self._knows_calls = side.recorded and other.recorded
+        self.surroundings = cache(self._surroundings)
+        self._is_absent = cache(self._is_absent_module)
+        self._modules = [self._module(call.path) if self._knows_calls else "" for call in side.graph.calls]
         self.term_ending_at = {node: term.name for term in side.graph.terms for node in term.nodes}
+        terms = side.term_of if len(other.terms) > 1 else {}
+        self._terms = {op: side.terms[at].name for op, at in terms.items() if at != SUM}
 
-    def _shared(self, mapping: Mapping[str, str], name: str) -> str | None:
+    def _shared(self, mapping: dict[str, str], name: str) -> str | None:
         return name if self._is_new and name in mapping else mapping.get(name)
 
-    def label(self, index: int) -> Hashable:
-        """Only nodes with equal labels can be paired."""
-        label = self.side.labels[index]
-        if label != LEAF:
-            return label
-        return LEAF, self._shared(self._names.parameters, self.side.nodes[index].name)
-
-    def is_nameless(self, leaf: int) -> bool:
-        """Does no name pair it with a parameter of the other model?"""
-        return self.side.nodes[leaf].name not in self._names.parameters
-
-    def detail(self, index: int) -> int:
-        """A number for the label and the settings. As a key, 2 is 2.0: a spelling is no change."""
-        settings = self.side.core.structural_attrs(index) if self.side.core.exact else ()
-        return self._numbers.setdefault((self.label(index), settings), len(self._numbers))
-
-    def home(self, index: int) -> Hashable:
-        """The module and the term that an op is in, as far as both sides know theirs."""
-        side, other = self.side, self._other
-        module = self._shared(self._names.paths, side.path(index)) if self._knows_calls else ""
-        term = side.term_of.get(index, SUM) if len(other.terms) > 1 else SUM
-        return module, None if term == SUM else side.terms[term].name
-
-    def weights(self, index: int) -> frozenset[str]:
-        """All names of the parameters that an op takes, and that both models have."""
-        leaves = [self.side.nodes[leaf] for leaf in self.side.weights(index)]
-        shared = (self._shared(self._names.paths, name) for leaf in leaves for name in (leaf.name, *leaf.aliases))
-        return frozenset(filter(None, shared))
-
-    def surroundings(self, index: int) -> Hashable:
-        if index not in self._surroundings:
-            side, node = self.side, self.side.nodes[index]
-            inputs = frozenset((self.label(source), at) for source, _, at in side.core.edges(index))
-            consumers = frozenset(map(self.label, side.consumers[index]))
-            shape = node.shape if node.kind == "parameter" else None
-            self._surroundings[index] = self.detail(index), shape, inputs, consumers
-        return self._surroundings[index]
+    def _module(self, path: str) -> str:
+        """Those that only this side has all go by the nearest one around them that both have."""
+        around = paths.nearest(path, self.names.paths)
+        return f"{self._shared(self.names.paths, around)}{'' if around == path else '.?'}"
 
     def free(self) -> list[int]:
         self._free = [index for index in self._free if index not in self.partner]
         return self._free
 
-    def hashes_of_free(self) -> Hashes:
-        """Each node that is paired already counts as itself, whatever lies behind it."""
-        among_free: dict[int, list[Edge]] = {}
-        from_paired: dict[int, list[Edge]] = {}
+    def shared_node(self, paired: int) -> int:
+        return paired if self._is_new else self.partner[paired]
+
+    def label(self, index: int) -> Hashable:
+        """Only nodes with equal labels can be paired."""
+        label = self.side.labels[index]
+        return (LEAF, self._shared(self.names.parameters, self.side.nodes[index].name)) if label == LEAF else label
+
+    def detail(self, index: int) -> Hashable:
+        """The label and the settings. As a key, 2 is 2.0: a spelling is no change."""
+        return self.label(index), self.side.core.structural_attrs(index) if self.side.core.exact else ()
+
+    def home(self, index: int) -> tuple[str, str | None]:
+        """The module and the term that an op is in, as far as both sides know theirs."""
+        return self._modules[self.side.nodes[index].call], self._terms.get(index)
+
+    def ancestries(self, numbers: dict[Hashable, int], *, by_shape: bool) -> dict[int, int]:
+        """For each free node, a number for what it is, where it is and all that it takes. Both sides share `numbers`.
+
+        An op that takes a parameter which nothing else takes goes by that alone, so an edit shows only up to there.
+        A parameter whose name the other side lacks is like no other, unless it goes `by_shape`.
+        """
+        core, found = self.side.core, dict[int, int]()
+        anchors = {leaf for leaf in core.leaves if leaf in self.partner and self._is_used_once(leaf)}
         for index in self.free():
-            edges = self.side.core.edges(index)
-            among_free[index] = [edge for edge in edges if edge[0] not in self.partner]
-            from_paired[index] = sorted((self._shared_node(s), slot, at) for s, slot, at in edges if s in self.partner)
-        return hashes(among_free, lambda index: (self.detail(index), from_paired[index]))
+            label, node, sources = core.labels[index], core.nodes[index], self.side.inputs(index)
+            if not anchors.isdisjoint(sources):
+                sources = list(anchors.intersection(sources))
+                if label == "T":
+                    anchors.add(index)
+            taken = frozenset([found[s] if s in found else ~self.shared_node(s) for s in sources])
+            key: Hashable = label, self.home(index), taken, core.slots.get(index)
+            if label == LEAF:
+                key = node.shape if by_shape or not (node.name and self.other.leaf_named) else object()
+            found[index] = numbers.setdefault(key, len(numbers))
+        return found
 
-    def first_takers(self) -> dict[int, int]:
-        """For each free node that leads to paired ones, the earliest of those."""
-        takers: dict[int, int] = {}
-        for index in reversed(self.free()):
-            found = (self._shared_node(c) if c in self.partner else takers.get(c) for c in self.side.consumers[index])
-            if known := [taker for taker in found if taker is not None]:
-                takers[index] = min(known)
-        return takers
+    def _is_used_once(self, leaf: int) -> bool:
+        return self.side.core.uses[leaf] == self.other.core.uses[self.partner[leaf]] == 1
 
-    def _shared_node(self, index: int) -> int:
-        return index if self._is_new else self.partner[index]
+    def weights(self, index: int) -> frozenset[str]:
+        """All names of the parameters that an op takes, and that both models have."""
+        leaves = [self.side.nodes[leaf] for leaf in self.side.weights(index)]
+        shared = (self._shared(self.names.paths, name) for leaf in leaves for name in (leaf.name, *leaf.aliases))
+        return frozenset(filter(None, shared))
+
+    def _surroundings(self, index: int) -> Hashable:
+        side, node = self.side, self.side.nodes[index]
+        inputs = frozenset((self.label(source), at) for source, _, at in side.core.edges(index))
+        consumers = frozenset(map(self.label, side.consumers[index]))
+        return self.detail(index), node.shape if node.kind == "parameter" else None, inputs, consumers
 
     def is_in_absent_module(self, index: int) -> bool:
         """Is it an op of a module with parameters that the other side lacks, or did not run?"""
@@ -106,18 +106,16 @@ class _MatchView:
     def takes_from_absent_module(self, index: int) -> bool:
         return any(map(self.is_in_absent_module, self.side.inputs(index)))
 
-    def _is_absent(self, module: str) -> bool:
-        if self._knows_calls and self._names.paths.get(module) in self._other.active:
+    def _is_absent_module(self, module: str) -> bool:
+        if self._knows_calls and self.names.paths.get(module) in self.other.active:
             return False
-        if module not in self._absent:
-            held = self._names.own.held.get(module, [])
-            self._absent[module] = bool(held) and not any(map(self._is_kept, held))
-        return self._absent[module]
+        held = self.names.own.held.get(module, [])
+        return bool(held) and not any(map(self._is_kept, held))
 
     def _is_kept(self, parameter: str) -> bool:
         """Has the other side this parameter, in a module that ran for all we know?"""
-        twin = self._names.paths.get(parameter)
-        return twin is not None and (not self._knows_calls or paths.parent(twin) in self._other.active)
+        twin = self.names.paths.get(parameter)
+        return twin is not None and (not self._knows_calls or paths.parent(twin) in self.other.active)
 
 
 _MOST_CANDIDATES = 16  # for one group of like neighbours; a hub's are reached from elsewhere
@@ -125,64 +123,99 @@ _SURE = 1_000  # sure pairs all rank the same, and so go in running order: a lon
 _MOST_VOTES = 50
 _AT_HOME = 2 * _MOST_VOTES  # no number of votes takes an op out of its module while it has a candidate there
 _LEAST_TURNS = 3
+_MARGIN = 32  # ops beside a difference, among which the order of running may mislead
 
-Key = Callable[[_MatchView, int], Hashable]
 
-
-class _Votes:
+class _Matcher:
     """With `seek_renames`, parameters of different names may be paired, and so may their modules' ops."""
 
-    def __init__(self, old: _MatchView, new: _MatchView, reused: Set[int], *, seek_renames: bool) -> None:
-        self._old, self._new, self._reused, self._seek_renames = old, new, reused, seek_renames
+    def __init__(self, old: Side, new: Side, names: Names, *, seek_renames: bool) -> None:
+        self._old, self._new = _View(old, new, names, is_new=False), _View(new, old, names.swapped(), is_new=True)
+        self._seek_renames = seek_renames
         self._votes: dict[tuple[int, int], float] = {}
         self._queue: list[tuple[float, int, int]] = []
         self._unspread: list[int] = []
+        for name, a in old.leaf_named.items():
+            if (b := new.leaf_named.get(names.parameters.get(name, ""))) is not None:
+                self._link(a, b)
 
-    def pair_free_nodes(self) -> None:
+    def pairs(self) -> dict[int, int]:
         old, new = self._old, self._new
-        if not old.free() or not new.free():
-            return
-        self._unspread = [index for index in self._rim() if index not in self._reused]
-        hashes = {old: old.hashes_of_free(), new: new.hashes_of_free()}
-
-        def by_ancestry(view: _MatchView, index: int) -> Hashable:
-            return (hashes[view].ancestry[index], view.home(index)) if view.side.inputs(index) else None
-
-        self._seed(lambda view, index: (hashes[view].context[index], view.home(index)))
-        self._seed(by_ancestry)
+        if old.side.nodes == new.side.nodes and all(a == b for a, b in old.partner.items()):
+            return dict(zip(old.side.labels, old.side.labels))  # as in two runs of the same code
+        self._pair_ends()
+        self._pair_by_ancestry()
+        # All calls of a module look alike from its parameters, so these vote only after what follows the calls.
+        self._unspread = [a for a in self._rim() if old.side.labels[a] != LEAF]
         self._seed(_by_weights)
         self._seed(lambda view, index: view.side.labels[index] == OUTPUT or None)
+        self._seed(_by_term)
         self._grow()
-        if self._reused:
-            self._pair_reusing_ops()
+        takers = {view: view.side.first_takers(view.free(), view.shared_node) for view in (old, new)}
+        self._seed(lambda view, index: _by_weights(view, index) and (_by_weights(view, index), takers[view][index]))
+        self._grow()
+        self._unspread = self._rim()
+        self._grow()
         # What is left is cut off by edits on all sides, as in a loop whose every turn was edited.
-        self._seed(_by_weights, most=None)
-        self._grow()
         self._seed(lambda view, index: (view.label(index), view.home(index)), least=_LEAST_TURNS, most=None)
         self._seed(_by_module, most=None)
         self._grow()
         self._unspread = self._rim()
         self._grow(hubs=True)
+        old_foreign, new_foreign = _ops_of_foreign_terms(old), _ops_of_foreign_terms(new)
+        return {a: b for a, b in old.partner.items() if a not in old_foreign or b not in new_foreign}
 
-    def _pair_reusing_ops(self) -> None:
-        """All calls of a module look alike from its parameters, so what follows them tells which came or went."""
-        self._seed(_by_term)
-        self._grow()
-        takers = {view: view.first_takers() for view in (self._old, self._new)}
+    def _pair_ends(self) -> None:
+        """The start and the end that ran alike, which in a large graph with one edit is nearly all."""
+        old, new = self._old.side, self._new.side
+        uses = ((len(old.consumers[a]), len(new.consumers[b])) for a, b in self._old.partner.items())
+        if any(was != now and min(was, now) < _MOST_CANDIDATES for was, now in uses):
+            return  # it would pair a module's first calls, which is right only for the turns of a long loop
+        lone = {leaf for leaf in old.core.leaves if leaf not in self._old.partner}
+        for direction in (1, -1):
+            ours, theirs = (
+                [op for op in view.free() if view.side.labels[op] != LEAF] for view in (self._old, self._new)
+            )
+            alike = list(takewhile(self._ran_alike, zip(ours[::direction], theirs[::direction])))
+            for a, b in alike[:-_MARGIN]:
+                self._link(a, b)
+                for leaf, twin in zip(old.core.sources[a], new.core.sources[b]):
+                    if leaf in lone and twin is not None and new.labels[twin] == LEAF:
+                        self._link(leaf, twin)
 
-        def by_taker(view: _MatchView, index: int) -> Hashable:
-            return (_by_weights(view, index), takers[view].get(index)) if view.weights(index) else None
+    def _ran_alike(self, ops: tuple[int, int]) -> bool:
+        """Is each input paired with the other op's, or did it run as long before?"""
+        (a, b), old, new = ops, self._old.side.core, self._new.side.core
+        if old.labels[a] != new.labels[b]:
+            return False
+        for source, twin in zip(old.sources[a], new.sources[b]):
+            if source is None or twin is None:
+                continue
+            if self._old.partner.get(source, source + b - a) != twin:
+                return False
+            if old.labels[source] == LEAF and source not in self._old.partner and not self._may_pair(source, twin):
+                return False
+        return True
 
-        self._seed(by_taker)
-        self._grow()
-        self._unspread = sorted(self._reused)
-        self._grow()
+    def _pair_by_ancestry(self) -> None:
+        """An op whose ancestry each side has once is paired, and so are its inputs as far as they have the same."""
+        old, new, numbers = self._old, self._new, dict[Hashable, int]()
+        ours, theirs = (view.ancestries(numbers, by_shape=self._seek_renames) for view in (old, new))
+        old_counts, new_counts = Counter(ours.values()), Counter(theirs.values())
+        with_ancestry = dict(zip(theirs.values(), theirs))
+        candidates = {a: with_ancestry[key] for a, key in ours.items() if old_counts[key] == new_counts[key] == 1}
+        for a in reversed(ours):
+            b = candidates.get(a)
+            if b is None or old.side.labels[a] == LEAF or not self._link(a, b):
+                continue
+            for source, twin in zip(old.side.core.sources[a], new.side.core.sources[b]):
+                if source in ours and twin in theirs and ours[source] == theirs[twin]:
+                    candidates.setdefault(source, twin)
 
     def _rim(self) -> list[int]:
         """The paired nodes that have a free neighbour."""
-        side, paired = self._old.side, self._old.partner
-        near = (other for index in self._old.free() for other in (*side.inputs(index), *side.consumers[index]))
-        return [index for index in dict.fromkeys(near) if index in paired]
+        near = (other for index in self._old.free() for other in self._old.side.neighbours(index))
+        return [index for index in dict.fromkeys(near) if index in self._old.partner]
 
     def _may_pair(self, a: int, b: int) -> bool:
         old, new = self._old, self._new
@@ -194,12 +227,18 @@ class _Votes:
             return False
         return self._seek_renames or not (old.is_in_absent_module(a) or new.is_in_absent_module(b))
 
-    def _pair(self, a: int, b: int) -> None:
-        if a not in self._old.partner and b not in self._new.partner and self._may_pair(a, b):
+    def _link(self, a: int, b: int) -> bool:
+        """Pair the two, if both are free."""
+        are_free = a not in self._old.partner and b not in self._new.partner
+        if are_free:
             self._old.partner[a], self._new.partner[b] = b, a
+        return are_free
+
+    def _pair(self, a: int, b: int) -> None:
+        if a not in self._old.partner and self._may_pair(a, b) and self._link(a, b):
             self._unspread.append(a)
 
-    def _seed(self, key: Key, *, least: int = 1, most: int | None = 1) -> None:
+    def _seed(self, key: Callable[[_View, int], Hashable], *, least: int = 1, most: int | None = 1) -> None:
         """Pair, in order, the free nodes of each key that both sides have equally often. None is no key."""
         if not self._old.free() or not self._new.free():
             return
@@ -216,7 +255,7 @@ class _Votes:
             if self._unspread:
                 a = self._unspread.pop()
                 b = self._old.partner[a]
-                self._spread(_by_position(self._old, a), _by_position(self._new, b), hubs)
+                self._spread(_positions(old, a), _positions(new, b), hubs)
                 self._spread(dict.fromkeys(old.consumers[a], 0), dict.fromkeys(new.consumers[b], 0), hubs)
             else:
                 _, a, b = heapq.heappop(self._queue)
@@ -229,8 +268,10 @@ class _Votes:
         others = grouped((new.label(b), b) for b in new_at if b not in new.partner) if groups else {}
         for label, ours in groups.items():
             theirs = others.get(label, [])
-            for a, b in _candidates(ours, theirs, hubs):
-                self._vote(a, b, (1 + (old_at[a] == new_at[b]) / 2) / max(len(ours), len(theirs)))
+            is_hub = len(ours) * len(theirs) > _MOST_CANDIDATES
+            if hubs or not is_hub:
+                for a, b in zip(ours, theirs) if is_hub else product(ours, theirs):
+                    self._vote(a, b, (1 + (old_at[a] == new_at[b]) / 2) / max(len(ours), len(theirs)))
 
     def _is_contradicted(self, a: int, b: int) -> bool:
         """Has `a` a neighbour whose partner is no neighbour of `b`? In a stack, each block looks like the next."""
@@ -254,102 +295,64 @@ class _Votes:
             rank -= 0.5
         heapq.heappush(self._queue, (-rank, a, b))
 
+    def may_be_crosswise(self, pair: Pair) -> bool:
+        """Does the pair show a difference, though both sides have the same ops?"""
+        details = [(self._old.detail(a), self._new.detail(b)) for a, b in pair.unlike]
+        ours = Counter([*map(self._old.detail, pair.removed), *(was for was, now in details if was != now)])
+        theirs = Counter([*map(self._new.detail, pair.added), *(now for was, now in details if was != now)])
+        return ours == theirs and bool(ours or pair.rewired)
 
-def _candidates(ours: Sequence[int], theirs: Sequence[int], hubs: bool) -> Iterable[tuple[int, int]]:
-    if len(ours) * len(theirs) <= _MOST_CANDIDATES:
-        return ((a, b) for a in ours for b in theirs)
-    return zip(ours, theirs) if hubs else ()
+    def isomorphism(self) -> dict[int, int]:
+        """All nodes paired, if the graphs differ only in the order in which they ran; otherwise none."""
+        numbers: dict[Hashable, int] = {}
+        old, new = _by_context(self._old, numbers), _by_context(self._new, numbers)
+        if any(len(nodes) != len(new.get(context, ())) for context, nodes in old.items()):
+            return {}
+        pairs = {a: b for context, nodes in old.items() for a, b in zip(nodes, new[context])}
+        lone = (a for name, a in self._old.side.leaf_named.items() if name not in self._old.names.parameters)
+        return pairs if all(self._may_pair(a, pairs[a]) for a in lone) else {}
 
 
-def _by_position(view: _MatchView, index: int) -> dict[int, int]:
-    return {source: at for source, _, at in view.side.core.edges(index)}
+def _positions(side: Side, index: int) -> dict[int, int]:
+    return {source: at for source, _, at in side.core.edges(index)}
 
 
-def _by_weights(view: _MatchView, index: int) -> Hashable:
+def _by_weights(view: _View, index: int) -> Hashable:
     weights = view.weights(index)
     return (view.label(index), weights) if weights else None
 
 
-def _by_module(view: _MatchView, index: int) -> Hashable:
+def _by_module(view: _View, index: int) -> Hashable:
     """The ops of a recorded module are that module's, whatever became of its neighbours."""
-    return (view.label(index), view.home(index)) if view.side.recorded and view.side.path(index) else None
+    return (view.label(index), view.home(index)) if view.home(index)[0] else None
 
 
-def _by_term(view: _MatchView, index: int) -> Hashable:
+def _by_term(view: _View, index: int) -> Hashable:
     name = view.term_ending_at.get(index)
     return (view.label(index), name) if name else None
 
 
-def _reused(old: Side, new: Side, leaves: Mapping[int, int]) -> dict[int, int]:
-    """The old leaves that the two sides use unequally often, each with the fewer uses."""
-    if old.core.sources == new.core.sources:
-        return {}
-    uses = {a: (len(old.consumers[a]), len(new.consumers[b])) for a, b in leaves.items()}
-    return {a: min(was, now) for a, (was, now) in uses.items() if was != now}
-
-
-def match_nodes(old: Side, new: Side, names: Names, *, seek_renames: bool = False) -> Pair:
-    leaves = {}
-    for name, leaf in old.leaf_named.items():
-        if (twin := names.parameters.get(name)) in new.leaf_named:
-            leaves[leaf] = new.leaf_named[twin]
-    numbers: dict[Hashable, int] = {}
-    ours = _MatchView(old, new, names, is_new=False, numbers=numbers)
-    theirs = _MatchView(new, old, names.swapped(), is_new=True, numbers=numbers)
-    reused = _reused(old, new, leaves)
-    # The order of running would pair the first calls, which is right only for the turns of a long loop.
-    is_order_misleading = any(uses < _MOST_CANDIDATES for uses in reused.values())
-    ours.partner.update(leaves if is_order_misleading else pair_in_sequence(old, new, leaves))
-    theirs.partner.update(zip(ours.partner.values(), ours.partner))
-    old_rest, new_rest = ours.free(), theirs.free()
-    if not old_rest and not new_rest:
-        return Pair(old, new, ours.partner, ())
-    if _outline(ours, old_rest) == _outline(theirs, new_rest) and (pairs := _isomorphism(ours, theirs, seek_renames)):
-        return Pair(old, new, pairs, ())  # symmetric parts may be paired crosswise, but nothing differs
-    _Votes(ours, theirs, reused.keys(), seek_renames=seek_renames).pair_free_nodes()
-    old_foreign, new_foreign = _ops_of_foreign_terms(ours, new), _ops_of_foreign_terms(theirs, old)
-    for a in old_foreign:
-        if ours.partner.get(a) in new_foreign:
-            del ours.partner[a]
-    near = {*old_rest, *old_foreign}
-    near.update(*(old.consumers[a] for a in near))
-    return Pair(old, new, ours.partner, sorted(a for a in near if a in ours.partner))
-
-
-def _outline(view: _MatchView, nodes: Iterable[int]) -> Counter[Hashable]:
-    """What the nodes are and what they take. Where this differs, the graphs do, and need not be hashed."""
-    side = view.side
-    return Counter(
-        (view.detail(index), frozenset((side.labels[s], slot, at) for s, slot, at in side.core.edges(index)))
-        for index in nodes
-    )
-
-
-def _by_context(view: _MatchView) -> dict[bytes, list[int]]:
+def _by_context(view: _View, numbers: dict[Hashable, int]) -> dict[bytes, list[int]]:
     core = view.side.core
-    context = hashes({index: core.edges(index) for index in core.labels}, view.detail).context
+    edges = {index: core.edges(index) for index in core.labels}
+    context = hashes(edges, lambda index: numbers.setdefault(view.detail(index), len(numbers))).context
     return grouped((context[index], index) for index in core.labels)
 
 
-def _isomorphism(ours: _MatchView, theirs: _MatchView, seek_renames: bool) -> dict[int, int]:
-    """All nodes paired, if the graphs differ only in the order in which they ran; otherwise none."""
-    old, new = _by_context(ours), _by_context(theirs)
-    if any(len(nodes) != len(new.get(context, ())) for context, nodes in old.items()):
-        return {}
-    pairs = {a: b for context, nodes in old.items() for a, b in zip(nodes, new[context])}
-    for a in ours.side.leaf_named.values():
-        was, now = ours.side.nodes[a], theirs.side.nodes[pairs[a]]
-        if now.name and ours.is_nameless(a) and not (seek_renames and was.shape == now.shape):
-            return {}  # one parameter is gone, and another has come
-    return pairs
-
-
-def _ops_of_foreign_terms(view: _MatchView, other: Side) -> set[int]:
+def _ops_of_foreign_terms(view: _View) -> set[int]:
     """A term is another if its name and all its first ops are new, even if it ends in a mean as the old one did."""
-    side, names = view.side, {term.name for term in other.terms}
+    side, names = view.side, {term.name for term in view.other.terms}
     foreign: set[int] = set()
     for term, ops in grouped((term, index) for index, term in side.term_of.items() if term != SUM).items():
         first = [op for op in ops if any(side.term_of.get(source) != term for source in side.inputs(op))]
         if side.terms[term].name not in names and view.partner.keys().isdisjoint(first):
             foreign.update(ops)
     return foreign
+
+
+def match_nodes(old: Side, new: Side, names: Names, *, seek_renames: bool = False) -> Pair:
+    matcher = _Matcher(old, new, names, seek_renames=seek_renames)
+    pair = Pair(old, new, matcher.pairs())
+    if matcher.may_be_crosswise(pair):  # as symmetric parts can be
+        return Pair(old, new, matcher.isomorphism() or pair.pairs)
+    return pair
