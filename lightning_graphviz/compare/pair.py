@@ -12,8 +12,8 @@ from msgspec.structs import replace
 from ..values import paths
 from ..values.fingerprint import LEAF, Core, Edge
 from ..values.graph import Graph
-from ..values.inferred_modules import Calls, module_calls, weights
-from ..values.nodes import Term
+from ..values.inferred_modules import weights, with_modules
+from ..values.nodes import Call, Term
 from ..values.opaque import Opaque
 from ..values.ops import op_name
 from ..values.term_ops import term_of_ops, unnamed_terms
@@ -66,15 +66,20 @@ class Side:
         return leaves
 
     @cached_property
-    def calls(self) -> Calls:
-        return module_calls(self.graph)
+    def _placed(self) -> Graph:
+        return with_modules(self.graph)
+
+    @cached_property
+    def calls(self) -> tuple[Call, ...]:
+        """Recorded or inferred."""
+        return self._placed.calls
 
     def call(self, index: int) -> int:
-        return self.calls.of_node[index]
+        return self._placed.nodes[index].call
 
     def path(self, index: int) -> str:
         """Of the module that made a node."""
-        return self.calls.calls[self.call(index)].path
+        return self.calls[self.call(index)].path
 
     def place(self, index: int) -> str:
         """A leaf's name, or an op's module."""
@@ -124,7 +129,7 @@ class Side:
         """What a sentence calls a node."""
         label, node = self.labels[index], self.nodes[index]
         if label == "Matmul":
-            return "Linear" if self.weights(index) or self._kind(self.call(index)) == "Linear" else label
+            return "Linear" if self.weights(index) or self.calls[self.call(index)].kind == "Linear" else label
         return op_name(node.name) if node.kind == "op" else node.kind
 
     def titles(self, nodes: Iterable[int]) -> tuple[str, ...]:
@@ -136,13 +141,10 @@ class Side:
             call = self.call(index)
             says_little = ops[call] > 1 or self.labels[index] == "Mul"
             if says_little and ops[call] == self._ops_of_plain_calls.get(call):
-                titles["call", call] = self._kind(call)
+                titles["call", call] = self.calls[call].kind
             else:
                 titles[index] = self.title(index)
         return tuple(titles.values())
-
-    def _kind(self, call: int) -> str:
-        return self.calls.calls[call].kind
 
     @cached_property
     def _ops_of_plain_calls(self) -> dict[int, int]:

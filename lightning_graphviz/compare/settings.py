@@ -28,8 +28,6 @@ from .grouping import grouped
 from .pair import Pair
 from .result import SettingChange
 
-__all__ = ["SettingChange", "compare_settings"]
-
 
 def compare_settings(
     old: Capture, new: Capture, names: Mapping[str, str], pairs: Sequence[Pair]
@@ -191,7 +189,7 @@ def _configs(model: Model) -> dict[tuple[str, str], dict[str, Plain]]:
     modules = dict(model.modules)
     configs: dict[tuple[str, str], dict[str, Plain]] = {}
     for path, value in model.settings.hyperparameters if model.settings else ():
-        owner = next((step for step in paths.lineage(path) if step in modules), "")
+        owner = paths.nearest(path, modules)
         key = safe_name(paths.relative(path, owner))
         configs.setdefault((owner, key.partition(".")[0]), {})[key] = value
     return configs

@@ -148,15 +148,10 @@ class Sweep(NamedTuple):
         return [run for group in self.groups for run in group.runs]
 
 
-def _is_whole(capture: Capture) -> bool:
-    """One that a NaN called for, or that an exception ended, may lack a part of its batch."""
-    return not capture.is_partial
-
-
 def _later_change(run: Run, fingerprints: FingerprintCache) -> int | None:
-    """The step at which the graph is first known to differ."""
+    """The step at which the graph is first known to differ. A partial capture may only lack a part of its batch."""
     for later in run.captures[1:]:
-        if _is_whole(later) and not fingerprints.are_same(run.captures[0], later):
+        if not later.is_partial and not fingerprints.are_same(run.captures[0], later):
             return later.step
     return None
 

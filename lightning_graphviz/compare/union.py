@@ -191,7 +191,7 @@ class MergedGraph:
 
     def _merge_calls(self, pair: Pair) -> dict[SideName, dict[int, int]]:
         """An old call is the new one that made its ops' partners; any other is added."""
-        old, new = pair.old.calls.calls, pair.new.calls.calls
+        old, new = pair.old.calls, pair.new.calls
         twins: dict[int, int] = {}
         for a, b in sorted(pair.pairs.items()):
             was, now = pair.old.call(a), pair.new.call(b)

@@ -4,9 +4,7 @@ An op that takes a parameter belongs to that parameter's module. One that takes 
 lowest module around the two nearest ops that do.
 """
 
-from collections.abc import Sequence
 from functools import lru_cache
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -81,18 +79,12 @@ class _CallStack:
         self._used.update(parameters)
 
 
-class Calls(NamedTuple):
-    calls: Sequence[Call]
-    of_node: Sequence[int]  # for each node, an index into `calls`
-
-
-def module_calls(graph: Graph) -> Calls:
-    """The graph's own, if it has any; otherwise those that its names imply."""
-    can_infer = len(graph.calls) == 1 and any(node.name for node in graph.nodes if node.kind in LEAF_KINDS)
-    leaf_of = weights(graph) if can_infer else {}
-    anchors = _anchors(graph, leaf_of) if leaf_of else {}
-    if not anchors:
-        return Calls(graph.calls, [node.call for node in graph.nodes])
+def with_modules(graph: Graph) -> Graph:
+    """The graph itself if it has module calls; otherwise a copy with those that its names imply."""
+    if len(graph.calls) > 1 or not any(node.name for node in graph.nodes if node.kind in LEAF_KINDS):
+        return graph
+    leaf_of = weights(graph)
+    anchors = _anchors(graph, leaf_of)
     stack = _CallStack(graph, anchors)
     call_of = [0] * len(graph.nodes)
     previous = -1
@@ -106,15 +98,7 @@ def module_calls(graph: Graph) -> Calls:
         for source in graph.nodes[index].inputs:
             if source in leaf_of:
                 call_of[source] = call_of[index]
-    return Calls(stack.calls, call_of)
-
-
-def with_modules(graph: Graph) -> Graph:
-    """The graph itself if it has module calls; otherwise a copy with those that its names imply."""
-    if len(graph.calls) > 1:
+    if len(stack.calls) == 1:
         return graph
-    calls, of_node = module_calls(graph)
-    if len(calls) == 1:
-        return graph
-    nodes = tuple(replace(node, call=call) for node, call in zip(graph.nodes, of_node))
-    return replace(graph, nodes=nodes, calls=tuple(calls))
+    nodes = tuple(replace(node, call=call) for node, call in zip(graph.nodes, call_of))
+    return replace(graph, nodes=nodes, calls=tuple(stack.calls))

@@ -89,7 +89,7 @@ def _ops_by_call(side: Side) -> dict[int, list[int]]:
         call = 0 if label == LEAF else side.call(index)
         while call:
             ops.setdefault(call, []).append(index)
-            call = side.calls.calls[call].parent
+            call = side.calls[call].parent
     return ops
 
 
@@ -97,9 +97,9 @@ def _further_calls(here: Unmatched) -> dict[str, dict[str, list[int]]]:
     """By both counts, the modules that the other side calls less often, with the ops of their further calls."""
     side, other = here.side, here.other.side
     ops = _ops_by_call(side)
-    their_counts = Counter(other.calls.calls[call].path for call in _ops_by_call(other))
+    their_counts = Counter(other.calls[call].path for call in _ops_by_call(other))
     found: dict[str, dict[str, list[int]]] = {}
-    for module, calls in grouped((side.calls.calls[call].path, call) for call in ops).items():
+    for module, calls in grouped((side.calls[call].path, call) for call in ops).items():
         fewer = their_counts[here.names.paths.get(module, module)]
         further = [call for call in calls if here.partner.keys().isdisjoint(ops[call])]
         if fewer and further and fewer + len(further) == len(calls):

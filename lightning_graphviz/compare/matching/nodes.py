@@ -1,4 +1,4 @@
-"""Pairs the nodes of two graphs: the ends that ran alike, those with the same ancestry, and then outwards from all pairs.
+"""Pairs the nodes of two graphs: the ends that ran alike, then equal ancestries, then outwards from all pairs.
 
 Each pair votes for pairs among its neighbours, and the best candidate is taken next. An edit therefore stops the
 growth only where it is, and the cost is near linear.
@@ -46,6 +46,7 @@ class _View:
         return self._free
 
     def shared_node(self, paired: int) -> int:
+        """Its number on the new side."""
         return paired if self._is_new else self.partner[paired]
 
     def label(self, index: int) -> Hashable:
@@ -75,7 +76,7 @@ class _View:
                 sources = list(anchors.intersection(sources))
                 if label == "T":
                     anchors.add(index)
-            taken = frozenset([found[s] if s in found else ~self.shared_node(s) for s in sources])
+            taken = frozenset(found[s] if s in found else ~self.shared_node(s) for s in sources)
             key: Hashable = label, self.home(index), taken, core.slots.get(index)
             if label == LEAF:
                 key = node.shape if by_shape or not (node.name and self.other.leaf_named) else object()
@@ -145,23 +146,7 @@ class _Matcher:
             return dict(zip(old.side.labels, old.side.labels))  # as in two runs of the same code
         self._pair_ends()
         self._pair_by_ancestry()
-        # All calls of a module look alike from its parameters, so these vote only after what follows the calls.
-        self._unspread = [a for a in self._rim() if old.side.labels[a] != LEAF]
-        self._seed(_by_weights)
-        self._seed(lambda view, index: view.side.labels[index] == OUTPUT or None)
-        self._seed(_by_term)
-        self._grow()
-        takers = {view: view.side.first_takers(view.free(), view.shared_node) for view in (old, new)}
-        self._seed(lambda view, index: _by_weights(view, index) and (_by_weights(view, index), takers[view][index]))
-        self._grow()
-        self._unspread = self._rim()
-        self._grow()
-        # What is left is cut off by edits on all sides, as in a loop whose every turn was edited.
-        self._seed(lambda view, index: (view.label(index), view.home(index)), least=_LEAST_TURNS, most=None)
-        self._seed(_by_module, most=None)
-        self._grow()
-        self._unspread = self._rim()
-        self._grow(hubs=True)
+        self._pair_by_votes()
         old_foreign, new_foreign = _ops_of_foreign_terms(old), _ops_of_foreign_terms(new)
         return {a: b for a, b in old.partner.items() if a not in old_foreign or b not in new_foreign}
 
@@ -173,9 +158,8 @@ class _Matcher:
             return  # it would pair a module's first calls, which is right only for the turns of a long loop
         lone = {leaf for leaf in old.core.leaves if leaf not in self._old.partner}
         for direction in (1, -1):
-            ours, theirs = (
-                [op for op in view.free() if view.side.labels[op] != LEAF] for view in (self._old, self._new)
-            )
+            ours = [a for a in self._old.free() if old.labels[a] != LEAF]
+            theirs = [b for b in self._new.free() if new.labels[b] != LEAF]
             alike = list(takewhile(self._ran_alike, zip(ours[::direction], theirs[::direction])))
             for a, b in alike[:-_MARGIN]:
                 self._link(a, b)
@@ -211,6 +195,26 @@ class _Matcher:
             for source, twin in zip(old.side.core.sources[a], new.side.core.sources[b]):
                 if source in ours and twin in theirs and ours[source] == theirs[twin]:
                     candidates.setdefault(source, twin)
+
+    def _pair_by_votes(self) -> None:
+        old, new = self._old, self._new
+        # All calls of a module look alike from its parameters, so these vote only after what follows the calls.
+        self._unspread = [a for a in self._rim() if old.side.labels[a] != LEAF]
+        self._seed(_by_weights)
+        self._seed(lambda view, index: view.side.labels[index] == OUTPUT or None)
+        self._seed(_by_term)
+        self._grow()
+        takers = {view: view.side.first_takers(view.free(), view.shared_node) for view in (old, new)}
+        self._seed(lambda view, index: _by_weights(view, index) and (_by_weights(view, index), takers[view][index]))
+        self._grow()
+        self._unspread = self._rim()
+        self._grow()
+        # What is left is cut off by edits on all sides, as in a loop whose every turn was edited.
+        self._seed(lambda view, index: (view.label(index), view.home(index)), least=_LEAST_TURNS, most=None)
+        self._seed(_by_module, most=None)
+        self._grow()
+        self._unspread = self._rim()
+        self._grow(hubs=True)
 
     def _rim(self) -> list[int]:
         """The paired nodes that have a free neighbour."""
@@ -285,10 +289,9 @@ class _Matcher:
     def _vote(self, a: int, b: int, weight: float) -> None:
         old, new = self._old, self._new
         self._votes[a, b] = votes = self._votes.get((a, b), 0) + weight
-        alike = old.surroundings(a) == new.surroundings(b) and not self._is_contradicted(a, b)
         at_home = old.home(a) == new.home(b)
-        rank = min(votes, _MOST_VOTES) + alike + _AT_HOME * at_home
-        if alike and at_home and weight >= 1:
+        rank = min(votes, _MOST_VOTES) + _AT_HOME * at_home
+        if at_home and weight >= 1 and old.surroundings(a) == new.surroundings(b) and not self._is_contradicted(a, b):
             rank = _SURE
         # Of two like ops, the one that takes a new module's output came with it, as an adapter's Add does.
         if old.takes_from_absent_module(a) or new.takes_from_absent_module(b):

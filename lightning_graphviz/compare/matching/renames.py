@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Hashable, Mapping, Sequence
 
 from ...values import paths
+from ..grouping import grouped
 from ..pair import Side
 from .names import Names
 from .nodes import match_nodes
@@ -54,12 +55,8 @@ def _outside_the_graphs(names: Names, sides: Sides, gone: list[str], come: list[
 
 def _idle(names: Names, candidates: list[str], sides: list[Side]) -> dict[tuple[str, str, Hashable], list[str]]:
     reached = {name for side in sides for name in side.leaf_named}
-    groups: dict[tuple[str, str, Hashable], list[str]] = {}
-    for name in candidates:
-        if name not in reached:
-            home = next((step for step in paths.lineage(name) if step in names.paths), "")
-            groups.setdefault((home, name.rpartition(".")[2], names.own.parameters[name].shape), []).append(name)
-    return groups
+    idle = (names.own.parameters[name] for name in candidates if name not in reached)
+    return grouped(((paths.nearest(p.name, names.paths), p.name.rpartition(".")[2], p.shape), p.name) for p in idle)
 
 
 def _is_alike(names: Names, was: str, now: str) -> bool:

@@ -72,11 +72,9 @@ def _worded(passes: PassPair, tensor: Activation, details: str) -> Difference:
         place = with_line(f"{op} in {module}" if module else op, node.source)
         subjects = (module, op) if module else (op,)
         return Difference("backward", subjects, f"in the backward pass, at {place}", details, (graph.name, culprit))
-    measured, modules = {call.path for call in passes.new.calls}, dict[str, None]()
-    for path in [graph.call_of(graph.nodes[at]).path for at in ops] or [
-        passes.new.calls[at].path for at in tensor.takers
-    ]:
-        modules[next((step for step in paths.lineage(path) if step in measured), "")] = None
+    takers = [graph.call_of(graph.nodes[at]).path for at in ops] or [passes.new.calls[at].path for at in tensor.takers]
+    measured = {call.path for call in passes.new.calls}
+    modules = dict.fromkeys(paths.nearest(path, measured) for path in takers)
     names = " or ".join(module or "the code around the modules" for module in modules)
     place = with_line(names, graph.nodes[ops[0]].source if ops else "")
     return Difference("backward", tuple(filter(None, modules)), f"in the backward pass, at {place}", details)
