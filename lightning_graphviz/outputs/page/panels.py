@@ -18,8 +18,9 @@ from ...picture.parts import Part, Turns, narrowed
 from ...picture.view import Box, View
 from ...values import paths
 from ...values.flat_settings import setting_texts
-from ...values.graph import Capture, Graph, Model
+from ...values.graph import Capture, Finding, Graph, Model
 from ...values.nodes import Node, Term
+from ...values.regions import splice, with_modules_around_regions
 from ..report import dated, finding_json
 from .targets import target_of
 
@@ -38,6 +39,15 @@ def judged(capture: Capture) -> Capture:
     return replace(capture, limits=(*capture.limits, f"{_NOT_JUDGED}, as this file is not from training."))
 
 
+def _marked_target(finding: Finding, graph: Graph) -> str:
+    """Its first place in this loss, with the regions opened as in the picture."""
+    if finding.code == "dead-term" and any(term.name in finding.subjects[:1] for term in graph.terms):
+        return f"term:{finding.subjects[0]}"
+    if graph.regions:
+        finding = splice(with_modules_around_regions(graph)).finding(finding)
+    return next((f"node:{node}" for loss, node in finding.places if loss == graph.name), "loss:")
+
+
 def _finding_places(capture: Capture, losses: list[tuple[Graph, Gradients]]) -> Iterator[dict[str, str]]:
     """For each finding, a loss and a target in it. Of the losses that are equally right, the first is taken."""
     parameters = (name for one in capture.model.parameters for name in (one.name, *one.aliases))
@@ -46,11 +56,10 @@ def _finding_places(capture: Capture, losses: list[tuple[Graph, Gradients]]) -> 
     for graph, gradients in losses:
         called = (call.path for call in graph.calls)
         holds[graph.name] = list(map(paths.with_ancestors, (gradients.trained, gradients.reached, called)))
-    for at, finding in enumerate(capture.findings):
+    for finding in capture.findings:
         marked = {name for name, _ in finding.places}
         if loss := next((name for name in holds if name in marked), None):
-            is_term = finding.code == "dead-term" and finding.subjects
-            yield {"loss": loss, "target": f"term:{finding.subjects[0]}" if is_term else f"finding:{at}"}
+            yield {"loss": loss, "target": _marked_target(finding, capture.graph(loss))}
             continue
         # A subject may be an attribute, such as a list that keeps losses: its place is its module.
         path = next((step for subject in finding.subjects for step in paths.lineage(subject) if step in known), "")

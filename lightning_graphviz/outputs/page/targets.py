@@ -1,7 +1,7 @@
 """Finds the box that a target means, and the turn of each repeat on the way to it.
 
-A target is `path:` and a module or parameter, `term:` and a name, `loss:`, or one of these and an index: `finding:`,
-`node:` of the loss's graph, `op:` of the picture's. `path:A|B` and `node:A|B` mean the part that stands for both.
+A target is `path:` and a module or parameter, `term:` and a name, `loss:`, `node:` and an index into the loss's graph,
+or `op:` and an index into the picture's. `path:A|B` and `node:A|B` mean the part that stands for both.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -83,14 +83,11 @@ class Targets:
         return Trail(parts, chosen)
 
     def _of_others(self, kind: str, name: str) -> list[Item]:
-        graph, moved, findings = self._graph, self._picture.moved, self._picture.findings
+        graph, moved = self._graph, self._picture.moved
         asked = [at for at in map(index_of, name.split(_AND, 1)) if at is not None]
         if kind in ("node", "op"):
             nodes = [moved.get(at) for at in asked] if kind == "node" else asked
             return [self._item_of[at] for at in nodes if at in self._item_of]
-        if kind == "finding":
-            places = (place for at in asked if at < len(findings) for place in findings[at].places)
-            return [self._item_of[moved[at]] for loss, at in places if loss == graph.name][:1] or self._of_loss()
         if kind == "term" and any(term.name == name for term in graph.terms):
             items = [item for item in self._outline.root.children if item.term and item.term.name == name]
             return items or self._of_loss()  # a loss of one plain term has no box for it
