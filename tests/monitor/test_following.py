@@ -428,6 +428,7 @@ def test_memory_stays_flat(monkeypatch):
                 tracemalloc.start()
             if step in (1500, 3000):
                 gc.collect()
+                sys._clear_type_cache()  # it keeps up to 4,096 of the names that torch makes to look ops up
                 sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
     assert sizes[1] - sizes[0] < (20_000 if sys.version_info >= (3, 11) else 60_000)  # which keeps freed frames

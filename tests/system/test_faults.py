@@ -261,6 +261,7 @@ def test_capturing_on_each_step_keeps_memory_flat():
                 tracemalloc.start()
             if trainer.global_step in (300, 550, 650):
                 gc.collect()
+                sys._clear_type_cache()  # it keeps up to 4,096 of the names that torch makes to look ops up
                 sizes[trainer.global_step] = len(gc.get_objects()), tracemalloc.get_traced_memory()[0]
 
     try:
