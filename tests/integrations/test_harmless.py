@@ -181,7 +181,7 @@ def test_nothing_is_left_behind(ending, manual):
         "monitor.pending.judge",
         "integrations.lightning.home_folder",
         "monitor.publisher.complete_dot",
-        pytest.param("picture.fold", marks=pytest.mark.pictures),
+        pytest.param("picture.drawing.fold", marks=pytest.mark.pictures),
         "outputs.tensorboard.writer.to_graphdef",
     ],
 )
