@@ -115,7 +115,10 @@ class Ledger:
         self.still: dict[str, int] = {}  # those that got a gradient and were not seen to move, with the step since when
         self.trained_strangers: set[int] = set()  # ids of tensors with a gradient that only an optimizer holds
         self.parameters: dict[str, Tensor] = {}  # frozen ones too, as they may be unfrozen
-        self.replacements = 0  # of a parameter by another of its name
+        self.stopped: set[str] = set()  # those among `still` that had moved before
+        self.unmoved: set[str] = set()  # those among `still` that were the same at two looks
+        self.stepped: set[int] = set()  # the ids of the optimizers that ever have
+        self.replacements = 0  # of a parameter by another of its name, or of its optimizer by one that lacks it
         self.optimizers: dict[int, ListedOptimizer] = {}  # by id
         self.ranks: list[RankCheck] | None = None  # one for each DDP, from the first pass on
         self._training, self._reader, self.readings = training, reader, Readings()
@@ -150,16 +153,22 @@ class Ledger:
         self._is_listed = True
 
     def _forget(self, replaced: str) -> None:
-        """Nothing that we know of a parameter holds for the one that has taken its name."""
+        """What we know of a parameter holds no longer."""
         self.replacements += 1
         self.moved.discard(replaced)
-        self.still.pop(replaced, None)
-        self._checksums.pop(replaced, None)
+        self._stop_looking(replaced)
         self._last = PassRow(0)  # so that the next pass meets it anew
+
+    def _stop_looking(self, name: str) -> None:
+        self.still.pop(name, None)
+        self._checksums.pop(name, None)
+        self.stopped.discard(name)
+        self.unmoved.discard(name)
 
     def _list_optimizers(self, training: Training) -> None:
         name_of = {id(parameter): name for name, parameter in self.parameters.items()}
         optimizers = () if training.hidden_because else training.optimizers or ()
+        dropped = set[str]().union(*(listed.held for listed in self.optimizers.values()))
         self.optimizers, self._strangers, self._reruns = {}, [], training.reruns_closure
         for optimizer, name in zip(optimizers, optimizer_names(optimizers)):
             group_of: dict[str, int] = {}
@@ -167,6 +176,10 @@ class Ledger:
                 group_of.update((name_of[id(one)], index) for one in group["params"] if id(one) in name_of)
             self.optimizers[id(optimizer)] = ListedOptimizer(name, frozenset(group_of), group_of)
             self._strangers += [one for one in parameters_of(optimizer) if id(one) not in name_of and one.is_leaf]
+            dropped -= group_of.keys()
+        self.stepped &= self.optimizers.keys()
+        for name in dropped & self.parameters.keys():
+            self._forget(name)
 
     def model_may_have_changed(self) -> None:
         self._is_listed = False
@@ -315,6 +328,7 @@ class Ledger:
             self._list_optimizers(self._training())
         if id(optimizer) not in self.optimizers:
             return
+        self.stepped.add(id(optimizer))
         _, held, group_of = self.optimizers[id(optimizer)]
         row, self._has_stepped = StepRow(step, id(optimizer), held, group_of, []), True
         self._note_rates(row, optimizer)
@@ -360,16 +374,19 @@ class Ledger:
         self.readings.ask([*(changes[name] for name in sizes), *sizes.values()], note)
 
     def _enter_step(self, row: StepRow) -> None:
-        """A weight whose rate is zero is looked at again, as one that has never moved is."""
+        """A weight whose rate is zero, or whose sample did not move, is looked at again as a whole."""
         self.rows.append(row)
         if self._reader:
             self._reader.step_entered(row, self)
         self._highest_rate = max([self._highest_rate, *filter(None, row.rates)])
         row.rates = [0.0 if rate and abs(rate) < _NO_RATE * self._highest_rate else rate for rate in row.rates]
+        stopped = {name for name, (change, _) in row.updates.items() if not change and name in self._last.nonzero}
         if 0 in row.rates:
-            stopped = [name for name in row.held & self.moved if row.rate_of(name) == 0]
-            self.moved.difference_update(stopped)
-            self.still.update(dict.fromkeys(stopped, row.step))
+            stopped.update(name for name in row.held if row.rate_of(name) == 0)
+        for name in stopped & self.moved:
+            self.moved.remove(name)
+            self.stopped.add(name)
+            self.still[name] = row.step
         row.updates = {}
 
     def _meet(self, written: Names) -> bool:
@@ -399,9 +416,15 @@ class Ledger:
 
     def _enter_look(self, step: int, names: list[str], numbers: list[float]) -> None:
         for name, checksum in zip(names, zip(numbers, numbers[len(names) :])):
-            if name in self.still and self._checksums.setdefault(name, checksum) != checksum:
+            if name not in self.still:
+                continue
+            if name not in self._checksums:
+                self._checksums[name] = checksum
+            elif self._checksums[name] == checksum:
+                self.unmoved.add(name)
+            else:
                 self.moved.add(name)
-                del self.still[name], self._checksums[name]
+                self._stop_looking(name)
         self.rows.append(Look(step, frozenset(self.still.keys() & names)))
 
 

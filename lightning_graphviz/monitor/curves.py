@@ -114,9 +114,7 @@ class Curves:
                 self.history.add(row.step, "rate", name, rate)
                 self._recent.add_rate(row.step, name, rate)
         if row.updates:
-            self.history.add_updates(
-                row.step, row.updates, {name for name, since in ledger.still.items() if since < row.step}
-            )
+            self.history.add_updates(row.step, row.updates, ledger.unmoved)
 
     # What they show
 

@@ -8,7 +8,6 @@ from ..capture.grad_fn_reader import dtype_name
 from ..capture.ledger import NONE, Ledger, Look, Names, PassRow, Row, StepRow
 from ..values import paths
 from ..values.measurements import Episode
-from ..values.text import listing
 
 _ENOUGH_STEPS, _FEWEST_STEPS = 8, 2  # for a weight to move in; the second is for the end of a short run
 # A layer behind a small gate or a zero may stand still for a while, so its tiny updates are given longer.
@@ -148,9 +147,7 @@ class GradientUse:
         rows, optimizers = list(ledger.rows), {key: listed.name for key, listed in ledger.optimizers.items()}
         self._reused = self._review_reuses(rows, optimizers) or self._reused  # its optimizer may have been dropped
         self.episodes = self._reused + self._review_stillness(rows, optimizers, ledger, final)
-        if final and optimizers and ledger.still and not ledger.moved and _never_steps(rows):
-            names, step = tuple(sorted(ledger.still)), min(ledger.still.values())
-            self.episodes.append(Episode("still", names, step, optimizer=listing(optimizers.values()), cause="no step"))
+        self.episodes += _never_stepped(rows, ledger) if final else []
 
     def _review_reuses(self, rows: Sequence[Row], optimizers: Mapping[int, str]) -> list[Episode]:
         if any(isinstance(row, PassRow) and row.kept for row in rows):
@@ -175,6 +172,8 @@ class GradientUse:
                 groups.setdefault(still, []).append(name)
         episodes, now = [], rows[-1].step
         for (optimizer, cause), names in groups.items():
+            if cause not in ("cleared", "zero rate"):  # others that have moved before may have converged
+                names = [name for name in names if name not in ledger.stopped]
             if cause == "tiny":
                 names = _whole_layers(names, ledger, now - (_FEWEST_FOR_TINY if final else _STEPS_FOR_TINY))
             if names:
@@ -186,11 +185,16 @@ class GradientUse:
         return episodes
 
 
-def _never_steps(rows: Sequence[Row]) -> bool:
-    """The loop clears the gradients again and again, so it is not accumulating them. Nor is a scaler skipping steps."""
-    if any(isinstance(row, StepRow) for row in rows):
-        return False
-    return sum(isinstance(row, PassRow) and not row.kept and row.scale is None for row in rows) >= _MANY_PASSES
+def _never_stepped(rows: Sequence[Row], ledger: Ledger) -> Iterator[Episode]:
+    """The loop clears their gradients again and again, so it is not accumulating. Nor is a scaler skipping steps."""
+    passes = [row for row in rows if isinstance(row, PassRow) and row.scale is None]
+    for key, (name, held, _) in ledger.optimizers.items():
+        still = held.intersection(ledger.still)
+        if key in ledger.stepped or not held.isdisjoint(ledger.moved):
+            continue
+        if sum(still.isdisjoint(row.kept) and not still.isdisjoint(row.nonzero) for row in passes) >= _MANY_PASSES:
+            step = min(ledger.still[one] for one in still)
+            yield Episode("still", tuple(sorted(still)), step, optimizer=name, cause="no step")
 
 
 def _whole_layers(names: list[str], ledger: Ledger, since: int) -> list[str]:

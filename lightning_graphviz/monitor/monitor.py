@@ -300,8 +300,9 @@ class Monitor(Guard):
             lacks_tape = self._reason is Reason.DUE and not recorder.is_taped
             self._add(recorded, final=bool(limit), error=error, provisional=lacks_tape and self._retake(batch))
         self._explain_missed_nan()
-        if has_changed:
-            self._triggers.trained_set_changed(batch.step)
+        # A new loss shows too late for the tape, which alone knows its terms and cuts.
+        if has_changed or (recorder and self._reason is Reason.NEW_LOSS and not recorder.is_taped):
+            self._triggers.something_changed(batch.step)
         if self._awaits_scaler():
             self._triggers.capture_from(batch.step + 1)
         self._keep_history()

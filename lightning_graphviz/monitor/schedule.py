@@ -47,7 +47,7 @@ class Triggers:
     def capture_from(self, step: int) -> None:
         self._step = min(self._step, step)
 
-    def trained_set_changed(self, step: int) -> None:
+    def something_changed(self, step: int) -> None:
         """Where that keeps happening, as among experts, each capture waits twice as long as the last."""
         due = step + 2 ** max(0, self._changes - _PROMPT_CHANGES) - 1
         if due < self._step:

@@ -262,3 +262,75 @@ def test_a_loop_that_never_steps(clears, by_hand, codes):
             for weight in net.parameters():
                 weight.data -= by_hand * weight.grad
     assert [finding.code for finding in load("runs").findings] == codes
+
+
+@pytest.mark.parametrize("cut", [torch.Tensor.detach, lambda term: torch.tensor(term.item()), None])
+def test_a_term_that_starts_late_is_judged_with_the_tape(cut):
+    net = mlp()
+
+    def loss_of(step, x):
+        loss = F.mse_loss(net(x), x[:, :1])
+        if step < 20:
+            return loss
+        penalty = net(x).abs().mean()
+        return loss + 0.1 * (cut(penalty) if cut else penalty)
+
+    warned, _ = train(net, torch.optim.Adam(net.parameters()), 50, loss_of)
+    assert ["[dead-term]" in warning for warning in warned] == [True] * bool(cut)
+    if not cut:
+        assert "penalty" in [share.name for share in load("runs").history.of_kind("share")]
+
+
+@pytest.mark.parametrize("is_whole", [True, False])
+def test_a_later_optimizer_that_lacks_a_layer(is_whole):
+    optimizer = torch.optim.Adam((net := mlp()).parameters())
+    with warnings.catch_warnings(record=True) as caught, watch(net, optimizer):
+        warnings.simplefilter("always", GraphWarning)
+        for step in range(60):
+            if step == 30:
+                optimizer = torch.optim.SGD((net if is_whole else net[0]).parameters(), 0.01)
+            net.zero_grad()
+            net(torch.randn(8, 4)).square().mean().backward()
+            optimizer.step()
+    assert [str(one.message).count("[not-optimized] 2 ") for one in caught] == [1] * (not is_whole)
+
+
+@pytest.mark.filterwarnings("ignore::lightning_graphviz.GraphWarning")
+def test_gradients_that_are_cleared_too_early_only_in_a_later_phase():
+    optimizer = torch.optim.Adam((net := mlp()).parameters())
+    with watch(net, optimizer):
+        for step in range(100):
+            optimizer.zero_grad()
+            net(torch.randn(8, 4)).square().mean().backward()
+            if step >= 30:
+                optimizer.zero_grad()
+            optimizer.step()
+    (finding,), history = load("runs").findings, load("runs").history
+    assert (finding.code, finding.step) == ("no-update", 32)
+    assert [update.values[96] for update in history.of_kind("update")] == [0, 0]
+
+
+def test_weights_that_come_to_rest_under_a_small_rate_draw_no_warning():
+    optimizer = torch.optim.SGD((net := nn.Linear(4, 1)).parameters(), 0.1)
+    found = train(net, optimizer, 300, before=lambda at: at == 10 and optimizer.param_groups[0].update(lr=2e-10))
+    assert 0 in load("runs").history.of_kind("update")[0].values
+    assert found == ([], ())
+
+
+def test_an_embedding_whose_sample_does_not_move_has_no_update_of_zero():
+    net = nn.Sequential(nn.Embedding(50_000, 4), nn.Linear(4, 1))
+    found = train(net, torch.optim.SGD(net.parameters(), 0.1), 70, lambda *_: net(torch.randint(50_000, (2,))).mean())
+    assert found == ([], ())
+    assert not any(0 in update.values for update in load("runs").history.of_kind("update"))
+
+
+@pytest.mark.filterwarnings("ignore::lightning_graphviz.GraphWarning")
+def test_one_of_two_optimizers_never_steps():
+    net = mlp()
+    first, second = torch.optim.Adam(net[0].parameters()), torch.optim.Adam(net[2].parameters())
+    with watch(net, [first, second]):
+        for _ in range(20):
+            net.zero_grad()
+            net(torch.randn(8, 4)).square().mean().backward()
+            first.step()
+    assert [(finding.code, finding.subjects) for finding in load("runs").findings] == [("no-update", ("2",))]

@@ -34,6 +34,8 @@ def _message(subject: str, still: Episode, capture: Capture) -> str:
     if still.cause in ("zero rate", "stalled") and still.step > capture.step:
         fall = "its learning rate fell to zero or next to it"
         return f"{start} has not moved since step {still.step}, when {fall}. Check the schedule."
+    if still.cause == "cleared" and still.step > capture.step:
+        return f"{start} has not moved since step {still.step}. {_CAUSES[still.cause]}"
     if still.cause == "tiny":
         return f"{start} never moves. {_tiny(still, capture)}"
     return f"{start} never moves. {_CAUSES.get(still.cause) or _ROUNDED.format(still.cause)}"

@@ -125,8 +125,8 @@ def _from_ops(stretch: list[Op], bad: BadLoss) -> _Origin:
     if softmaxes and any(map(_is_mask, stretch)):  # a softmax makes a NaN of a row that is all minus infinity
         return _by_ops(sorted({*poles, *softmaxes}), "A row that is masked entirely has no softmax: leave one entry.")
     if not poles:
-        advice = "Look for a mean of nothing, a target that is masked, or a tensor without a gradient that is added in."
-        return _Origin(", though no op with a pole is on its way", advice)
+        advice = "Look for it in a target or another tensor without a gradient, or for a mean of nothing."
+        return _Origin(", and no op with a pole has made it", advice)
     if any(map(_takes_unseen_data, set(stretch).difference(poles))):
         advice = f"Or a tensor without a gradient, added in on the way, held it. {_POLE_ADVICE}"
         return _by_ops(poles, advice, sure=False)
