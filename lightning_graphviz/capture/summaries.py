@@ -22,7 +22,7 @@ from .updates import sample_of
 _WIDTH = 1021  # a prime, so that no dimension of a tensor falls into step with it
 _PROJECTIONS = 8  # they estimate a difference within a factor of about two
 _VALUES_PER_PROJECTION = 8  # so that the values can't be solved for
-_SMALLEST_PIECE, _LARGEST_PIECE, _MOST_PIECES = 16 * _WIDTH, (_WIDTH - 1) * _WIDTH, 64
+_SMALLEST_PIECE, _LARGEST_PIECE, _MOST_PIECES = 5 * _WIDTH, (_WIDTH - 1) * _WIDTH, 64
 _FIRST_LABELS, _MOST_LABELS = 64, 2**14  # that are looked at
 _CHECKSUMS = 65_521  # a prime, so that every bit counts
 _MOST_BITS = 24
@@ -35,7 +35,7 @@ def _signs(device: torch.device) -> Tensor:
     noise = hashlib.shake_128(b"signs").digest(_WIDTH * (1 + _PROJECTIONS))
     signs = torch.frombuffer(bytearray(noise), dtype=torch.int8).bitwise_and_(1).view(_WIDTH, -1)
     signs[0] = signs[:, 0] = 1
-    return signs.mul_(2).sub_(1).to(device, torch.float32)
+    return signs.mul_(2).sub_(1).to(device)
 
 
 def free_signs() -> None:
@@ -56,12 +56,12 @@ def _pieces(values: Tensor) -> Sequence[Tensor]:
     return pieces_of(values, min(max(least, size // _MOST_PIECES), _LARGEST_PIECE))
 
 
-def _project(piece: Tensor, offset: int) -> tuple[Tensor, Tensor]:
+def _project(piece: Tensor, offset: int, signs: Tensor) -> tuple[Tensor, Tensor]:
     """The sums and the norm of a piece that begins at `offset` in its tensor.
 
     Autocast leaves a product alone if that has an `out`.
     """
-    signs, size = _signs(piece.device), piece.numel()
+    size = piece.numel()
     if not offset and size <= _WIDTH:  # as many tensors are, for which this is twice as quick
         flat = piece.reshape(-1).float()
         return torch.mv(signs[:size].T, flat, out=signs.new_empty(1 + _PROJECTIONS)), vector_norm(flat)
@@ -79,10 +79,11 @@ def _project(piece: Tensor, offset: int) -> tuple[Tensor, Tensor]:
 
 def _sums_and_norm(values: Tensor) -> tuple[Tensor, Tensor]:
     first, *others = _pieces(values)
-    sums, norm = _project(first, 0)
+    signs = _signs(values.device).float()  # kept as floats, they would show in a small model's peak of memory
+    sums, norm = _project(first, 0, signs)
     offset = first.numel()
     for piece in others:
-        more_sums, more_norm = _project(piece, offset)
+        more_sums, more_norm = _project(piece, offset, signs)
         sums += more_sums
         norm.hypot_(more_norm)
         offset += piece.numel()
