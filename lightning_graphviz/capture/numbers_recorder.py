@@ -103,7 +103,7 @@ class NumbersRecorder:
 
     def optimizer_stepped(self, optimizer: Optimizer) -> None:
         numbers, training = self._numbers, self._training()
-        if numbers is None or len(numbers.steps) == _MOST_STEPS or training.hidden_because:
+        if numbers is None or self.is_done or len(numbers.steps) == _MOST_STEPS or training.hidden_because:
             return
         if training.reruns_closure or private.scaler_found_overflow(optimizer):
             self.is_done = True  # the gradient is not that of the pass that was measured, or was not used

@@ -295,6 +295,45 @@ def test_an_update_that_parts_before_the_loss_is_named():
     assert "in the update of head" in parted.headline
 
 
+class WithProbe(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.probe = nn.Linear(12, 10)
+
+    def forward(self, x):
+        return super().forward(x) + 1e-4 * self.probe(x)
+
+
+@pytest.mark.parametrize(("steps", "parts"), [(range(20, 60), True), (range(24, 25), False)])
+def test_a_module_that_hardly_counts_in_the_loss_parts_if_its_update_stays_far_off(steps, parts):
+    def halve(net, _, step):
+        if step in steps:
+            net.probe.weight.grad.div_(2)
+
+    def optimizer(weights):
+        *others, weight, bias = weights
+        return SGD([{"params": others}, {"params": [weight, bias], "lr": 1.0}], 1e-4)
+
+    parted = compared({"build": WithProbe, "optimizer": optimizer, "steps": 60}, before_step=halve).parted
+    assert (parted and parted.headline) == (
+        "The runs part between steps 17 and 24, in the update of probe." if parts else None
+    )
+
+
+def test_the_updates_of_a_gradient_that_is_only_rounding_do_not_part():
+    def shifted():
+        shift = nn.Module()
+        shift.by = nn.Parameter(torch.full((1,), 0.1))
+        shift.forward = lambda x: x + shift.by
+        return nn.Sequential(nn.Linear(12, 10), shift)  # which the softmax cancels
+
+    def reversed_later(x, y, step):
+        return (x.flip(0), y.flip(0)) if step else (x, y)
+
+    assert compared({"build": shifted, "steps": 100}, batch=reversed_later).parted is None
+    assert load("a").history.of_kind("update") != load("b").history.of_kind("update")
+
+
 def test_a_longer_run_of_the_same_code_agrees():
     result = compared({"build": lambda: nn.Linear(12, 10), "steps": 170}, steps=900)
     assert (result.parted, result.headline) == (None, "The graphs are the same.")
@@ -428,6 +467,50 @@ def test_rates_that_may_follow_the_loss_are_told_and_are_no_parting_under_other_
     result = compared({"steps": 14}, seed=1, after_step=rate_from(10, 0.001))
     assert result.parted is None
     assert "The rates differ from step 10 on" in result.headline
+
+
+def rate_for_each(length):
+    return lambda _, stepper, step: stepper.param_groups[0].update(lr=0.01 / (1 + (step + 1) // length))
+
+
+def test_rounds_of_other_lengths_may_be_chance_and_a_schedule_for_each_step_is_not():
+    result = compared({"steps": 14, "after_step": rate_for_each(3)}, seed=1, after_step=rate_for_each(4))
+    assert result.parted is None
+    assert "The rates differ from step 3 on" in result.headline
+    assert diff("a", train("c", seed=1, steps=14, after_step=rate_for_each(1))).parted.step == 1
+
+
+def test_a_step_that_a_scaler_skipped_is_no_accumulation():
+    torch.manual_seed(0)
+    net = mlp()
+    optimizer, scaler = SGD(net.parameters(), 0.1), torch.amp.GradScaler("cpu")
+    with watch(net, optimizer, "a"):
+        for step, (x, _) in enumerate(data(4)):
+            optimizer.zero_grad()
+            scaler.scale(net(x).square().mean() * (1 if step else 1e36)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    assert scaler.get_scale() == 2**15
+    assert load("a").numbers.steps == ()
+
+
+def test_weights_that_are_edited_between_two_passes_are_not_said_to_agree():
+    def sharpness_aware(folder, radius):
+        torch.manual_seed(0)
+        net = mlp()
+        optimizer = SGD(net.parameters(), 0.1)
+        with watch(net, optimizer, folder):
+            for x, _ in data(2):
+                net(x).square().mean().backward()
+                net[0].weight.data.add_(radius)
+                optimizer.zero_grad()
+                net(x).square().mean().backward()
+                optimizer.step()
+        return folder
+
+    parted = diff(sharpness_aware("a", 0.1), sharpness_aware("b", 0.5)).parted
+    assert parted.subjects == ("0",)
+    assert parted.details.endswith("or an edit of its weights since the first pass. The earlier passes agree.")
 
 
 def test_a_blanked_batch_may_be_chance_and_a_loss_of_another_order_is_not():

@@ -118,6 +118,8 @@ def _in_passes(passes: PassPair, twins: Sequence[weights.WeightPair]) -> Differe
         runs.note(LAST_BITS)
         return None
     found = forward(passes)
+    if found and not passes.is_first and "the weights" in agreed:  # they may have been edited since
+        runs.agreed = ["the earlier passes", *runs.agreed[len(agreed) :]]
     if runs.by_chance:
         return found
     found = found or backward(passes)
@@ -171,7 +173,7 @@ def _causes(
 
 def _agreed_text(agreed: Sequence[str]) -> str:
     text = agreed[0] if len(agreed) == 1 else f"{', '.join(agreed[:-1])} and {agreed[-1]}"
-    verb = "agrees" if len(agreed) == 1 and not text.endswith(("weights", "before it", "steps")) else "agree"
+    verb = "agrees" if len(agreed) == 1 and not text.endswith(("weights", "before it", "steps", "passes")) else "agree"
     return f"{text} {verb}"
 
 

@@ -129,6 +129,9 @@ def _worded(passes: PassPair, twins: TensorPair) -> Difference:
         return found._replace(is_of_loss=not maker)
     if port.way == "out":
         details = f"Its input agrees, and its output {text}." if _input_agrees(passes, twins) else f"Its output {text}."
+        has_weights = any(paths.within(weight.name, port.module) for weight in passes.runs.new.weights)
+        if has_weights and not passes.is_first:  # SAM edits them between its passes, and a WGAN clips them
+            details += " The cause is the module, or an edit of its weights since the first pass."
         return at(port.module, f"at {module}", details + (_doubts(passes) if port.size == 1 else ""))
     if tensor.role == "data":
         return Difference("batch", (tensor.name,), "in the batch", f"What {module} is given {text}.")

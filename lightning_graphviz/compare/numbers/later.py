@@ -13,6 +13,8 @@ from .differences import LAST_BITS, values_text
 _FROM_SAME_BITS, _FROM_ROUNDING, _FROM_HALF, _JUMP = 1e-4, 1e-2, 0.2, 100
 _GROSS, _GROSS_JUMP = 0.5, 5
 _OF_A_SIZE = 1e-2  # of a gradient or an update, of which few digits are kept
+_OF_A_FAINT_MODULE = 0.25
+_NOISE = 2e-6  # of the largest gradient: ten times what rounding left in a batch of 4,096
 _SAME_RATE = 1e-4
 _BEFORE_A_PLATEAU = 8  # steps
 _PATIENCE = 3  # stretches
@@ -63,6 +65,13 @@ def _text(a: float | None, b: float | None) -> str:
     return f"differs: {values_text(a or 0, b or 0)}"
 
 
+def _are_same_stages(a: Series, b: Series, stretch: Stretch) -> bool:
+    """Do both hold each rate for a while, and come to the other's? So it is where a loop stops its rounds early."""
+    was, now = _peak(a.values, stretch.old), _peak(b.values, stretch.new)
+    firsts = (one.values[:_BEFORE_A_PLATEAU] for one in (a, b))
+    return was == now or (was in b.values and now in a.values and all(len(set(one)) < len(one) for one in firsts))
+
+
 class Histories:
     def __init__(self, runs: Comparison) -> None:
         self._runs = runs
@@ -91,8 +100,11 @@ class Histories:
         return next((scale for scale in scales if now and _apart(was, scale * now) < runs.tolerances.forward), None)
 
     def _may_follow_the_loss(self, stretch: Stretch) -> bool:
-        """Once the losses differ by chance, so do the rates of a scheduler that waits for a plateau."""
-        if (self.has_same_data and self.drift_from is None) or stretch.first < self._runs.new.step + _BEFORE_A_PLATEAU:
+        """Once the losses differ by chance, so do the rates that wait for a plateau, or for a round's end."""
+        if self.has_same_data and self.drift_from is None:
+            return False
+        is_early = stretch.first < self._runs.new.step + _BEFORE_A_PLATEAU
+        if is_early and not all(_are_same_stages(a, b, stretch) for a, b in self._rates):
             return False
         settings = [capture.model.settings for capture in self._runs.captures]
         optimizers = [one for stored in settings if stored for one in stored.optimizers or ()]
@@ -119,7 +131,33 @@ class Histories:
                 return found if found.step is not None else found._replace(step=stretch.first, until=stretch.last)
             if self.has_same_data and self._losses and self.drift_from is None:
                 self.agree_until = stretch.last
+        return self._in_faint_module() if self._runs.is_exact and not self._runs.is_coarse else None
+
+    def _in_faint_module(self) -> Difference | None:
+        """One that hardly counts in the loss. Its update must stay far off, while the loss agrees."""
+        agreeing = [one for one in stretches(self._old, self._new) if one.last <= (self.agree_until or 0)]
+        for a, b in self._updates:
+            since, far = self._runs.new.step, list[Difference]()
+            for stretch in agreeing:
+                was, now = _peak(a.values, stretch.old), _peak(b.values, stretch.new)
+                if was is None or now is None:
+                    continue
+                if _apart(was, now) <= _OF_A_SIZE:
+                    since = stretch.last + 1
+                if _apart(was, now) <= _OF_A_FAINT_MODULE or self._may_be_noise(b.name, stretch):
+                    far.clear()
+                    continue
+                place, details = f"in the update of {b.name}", f"It {_text(was, now)}."
+                far.append(Difference("later", (b.name,), place, details, step=since, until=stretch.last))
+                if len(far) == _PATIENCE:
+                    return far[0]
         return None
+
+    def _may_be_noise(self, module: str, stretch: Stretch) -> bool:
+        """Adam makes whole steps of a gradient that is only rounding, as that of a shift before a normalization."""
+        spans = [self._new.spans[at].sizes for at in stretch.new]
+        sizes = {name: _peak(column, range(len(spans))) or 0 for name, column in zip(self._new.modules, zip(*spans))}
+        return sizes.get(module, 0) <= _NOISE * max(sizes.values(), default=0)
 
     def _in_stretch(self, stretch: Stretch) -> Difference | None:
         """A step's rate comes after its loss. Within several steps, it is the likelier cause."""

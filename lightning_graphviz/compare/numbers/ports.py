@@ -81,6 +81,7 @@ class PassPair:
 
     def __init__(self, runs: Comparison, old: Pass, new: Pass) -> None:
         self.runs, self.old, self.new = runs, old, new
+        self.is_first = new is runs.new.passes[0]
         self.old_calls, self.new_calls = _call_names(old, runs.renamed), _call_names(new, str)
         self.index_of = {name: index for index, name in enumerate(self.new_calls)}
         self.twins = sorted(self._find_twins(), key=self._order)
