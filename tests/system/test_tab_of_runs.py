@@ -269,6 +269,21 @@ def long_history():
     return History(("net.0", "net.2"), spans, series=(loss,))
 
 
+def test_an_update_is_not_drawn_where_none_was_measured(logs, browser, tmp_path):
+    shutil.copytree(logs / "healthy", tmp_path / "run")
+    spans = tuple(Span(step, step, (1.0,)) for step in range(100))
+    updates = Series("update", "net.0", tuple(0.01 if step in (0, 24) else None for step in range(100)))
+    stored = history.encode(History(("net.0",), spans, series=(updates,)))
+    (tmp_path / "run/graphs/step=0/history.json").write_bytes(stored)
+    with viewer(tmp_path) as url, opened(browser, url) as page:
+        page.get_by_label("Modules", exact=True).select_option("update")
+        for step, text in ((30, "0.01 (step 24)"), (40, "not measured")):
+            lane, position = at_step(page, step, 99, "update")
+            lane.hover(position=position)
+            expect(page.locator(".readout")).to_contain_text(text)
+        assert lane.locator(".shade").get_attribute("d").count("M") == len([0, *range(24, 32)])
+
+
 def test_a_million_steps_with_a_loss_that_crosses_zero(logs, browser, tmp_path):
     shutil.copytree(logs / "nan", tmp_path / "long")
     (tmp_path / "long/graphs/step=0/history.json").write_bytes(history.encode(long_history()))

@@ -10,7 +10,7 @@ from ...findings import judge_saved
 from ...picture.dot import MARKS, RAMP
 from ...values.errors import GraphError
 from ...values.graph import Capture
-from ...values.history import History, Return
+from ...values.history import History, Return, next_sparse
 from .catalog import Listed
 from .source import Stored
 
@@ -57,6 +57,7 @@ class Timelines:
             "not_finite": MARKS["warning"].line,
             "modules": history.modules,
             "spans": [msgspec.structs.asdict(span) for span in history.spans],
+            "due": [next_sparse(span.last) for span in history.spans],  # the step of the next sample after each
             "series": [msgspec.structs.asdict(series) for series in history.series],
             "marks": [mark._asdict() for mark in sorted(marks, key=lambda mark: mark.step)],
         }

@@ -106,13 +106,15 @@ const finer = (shades) => shades.flatMap((shade, at) => (at ? [`color-mix(in srg
 
 const gradientsOf = ({ modules, spans }) => ({ modules, spans });
 
-/** Updates are sampled only now and then, so each sample fills the room up to the next. */
+/** Updates are sampled only now and then. Each stands until the next is due; where that is missing, so is its size. */
 function updatesOf(run) {
   const series = ofKind(run, "update");
-  const spans = run.spans.map((span, at) => ({ ...span, sizes: series.map(({ values }) => values[at]) }));
-  const sampled = spans.filter(({ sizes }) => sizes.some((size) => size != null));
-  const held = sampled.map((span, at) => ({ ...span, last: (sampled[at + 1]?.first ?? spans.at(-1).last + 1) - 1, sample: span }));
-  return { modules: series.map(({ name }) => name), spans: held };
+  const spans = run.spans.map((span, now) => {
+    const latest = series.map(({ values }) => values.findLastIndex((value, at) => at <= now && value != null));
+    const sizes = latest.map((at, row) => (span.first < run.due[at] ? series[row].values[at] : undefined));
+    return { ...span, sizes, samples: latest.map((at) => run.spans[at]) };
+  });
+  return { modules: series.map(({ name }) => name), spans };
 }
 
 /** A row of shades for each module. Of two runs, From has each row's upper half. */
@@ -145,6 +147,7 @@ export class ModuleLane {
       modules.forEach((module, at) => {
         const top = this.modules.indexOf(module) * this.rowHeight + side * height;
         spans.forEach(({ sizes }, column) => {
+          if (sizes[at] === undefined) return;
           const colour = colourOf(sizes[at]);
           paths.set(colour, (paths.get(colour) ?? "") + cell(x, spans, column, top, height));
         });
@@ -167,7 +170,9 @@ export class ModuleLane {
     const texts = this.tables.map(({ modules, spans }) => {
       const span = spans[spanAt(spans, step)];
       if (!span || !modules.includes(module)) return "";
-      return numberText(span.sizes[modules.indexOf(module)]) + (span.sample?.last < step ? ` (${spanText(span.sample)})` : "");
+      const [size, sample] = [span.sizes, span.samples].map((some) => some?.[modules.indexOf(module)]);
+      if (size === undefined) return "not measured";
+      return numberText(size) + (sample?.last < step ? ` (${spanText(sample)})` : "");
     });
     return [[`${this.measure} of ${module || "model"}`, ...texts]];
   }
