@@ -72,7 +72,7 @@ def _show(args: argparse.Namespace) -> int:
     _print_findings(capture, findings, opened.damage)
     print_line()
     whole = run.with_all_losses(capture)
-    tables = [history_table(run.history, terminal_width()), *capture_tables(whole, memory=args.memory)]
+    tables = [history_table(run.history, terminal_width()), *capture_tables(whole, run, memory=args.memory)]
     for table in filter(None, tables):
         print_line(table.title, "bold")
         print_table([table.header, *table.rows])

@@ -6,20 +6,22 @@
 from __future__ import annotations
 
 import os
+from dataclasses import replace
 
 from ..storage.files import Place
-from ..storage.load import load
+from ..storage.load import load_with_run
 from ..storage.runs import run_name
 from ..values.errors import GraphError
 from ..values.graph import Capture, Finding, Graph
 from ..values.measurements import Trouble
+from ..values.run import Run
 from .changes import Change, Edit, gather
 from .explaining import explain
 from .explaining.model import renumbering
 from .matching import match
 from .notes import count_ops, memory_notes, note_on_kernels, notes_on_classes, notes_on_nodes, precision_edits
 from .numbers import NumbersDiff, compare_numbers, why_not_comparable
-from .result import Diff, Origin
+from .result import Diff, LaterGraph, Origin
 from .settings import compare_settings
 
 __all__ = ["Diff", "diff"]
@@ -30,13 +32,13 @@ _TOLD_ONCE = ("loss-spike", "no-update", "ranks-disagree", "stale-gradient")
 Comparable = Graph | Capture | str | os.PathLike[str]
 
 
-def _capture(thing: Comparable) -> Capture:
+def _read(thing: Comparable) -> tuple[Capture, Run | None]:
     if isinstance(thing, Capture):
-        return thing
+        return thing, None
     if isinstance(thing, Graph):
-        return Capture((thing,), thing.model)
+        return Capture((thing,), thing.model), None
     if isinstance(thing, (str, os.PathLike)):
-        return load(thing)
+        return load_with_run(os.fspath(thing))
     raise GraphError(f"diff takes graphs, captures or paths, not a {type(thing).__name__}; trace a tensor first")
 
 
@@ -86,7 +88,7 @@ def diff(a: Comparable, b: Comparable, *, settings: bool = False, numbers: bool 
     Settings, such as a learning rate, are always listed. With `settings=True` they also count as a difference.
     Likewise `numbers=True` counts the place where the numbers of two runs part.
     """
-    old, new = _capture(a), _capture(b)
+    (old, old_run), (new, new_run) = _read(a), _read(b)
     in_one_run = old.run == new.run != ""
     if numbers and (obstacle := why_not_comparable(old, new)):
         raise GraphError(f"the numbers can't be compared, as {obstacle}")
@@ -111,7 +113,7 @@ def diff(a: Comparable, b: Comparable, *, settings: bool = False, numbers: bool 
         of_numbers = compare_numbers(old, new, names.paths, matched, changes, places)
     if numbers and of_numbers.is_void:
         raise GraphError("the numbers can't be compared, as the runs recorded no tensor in common")
-    return Diff(
+    found = Diff(
         changes=changes,
         ops_added=counts.all_added if has_other_ops else 0,
         ops_removed=counts.all_removed if has_other_ops else 0,
@@ -126,3 +128,27 @@ def diff(a: Comparable, b: Comparable, *, settings: bool = False, numbers: bool 
         after=_origin(b, new),
         pairs=tuple(pairs),
     )
+    return with_later_graph(found, old_run, new_run) if old_run and new_run else found
+
+
+def with_later_graph(found: Diff, old: Run, new: Run) -> Diff:
+    """With the first graph that only one run came to, if those that were compared are the same."""
+    step = found.before.step
+    if found.changes or step is None or step != found.after.step or not (old.history.spans and new.history.spans):
+        return found
+    olds, news = old.graphs_that_lack_in(new, step), new.graphs_that_lack_in(old, step)
+    take_turns = len(old.history.of_kind("loss")) != len(new.history.of_kind("loss"))
+    vary = old.history.returns or new.history.returns or min(len(olds), len(news)) > 1
+    if take_turns or vary or not (olds or news):
+        return found
+    first = min(olds + news, key=lambda capture: capture.step)
+    side, run, others = ("first", old, news) if olds and first is olds[0] else ("second", new, olds)
+    if any(diff(other, first).same for other in others):  # as with another device's kernels
+        return found
+    changes = diff(run.whole_before(first), first).changes
+    by_chance = {"skipped", "loop"}  # the kinds that experts and random lengths make
+    if run.history.has_modules_that_come_and_go:
+        by_chance |= {"reached", "unreached"}
+    if not changes or any(change.kind in by_chance for change in changes):
+        return found
+    return replace(found, later=LaterGraph(first.step, side, changes))

@@ -12,6 +12,8 @@ from .changes import Change
 from .numbers import NumbersDiff, Parting
 from .pair import Pair
 
+_MOST_LATER = 2  # a diff of the run's two steps has them all
+
 
 class SettingChange(NamedTuple):
     subject: str
@@ -31,9 +33,17 @@ class Origin(NamedTuple):
     step: int | None = None  # None if it is not from training
 
 
+class LaterGraph(NamedTuple):
+    """A graph that only one of two runs came to."""
+
+    step: int
+    side: str  # "first" or "second"
+    changes: tuple[Change, ...]  # from the graph that this run had before
+
+
 @dataclass(frozen=True, repr=False)
 class Diff(Showable):
-    """Falsy when the two are the same. `notes` and findings are mentioned, and do not count."""
+    """Falsy when the two are the same. `later`, `notes` and findings are mentioned, and do not count."""
 
     changes: tuple[Change, ...]
     ops_added: int
@@ -46,6 +56,7 @@ class Diff(Showable):
     settings_count: bool = False  # towards `same`
     numbers: NumbersDiff = field(default_factory=NumbersDiff)
     numbers_count: bool = False
+    later: LaterGraph | None = None
     before: Origin = field(default=Origin(), compare=False)
     after: Origin = field(default=Origin(), compare=False)
 
@@ -79,8 +90,11 @@ class Diff(Showable):
         return " ".join(sentences)
 
     def _of_structure(self) -> str:
+        differ = plural(len(self.settings), "setting differs", "settings differ")
+        if self.later:
+            text = f"The graphs are the same at step {self.before.step:,}, but from step {self.later.step:,}"
+            return f"{text} the {self.later.side} run has another{f'; {differ}' if self.settings else ''}."
         if not self.changes and self.settings:
-            differ = plural(len(self.settings), "setting differs", "settings differ")
             return f"The structure is the same; {'' if self.parted else 'only '}{differ}."
         if not self.changes:
             return "The graphs are the same."
@@ -101,7 +115,16 @@ class Diff(Showable):
         yield from self.remark_lines()
 
     def change_lines(self) -> list[tuple[str, str]]:
-        return [(change.kind, change.message) for change in self.changes]
+        return [(change.kind, change.message) for change in self.changes] + self.later_lines()
+
+    def later_lines(self) -> list[tuple[str, str]]:
+        if self.later is None:
+            return []
+        step, side, changes = self.later
+        texts = [change.message for change in changes[:_MOST_LATER]]
+        if rest := changes[_MOST_LATER:]:
+            texts.append(plural(len(rest), "more change"))
+        return [("later", f"at step {step:,} of the {side} run: {text}") for text in texts]
 
     def remark_lines(self) -> Iterator[tuple[str, str]]:
         """Findings that came or went, and notes."""

@@ -3,6 +3,7 @@
 import textwrap
 
 from ..compare import Diff
+from ..compare.changes import Change
 from ..compare.numbers import NumbersDiff
 from ..compare.result import Origin
 from ..compare.union import MergedGraph
@@ -47,12 +48,18 @@ def numbers_json(numbers: NumbersDiff) -> dict[str, object]:
     }
 
 
+def _change_json(change: Change) -> dict[str, str]:
+    return {"kind": change.kind, "subject": change.subject, "message": change.message}
+
+
 def to_json(diff: Diff) -> dict[str, object]:
+    later = diff.later and diff.later._asdict() | {"changes": list(map(_change_json, diff.later.changes))}
     return {
         "same": diff.same,
         "ops_added": diff.ops_added,
         "ops_removed": diff.ops_removed,
-        "changes": [{"kind": c.kind, "subject": c.subject, "message": c.message} for c in diff.changes],
+        "changes": list(map(_change_json, diff.changes)),
+        "later": later,
         "settings": [{"subject": s.subject, "before": s.before, "after": s.after} for s in diff.settings],
         **numbers_json(diff.numbers),
         "notes": list(diff.notes),

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from ..values.graph import Capture, Finding, Graph
 from ..values.history import History
 from ..values.nodes import Term
+from ..values.run import Run
 from ..values.text import listing, markdown, plural
 from .history_table import history_table
 from .tables import TRAINING_HEADER, Table, memory_json, memory_tables, table_markdown, term_tables, training_table
@@ -70,10 +71,12 @@ def summary_json(capture: Capture, findings: Iterable[Finding]) -> dict[str, obj
     }
 
 
-def capture_tables(capture: Capture, *, memory: bool) -> list[Table]:
+def capture_tables(capture: Capture, run: Run | None = None, *, memory: bool) -> list[Table]:
     """What trains what, and then each loss's terms and memory."""
-    rows = training_table(capture)
-    tables = [Table("What trains what", TRAINING_HEADER, rows)] if rows else []
+    rows = training_table(capture, run)
+    may_change = run and capture.observed and (len(run.captures) > 1 or not run.history.spans)
+    title = f"What trains what, as of step {capture.step}" if may_change else "What trains what"
+    tables = [Table(title, TRAINING_HEADER, rows)] if rows else []
     for graph in capture.graphs:
         tables += term_tables(graph)
         if memory:

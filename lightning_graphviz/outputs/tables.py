@@ -11,9 +11,11 @@ from ..values import paths
 from ..values.base import numel
 from ..values.graph import Capture, Graph, Model, Parameter
 from ..values.nodes import Term
+from ..values.run import Run
 from ..values.text import bytes_text, clip, markdown, params_text, plural, printable
 
 TRAINING_HEADER = ("modules", "size", "reached by", "updated by")
+_UNREACHED = ("none", "frozen")
 _MOST_ROWS = 40  # about a screenful
 _MOST_MODULES = 8  # named in one row, so that the table stays narrow
 
@@ -83,7 +85,8 @@ def _updated_by(parameter: Parameter, model: Model, *, is_reached: bool, is_used
     return holders or "none"
 
 
-def training_table(capture: Capture) -> list[TrainingRow]:
+def _cells(capture: Capture) -> dict[str, tuple[str, str]]:
+    """For each parameter, what reaches it and what updates it."""
     losses: defaultdict[str, list[str]] = defaultdict(list)
     used = set()
     for graph in capture.graphs:
@@ -92,12 +95,45 @@ def training_table(capture: Capture) -> list[TrainingRow]:
         used |= arrived - gradients.discarded
         for name in arrived:
             losses[name].append(f"{graph.name} ({NOT_UPDATED})" if name in gradients.discarded else graph.name)
-    groups = defaultdict(list)
+    cells = {}
     for parameter in capture.model.parameters:
         name = parameter.name
         reached_by = ", ".join(losses[name]) or ("none" if parameter.trainable else "frozen")
         updated_by = _updated_by(parameter, capture.model, is_reached=bool(losses[name]), is_used=name in used)
-        groups[reached_by, updated_by].append(parameter)
+        cells[name] = reached_by, updated_by
+    return cells
+
+
+def _cells_over_time(capture: Capture, run: Run) -> dict[str, tuple[str, str]]:
+    """With the training that begins or ends later in the run."""
+    cells, history = _cells(capture), run.history.since(capture.step)
+    later = {one.step: _cells(one) for one in run.captures if one.step > capture.step and not one.is_partial}
+    last_seen = min(max(later, default=0), history.spans[-1].last if history.spans else 0)
+    for parameter in capture.model.parameters:
+        name, (losses, optimizers) = parameter.name, cells[parameter.name]
+        spans = history.with_gradient(paths.nearest(name, history.modules))
+        starts = [(step, *own[name]) for step, own in later.items() if name in own and own[name][0] not in _UNREACHED]
+        # A module of the history may also hold parameters that were trained from the start.
+        began = spans[0].last if spans and spans[0] != history.spans[0] else None
+        if losses not in _UNREACHED:
+            if spans and spans[-1].last < last_seen:
+                cells[name] = f"{losses}, until step {spans[-1].last}", optimizers
+        elif starts:
+            step, losses, optimizers = starts[0]
+            cells[name] = f"{losses}, from step {min(step, began or step)}", optimizers
+        elif began and parameter.trainable:
+            cells[name] = (
+                "a loss of other batches",
+                _updated_by(parameter, capture.model, is_reached=True, is_used=True),
+            )
+    return cells
+
+
+def training_table(capture: Capture, run: Run | None = None) -> list[TrainingRow]:
+    of_parameter = _cells_over_time(capture, run) if run else _cells(capture)
+    groups = defaultdict(list)
+    for parameter in capture.model.parameters:
+        groups[of_parameter[parameter.name]].append(parameter)
     index, rows = paths.Index(p.name for p in capture.model.parameters), []
     for cells, members in islice(groups.items(), _MOST_ROWS):
         modules = paths.summary(index.cover([p.name for p in members]), _MOST_MODULES)

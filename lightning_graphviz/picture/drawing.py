@@ -76,8 +76,7 @@ class Picture:
         if graph.regions and not options.complete:
             spliced = splice(graph)
             graph, findings = spliced.graph, map(spliced.finding, findings)
-        self.findings = tuple(findings)  # with their places in the spliced graph; see `moved`
-        marks = marks or mark_findings(graph, self.findings)
+        marks = marks or mark_findings(graph, tuple(findings))
         if options.module:
             graph, marks = focus(graph, marks, options.module)
             self.title = f"{options.module} only, of {self.title}"

@@ -27,10 +27,15 @@ def load(path: str | os.PathLike[str]) -> Capture:
     Of a run's several captures this gives the first; for a checkpoint, the one that held at its step.
     Of several runs it reads the latest, with a warning that says so.
     """
-    file, note = locate(os.fspath(path))
+    return load_with_run(os.fspath(path))[0]
+
+
+def load_with_run(path: str) -> tuple[Capture, Run | None]:
+    """A file by itself has no run."""
+    file, note = locate(path)
     if note:
-        warnings.warn(note, GraphWarning, stacklevel=2)
-    return read(file, os.fspath(path))
+        warnings.warn(note, GraphWarning, stacklevel=3)
+    return _read_with_run(file, path)
 
 
 def locate(path: str, step: int = 0) -> tuple[Place, str]:
@@ -46,14 +51,21 @@ def locate(path: str, step: int = 0) -> tuple[Place, str]:
 
 def read(file: Place, found_at: str) -> Capture:
     """With what else is known of its run below the path at which it was found, or beside the file."""
+    return _read_with_run(file, found_at)[0]
+
+
+def _read_with_run(file: Place, found_at: str) -> tuple[Capture, Run | None]:
     with _naming_the_cause(str(file)):
         capture, root = read_file(file), Place(found_at)
         if not is_step_folder(file.parent):
-            return capture
+            return capture, None
         is_above = file.parent.parent.path.startswith(root.path)
         runs = find_runs(root) if is_above else runs_of(captures_in(file.parent.parent))
-        run = next((run for run in runs if any(saved.file == file for saved in run.captures)), None)
-        return run.read({file.path: capture})[0].completed(capture) if run else capture
+        saved = next((run for run in runs if any(one.file == file for one in run.captures)), None)
+        if saved is None:
+            return capture, None
+        run, _ = saved.read({file.path: capture})
+        return run.completed(capture), run
 
 
 class Opened(NamedTuple):

@@ -1,6 +1,7 @@
 """A run's history: its losses, its rates, and each module's gradient and update over the steps."""
 
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import Literal
 
 from msgspec.structs import replace
@@ -57,6 +58,18 @@ class History(Value, frozen=True):
 
     def of_kind(self, kind: SeriesKind) -> list[Series]:
         return [series for series in self.series if series.kind == kind]
+
+    def with_gradient(self, module: str) -> list[Span]:
+        if module not in self.modules:
+            return []
+        at = self.modules.index(module)
+        return [span for span in self.spans if span.sizes[at] is not None]
+
+    @property
+    def has_modules_that_come_and_go(self) -> bool:
+        """As experts do. A step without any gradient is one that a scaler skipped."""
+        rows = [[size is None for size in span.sizes] for span in self.spans if any(span.sizes)]
+        return any(sum(a != b for a, b in pairwise(column)) > 1 for column in zip(*rows))
 
     def since(self, step: int) -> "History":
         return self._only(lambda first, _: first >= step)

@@ -41,6 +41,16 @@ class Run(Value, frozen=True):
         numbers = next((one.numbers for one in (*self.captures, capture) if one.numbers), None)
         return replace(capture, history=self.history, numbers=numbers, run_warnings=tuple(others))
 
+    def graphs_that_lack_in(self, other: "Run", step: int) -> list[Capture]:
+        """Its whole captures after a step whose graph the other run never has, though it came as far."""
+        known, last = {capture.fingerprint for capture in other.captures}, other.history.spans[-1].last
+        whole = (capture for capture in self.captures if not capture.is_partial)
+        return [capture for capture in whole if step < capture.step <= last and capture.fingerprint not in known]
+
+    def whole_before(self, capture: Capture) -> Capture:
+        """Or else itself."""
+        return next((one for one in reversed(self.captures) if one.step < capture.step and not one.is_partial), capture)
+
     @property
     def warnings(self) -> tuple[Finding, ...]:
         return tuple(finding for finding, _ in self._dated_warnings())

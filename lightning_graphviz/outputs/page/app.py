@@ -13,7 +13,7 @@ from urllib.parse import quote
 
 from werkzeug import Request, Response
 
-from ...compare import diff
+from ...compare import diff, with_later_graph
 from ...picture.engine import Engine, font_files
 from ...values.errors import GraphError, explain
 from ...values.graph import Capture
@@ -99,9 +99,10 @@ class _Choice(NamedTuple):
         captures, history = self.with_resumes(), History()
         with suppress(GraphError, OSError):  # the graphs and the first step can be compared without it
             history = self.history()
-        # The first has the numbers. Of the others only new warnings count, and a long run has too many to read all.
-        telling = [one.stored for one in captures[:1]] + [stored for _, stored in first_warnings(captures)]
-        return _Side(self.stored, tuple(dict.fromkeys(telling)), history)
+        # The first has the numbers. Of the others only new graphs and warnings count, so the rest are not read.
+        by_graph = {header.fingerprint: stored for stored, header in reversed(captures)}
+        telling = {*by_graph.values(), *(stored for _, stored in first_warnings(captures))}
+        return _Side(self.stored, tuple(stored for stored, _ in captures if stored in telling), history)
 
     def name_parts(self) -> list[str]:
         """What a download is named after."""
@@ -180,15 +181,17 @@ class App:
             raise GraphError(f"{choice.words} cannot be shown: {error}") from None
         return choice
 
-    def _completed(self, side: _Side) -> Capture:
+    def _with_run(self, side: _Side) -> tuple[Capture, Run]:
         capture, others = self._capture(side.stored), []
         for stored in side.others:
             with suppress(GraphError):  # it tells so when it is chosen
                 others.append(self._capture(stored))
-        return Run(capture.run, tuple(others), side.history).completed(capture)
+        run = Run(capture.run, tuple(others), side.history)
+        return run.completed(capture), run
 
     def _make_diff_scene(self, old: _Side, new: _Side) -> Scene:
-        changes = diff(self._completed(old), self._completed(new))
+        (a, old_run), (b, new_run) = self._with_run(old), self._with_run(new)
+        changes = with_later_graph(diff(a, b), old_run, new_run)
         before, after = changes.before._replace(name=old.stored.run), changes.after._replace(name=new.stored.run)
         return Scene.of_diff(replace(changes, before=before, after=after), self._engine)
 

@@ -143,7 +143,7 @@ def diff_panel(diff: Diff, union: MergedGraph) -> dict[str, Any]:
     lines: list[tuple[str, str, str]] = [
         (change.kind, change.message, _change_target(change, union, drawn)) for change in diff.changes
     ]
-    lines += [(kind, text, "") for kind, text in diff.remark_lines()]
+    lines += [(kind, text, "") for kind, text in (*diff.later_lines(), *diff.remark_lines())]
     shades = {"title": DISTANCES_TITLE, "paints": [paint._asdict() for paint in DISTANCES.values()]}
     parted = diff.parted and {
         "step": diff.parted.step,
