@@ -20,6 +20,7 @@ from .tape_ops import Input, Op, Source, Weight
 HALVES = (torch.float16, torch.bfloat16)
 # A loop over thousands of turns must not take several times as long.
 _MOST, _MOST_FOR_A_MODULE = 4_000, 512
+_LONG_IDLE, _MOST_WHILE_IDLE = 256, 32  # ops that deepen no graph, as in a rollout; and then the most for a module
 
 
 @dataclass(eq=False, slots=True)
@@ -62,6 +63,7 @@ class Crossings:
         self.found: dict[tuple[object, int], Crossing] = {}  # by the tensor's source and id
         self.draws: dict[int, Draw] = {}  # by an op's index on the tape
         self.has_half = self.has_left_out = False
+        self.idle_ops = 0  # as the tape counts them
         self._counts: Counter[int] = Counter()  # by the id of the module that took them
         self._model_begins: Callable[[], None] | None = model_begins
 
@@ -104,7 +106,8 @@ class Crossings:
 
     def _measure(self, tensor: Tensor, source: Source, taker: RunningCall | None) -> Crossing | None:
         module = id(taker and taker.module())
-        if len(self.found) >= _MOST or self._counts[module] >= _MOST_FOR_A_MODULE:
+        most = _MOST_WHILE_IDLE if self.idle_ops > _LONG_IDLE else _MOST_FOR_A_MODULE
+        if len(self.found) >= _MOST or self._counts[module] >= most:
             self.has_left_out = True
             return None
         if not private.is_ordinary(tensor) or (values := readable(tensor)) is None:

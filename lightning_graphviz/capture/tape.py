@@ -291,17 +291,17 @@ class Tape(passes.PassListener):
             op.number = args[1]
         if name == "mul" and live and through is FrameRole.SCALER:
             self.scales.append((op, args[1]))
+        self.idle_ops += 1
+        if depth > self._deepest:
+            self._deepest, self.idle_ops = depth, 0
         if self.crossings:
+            self.crossings.idle_ops = self.idle_ops
             self.crossings.op_ran(op, tensors)
             if private.draws_numbers(function, args, kwargs):
                 self.crossings.op_drew(op, result)
         self._note_result(op, result, writes)
         if live and with_gradients and result is not None:
             op.amounts = self._addends.follow(op, function, args, kwargs, result)
-
-        self.idle_ops += 1
-        if depth > self._deepest:
-            self._deepest, self.idle_ops = depth, 0
         if self.idle_ops > self.patience or len(self.ops) > _MOST_OPS:
             self._give_up()
 

@@ -189,3 +189,16 @@ def test_tensors_that_a_transform_wraps_do_not_stop_the_tape(name):
         (error + 0.1 * penalty).backward()
     assert [term.name for term in run.capture.graph().terms] == ["error", "penalty"]
     assert not run.capture.limits
+
+
+def test_a_rollout_leaves_room_for_the_pass_that_trains():
+    for folder, activation in {"a": nn.LeakyReLU(0.01), "b": nn.LeakyReLU(0.5)}.items():
+        torch.manual_seed(0)
+        net, x = nn.Sequential(nn.Linear(4, 16), activation, nn.Linear(16, 16)), torch.randn(8, 4)
+        with watch(net, logdir=folder):
+            with torch.no_grad():
+                for _ in range(600):
+                    net(x + 1)
+            net(x).square().mean().backward()
+    parted = diff("a", "b").parted
+    assert (parted.stage, parted.subjects) == ("forward", ("1",))
