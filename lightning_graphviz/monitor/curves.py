@@ -16,7 +16,7 @@ from ..values.loss_names import parameters_in
 from ..values.measurements import Episode
 from ..values.near_loss import Signature, signature_of, which_loss
 from ..values.nodes import Term
-from .history import FollowedLoss, HistoryKeeper
+from .history import FollowedLoss, FollowedRate, HistoryKeeper
 from .spikes import RecentSteps, SpikeWatch
 
 _MOST_LOSSES = 16  # whose last ops vary at random must not fill the memory
@@ -29,6 +29,7 @@ class Curves:
         self._watches: dict[FollowedLoss, SpikeWatch] = {}
         self._by_ops: dict[Signature, SpikeWatch] = {}  # as a pass begins, only its ops tell which loss it is
         self._lead_ups: dict[FollowedLoss, tuple[int, list[Episode]]] = {}  # of each loss's latest spike, by its step
+        self._rates: dict[tuple[str, int], dict[int, FollowedRate]] = {}  # by class and group, then by id
         self._known_terms: dict[Signature, KnownTerms] = {}
         self._due: dict[Signature, int] = {}  # each loss's next sparse step, as losses may take turns
         self._probe: tuple[TermProbe, PassRow] | None = None
@@ -111,10 +112,19 @@ class Curves:
         for group, rate in enumerate(row.rates[:_MOST_RATES]):
             if optimizer and rate is not None:
                 name = optimizer.name if len(row.rates) == 1 else f"{optimizer.name} group {group}"
-                self.history.add(row.step, "rate", name, rate)
+                self.history.add(row.step, "rate", self._followed_rate(row.optimizer, group, name, ledger), rate)
                 self._recent.add_rate(row.step, name, rate)
         if row.updates:
             self.history.add_updates(row.step, row.updates, ledger.unmoved)
+
+    def _followed_rate(self, optimizer: int, group: int, name: str, ledger: Ledger) -> FollowedRate:
+        """An optimizer that takes the place of another of its class goes on with that one's curve."""
+        place = self._rates.setdefault((name.partition(" ")[0], group), {})
+        if optimizer not in place:
+            gone = next((other for other in place if other not in ledger.optimizers), None)
+            place[optimizer] = FollowedRate(name) if gone is None else place.pop(gone)
+        place[optimizer].name = name
+        return place[optimizer]
 
     # What they show
 

@@ -37,6 +37,14 @@ class FollowedLoss:
     last: int
 
 
+@dataclass(eq=False)
+class FollowedRate:
+    name: str  # it changes as further optimizers or groups appear
+
+    def __str__(self) -> str:
+        return self.name
+
+
 class _Cell(NamedTuple):
     peak: float  # the largest in size; infinite if one was not finite
     total: float

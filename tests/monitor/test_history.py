@@ -1,6 +1,7 @@
 """The history: losses, rates, updates and terms, in bounded space and wherever a run is shown."""
 
 import json
+import warnings
 from pathlib import Path
 
 import pytest
@@ -208,3 +209,23 @@ def test_the_file_stays_under_200_kb_and_has_each_of_many_siblings(modules):
         if at % 25 == 24:
             sizes.append(len(encode(keeper.snapshot()())))
     assert (len(keeper.snapshot()().modules), max(sizes) < 200_000) == (modules, True)
+
+
+def test_a_rate_stays_one_curve_as_optimizers_and_groups_come_and_go():
+    net = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 1))
+    optimizers = [torch.optim.SGD(net[2].parameters(), 0.01)]
+    with warnings.catch_warnings(), watch(net):
+        warnings.simplefilter("ignore")
+        for turn in range(40):
+            if turn == 10:
+                optimizers.append(torch.optim.SGD(net[0].parameters(), 0.02))
+            if turn == 20:
+                optimizers[0].add_param_group({"params": list(net[1].parameters()), "lr": 0.03})
+            if turn >= 30:
+                optimizers[1] = torch.optim.SGD(net[0].parameters(), 0.02)
+            net.zero_grad()
+            net(torch.randn(8, 4)).mean().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+    rates = {rate.name: set(rate.values) - {None} for rate in load("runs").history.of_kind("rate")}
+    assert rates == {"SGD (0)": {0.02}, "SGD (1) group 0": {0.01}, "SGD (1) group 1": {0.03}}
