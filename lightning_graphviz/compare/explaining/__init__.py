@@ -4,7 +4,7 @@ Each step below gives some of the nodes that came or went to an edit, and the la
 belongs to exactly one edit, and the order is that of the likeliest cause.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from ..changes import Edit
 from ..matching.names import Names
@@ -41,20 +41,22 @@ def _lone_loss(here: Unmatched, in_one_run: bool) -> Edit:
     return here.give(Edit(here.pair.title, "loss", f"this loss is {'new' if here.is_new else state}"), here.free())
 
 
-def _graph_edits(old: Unmatched, new: Unmatched) -> Iterator[Edit]:
-    for find in (causes.hiding_edits, causes.region_edits):
-        yield from (*find(old), *find(new))
-    terms = [*causes.term_edits(old), *causes.term_edits(new)]
-    yield from terms
-    for find in (causes.reach_edits, causes.input_edits):
-        yield from (*find(old), *find(new))
+def _graph_edits(old: Unmatched, new: Unmatched) -> list[Edit]:
+    def on_both_sides(find: Callable[[Unmatched], Iterator[Edit]]) -> list[Edit]:
+        return [*find(old), *find(new)]
+
+    hidden = on_both_sides(causes.hiding_edits) + on_both_sides(causes.region_edits)
+    terms = on_both_sides(causes.term_edits)
+    reach = on_both_sides(causes.reach_edits)
+    inputs = on_both_sides(causes.input_edits)
     for give in (causes.give_consequences, causes.give_frozen_biases):
         give(old)
         give(new)
-    for find in (ops.loop_edits, ops.call_edits):
-        yield from (*find(old), *find(new))
-    yield from wiring.wiring_edits(old, new, has_other_terms=bool(terms))
+    calls = on_both_sides(ops.loop_edits) + on_both_sides(ops.call_edits)
+    if reach or calls:  # a total then begins and ends with other parts, which is no detach and no further edit
+        old.totals, new.totals = wiring.running_totals(old.side), wiring.running_totals(new.side)
+    rewired = list(wiring.wiring_edits(old, new, has_other_terms=bool(terms)))
     contested = {old.hunk_of[node] for node in old.free()} & {new.hunk_of[node] for node in new.free()}
     causes.give_surroundings(old, contested)
     causes.give_surroundings(new, contested)
-    yield from ops.op_edits(old, new)
+    return [*hidden, *terms, *reach, *inputs, *calls, *rewired, *ops.op_edits(old, new)]

@@ -32,7 +32,9 @@ def hiding_edits(here: Unmatched) -> Iterator[Edit]:
         why = opaque(side.nodes[op])
         if why and why is not Opaque.CUSTOM:
             boxes.setdefault((why, side.nodes[op].hides or (side.path(op),)), []).append(op)
-    inside = _free_by_module(other) if boxes else {}
+    if not boxes:
+        return
+    inside = grouped((module, node) for node in other.free() for module in (*paths.lineage(other.side.place(node)), ""))
     for (why, modules), ops in boxes.items():
         twins = [here.names.paths.get(module, module) for module in modules]
         if why is Opaque.COMPILED and side.graph.regions and not side.recorded:
@@ -48,10 +50,6 @@ def hiding_edits(here: Unmatched) -> Iterator[Edit]:
         # Compiled code is linked to all its parameters, also to those that it does not use.
         here.give(edit, [*ops, *(leaf for op in ops for leaf in side.weights(op))])
         yield other.give(edit, hidden)
-
-
-def _free_by_module(here: Unmatched) -> dict[str, list[int]]:
-    return grouped((module, node) for node in here.free() for module in (*paths.lineage(here.side.place(node)), ""))
 
 
 def region_edits(here: Unmatched) -> Iterator[Edit]:
@@ -243,15 +241,17 @@ def give_frozen_biases(here: Unmatched) -> None:
 def give_surroundings(here: Unmatched, contested: set[int]) -> None:
     """A module comes and goes with the ops that its callers make around it, such as the Add that joins a branch.
 
-    Not in the `contested` hunks, where both sides have ops that may stand for each other.
+    Those of an added or removed one stay free in the `contested` hunks, where the other side has free ops too.
     """
     side = here.side
 
     def goes_with(edit: Edit, node: int, op: int) -> bool:
         if any(here.owner.get(leaf) is edit for leaf in side.weights(op)):
             return True
-        is_cut_off = edit.kind in _OUT_OF_REACH and side.consumers[op] == [node]
-        return is_cut_off or (here.hunk_of[op] not in contested and paths.within(side.place(node), side.path(op)))
+        is_of_a_caller = paths.within(side.place(node), side.path(op))
+        if edit.kind in _OUT_OF_REACH:
+            return is_of_a_caller or side.consumers[op] == [node]
+        return is_of_a_caller and here.hunk_of[op] not in contested
 
     for edit, pending in grouped((edit, node) for node, edit in sorted(here.owner.items(), reverse=True)).items():
         found: set[int] = set()

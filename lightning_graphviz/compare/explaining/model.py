@@ -68,7 +68,9 @@ def _depths(names: Names, side: SideName, lone: Lone) -> Iterator[Edit]:
             continue
         longer, shorter = own.members(stack), other.members(names.paths[stack])
         sorts = {_sort_of(own, member) for member in longer} | {_sort_of(other, member) for member in shorter}
-        if shorter and len(sorts) == 1 and len(longer) - len(shorter) == len(blocks):
+        # Where only the graph is known, a gap in the numbers may be a frozen block.
+        is_known = shorter and (own.whole or shorter[-1].rpartition(".")[2] == str(len(shorter) - 1))
+        if is_known and len(sorts) == 1 and len(longer) - len(shorter) == len(blocks):
             before, after = (len(shorter), len(longer)) if side == "new" else (len(longer), len(shorter))
             subject, kind = stack if side == "new" else names.paths[stack], own.kinds.get(blocks[0])
             phrase = f"{before} → {after} layers" + (f" of {kind}" if kind else "")
@@ -175,16 +177,25 @@ def optimizer_edits(names: Names) -> Iterator[Edit]:
     return _module_edits(names, "optimizer", phrases)
 
 
+def _rename_phrase(names: Names, was: str, path: str) -> str:
+    """Without the module's own path where possible, so that it is the same in each block."""
+    old_home, (home, _, name) = paths.parent(was), path.rpartition(".")
+    if names.paths.get(was) == home and not name.isdecimal():
+        return f"now wrapped, as its {name}"
+    if names.paths.get(old_home) == path:
+        return "no longer wrapped"
+    return f"renamed to {name if names.paths.get(old_home) == home else path}"
+
+
 def rename_edits(names: Names) -> Iterator[Edit]:
     """What keeps its own name in another module is told together with all else that went there."""
     moved: dict[str, dict[str, list[str]]] = {}
     for (was, path), renamed in grouped((paths.stems(*both), both[1]) for both in names.renames.items()).items():
-        (old_home, _, old_name), (home, _, name) = was.rpartition("."), path.rpartition(".")
-        if name == old_name:
+        home, _, name = path.rpartition(".")
+        if name == was.rpartition(".")[2]:
             moved.setdefault(home, {})[was] = renamed
         else:
-            phrase = f"renamed to {name if names.paths.get(old_home) == home else path}"
-            yield Edit(was, "renamed", phrase, new_path=path, parameters={"new": renamed})
+            yield Edit(was, "renamed", _rename_phrase(names, was, path), new_path=path, parameters={"new": renamed})
     for home, modules in moved.items():
         phrase, renamed = f"renamed, now under {home or 'the model'}", list(chain(*modules.values()))
         yield Edit(subject_text(modules), "renamed", phrase, new_path=home, parameters={"new": renamed})

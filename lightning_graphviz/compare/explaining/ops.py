@@ -38,7 +38,7 @@ def loop_edits(here: Unmatched) -> Iterator[Edit]:
             continue
         more = max(round(len(extra) / loop.period), 1)
         turns = _times_called(here, extra, more) or _all_turns(side, ops, loop)
-        if turns > max(more, _LEAST_TURNS) and _goes_on_from(here, extra, body):
+        if turns > max(more, _LEAST_TURNS) and _is_chained(here, extra, body):
             phrase = f"the loop runs {here.arrow(turns, turns - more)} times"
             yield here.give(Edit(here.subject(extra), "loop", phrase), extra)
 
@@ -74,11 +74,13 @@ def _times_called(here: Unmatched, extra: list[int], more: int) -> int:
     return own if own - other == more else 0
 
 
-def _goes_on_from(here: Unmatched, extra: list[int], body: set[str]) -> bool:
-    """Do its layers take what an earlier turn made? Or else a network is called side by side, on other inputs."""
+def _is_chained(here: Unmatched, extra: list[int], body: set[str]) -> bool:
+    """Do layers take what another turn made? Or else a network is called side by side, on other inputs."""
     side, layers = here.side, list(filter(here.side.weights, extra))
-    taken = {source for op in extra for source in side.inputs(op)}
-    earlier = {here.shared_node(op) for op in taken if op in here.partner and _token(side, op) in body}
+    turns = {op for own in extra for op in side.neighbours(own) if op in here.partner and _token(side, op) in body}
+    if any(side.weights(taker) for own in extra for taker in turns.intersection(side.consumers[own])):
+        return True
+    earlier = set(map(here.shared_node, turns))
     return not layers or any(not earlier.isdisjoint(here.origins(op)) for op in layers)
 
 
@@ -149,8 +151,13 @@ def _place(here: Unmatched, nodes: list[int]) -> Hashable:
 def _skips(here: Unmatched) -> Iterator[int]:
     """The free ops that add a tensor to something computed from that tensor."""
     side = here.side
-    adds = {op: sorted(side.inputs(op)) for op in here.free() if side.labels[op] == "Add"}
-    adds = {op: inputs for op, inputs in adds.items() if len(set(inputs)) == 2 and side.labels[inputs[0]] != LEAF}
+    adds = {}
+    for op in here.free():
+        if side.labels[op] == "Add" and len(set(side.inputs(op))) == 2:
+            start, end = sorted(side.inputs(op))
+            # If all between the two came or went as well, the Add is part of a formula, as of GELU.
+            if here.origins(start) != here.origins(end) and side.labels[start] != LEAF:
+                adds[op] = start, end
     if not adds:
         return
     # A search from each would take quadratic time, so one pass carries a bit for each tensor.

@@ -26,6 +26,7 @@ class Unmatched:
         self.partner = pair.back if self.is_new else pair.pairs
         self.nodes = pair.added if self.is_new else pair.removed  # leaves first, then in running order
         self.owner: dict[int, Edit] = {}
+        self.totals: set[int] = set()  # running totals that have other parts, as other modules or turns ran
 
     def is_free(self, node: int) -> bool:
         return node not in self.partner and node not in self.owner

@@ -8,8 +8,20 @@ from ...values.opaque import Opaque, opaque
 from ...values.term_ops import SUM
 from ..changes import Edit, gradient_label, now, ops_text
 from ..grouping import grouped, sharing
-from ..pair import Rewiring
+from ..pair import Rewiring, Side
 from .unmatched import Unmatched
+
+_ACCUMULATING = ("Add", "CopySlices", "IndexAdd", "IndexPut", "ScatterAdd")
+
+
+def running_totals(side: Side) -> set[int]:
+    """The ops of chains like `total = 0; total += part`, whose results are each taken only once."""
+    totals: set[int] = set()
+    for op, sources in side.core.sources.items():
+        is_link = side.labels[op] in _ACCUMULATING and len(side.consumers[op]) == 1
+        if is_link and (None in sources or not totals.isdisjoint(sources)):
+            totals.add(op)
+    return totals
 
 
 class _Switch(NamedTuple):
@@ -18,13 +30,16 @@ class _Switch(NamedTuple):
     gained: list[int]  # new nodes
 
 
-def _is_explained_alone(here: Unmatched, source: int) -> bool:
-    """It hangs on nothing that both sides have, or it is told of already."""
-    return source not in here.partner and (source in here.owner or not here.origins(source))
+def _untold(here: Unmatched, sources: list[int]) -> list[int]:
+    """Without totals, and nodes that came or went and are told of already or hang on nothing that both sides have."""
+    rest = (source for source in sources if source not in here.totals and source not in here.owner)
+    return [source for source in rest if here.origins(source)]
 
 
 def _is_the_same_way(old: Unmatched, new: Unmatched, lost: int, gained: int) -> bool:
     """Does the input still come from where it did, by way of ops that came or went?"""
+    if lost in old.totals and gained in new.totals:
+        return True
     if lost in old.partner and gained in new.partner:
         return False
     owners = (old.owner.get(lost), new.owner.get(gained))
@@ -59,20 +74,18 @@ def wiring_edits(old: Unmatched, new: Unmatched, *, has_other_terms: bool) -> It
         if is_reordered and opaque(old.side.nodes[taker]) is Opaque.COMPILED:
             continue  # the compiler chooses the order of its inputs and outputs
         if rest.lost and rest.gained:
-            if not (_all_explained(old, rest.lost) and _all_explained(new, rest.gained)):
+            is_a_total = taker in old.totals and twin in new.totals
+            if not is_a_total and (_untold(old, rest.lost) or _untold(new, rest.gained)):
                 switched.append(rest)
             continue
+        # Only one side has an input here. If the other has the argument too, that carries no gradient.
         here, op, sources = (old, taker, rest.lost) if rest.lost else (new, twin, rest.gained)
-        sources = [source for source in sources if not _is_explained_alone(here, source)]
+        sources = _untold(here, sources)
         if len(old.side.core.sources[taker]) == len(new.side.core.sources[twin]) and sources:
             yield _detach(here, op, sources)
         elif matched := [source for source in sources if source in here.partner]:
             switched.append(_Switch(twin, matched, []) if rest.lost else _Switch(twin, [], matched))
     yield from _switches(old, new, switched)
-
-
-def _all_explained(here: Unmatched, sources: list[int]) -> bool:
-    return all(_is_explained_alone(here, source) for source in sources)
 
 
 def _detach(here: Unmatched, taker: int, sources: list[int]) -> Edit:

@@ -1,9 +1,9 @@
-"""Pairs the modules and parameters of two models by name, allowing for a list that was renumbered."""
+"""Pairs the modules and parameters of two models by name, allowing for renumbered lists and for wrappers."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
@@ -60,6 +60,11 @@ class ModelTree:
     def has_submodules(self, path: str) -> bool:
         return any(child not in self.by_any_name for child in self.children.get(path, {}).values())
 
+    def outline(self, path: str) -> object:
+        """A module's class and the names of its parts, with the shapes of those that are parameters."""
+        parts = {name: self.by_any_name.get(part) for name, part in self.children.get(path, {}).items()}
+        return self.kinds.get(path), {name: parameter and parameter.shape for name, parameter in parts.items()}
+
     def features(self, path: str) -> frozenset[Hashable]:
         """What a module is like, wherever it stands: its classes, its parameters' names, and their shapes.
 
@@ -92,14 +97,15 @@ class Names:
     own: ModelTree
     other: ModelTree
     paths: dict[str, str]  # of modules, and of parameters under each of their names
-    renames: dict[str, str] = field(default_factory=dict)  # the parameters that only the graph could pair
+    renames: dict[str, str]  # of parameters, but not those that were only renumbered
 
     def swapped(self) -> Names:
         return self._swapped
 
     @cached_property
     def _swapped(self) -> Names:
-        return Names(self.other, self.own, _inverse(self.paths), _inverse(self.renames))
+        paths = {now: was for was, now in self.paths.items()}
+        return Names(self.other, self.own, paths, {now: was for was, now in self.renames.items()})
 
     @cached_property
     def parameters(self) -> dict[str, str]:
@@ -138,11 +144,18 @@ class Names:
                 more = {a: b for a, b in below.items() if a not in paths and b not in taken}
                 paths |= {a: b for a, b in more.items() if a not in self.own.by_any_name}
                 taken.update(more.values())
-        return Names(self.own, self.other, paths, dict(renames))
+        return Names(self.own, self.other, paths, self.renames | dict(renames))
 
 
-def _inverse(mapping: Mapping[str, str]) -> dict[str, str]:
-    return {value: key for key, value in mapping.items()}
+def _wrapped_in(tree: ModelTree, wrapper: str, outline: object) -> str:
+    """The nearest module inside that has this outline, as peft's `base_layer`; or else `wrapper` itself."""
+    level = [wrapper]
+    while level:
+        parts = [part for above in level for part in tree.children.get(above, {}).items()]
+        level = [path for name, path in parts if not name.isdecimal()]
+        if alike := [path for path in level if tree.outline(path) == outline]:
+            return alike[0] if len(alike) == 1 else wrapper
+    return wrapper
 
 
 def _pair_paths(old: ModelTree, old_root: str, new: ModelTree, new_root: str) -> dict[str, str]:
@@ -150,6 +163,8 @@ def _pair_paths(old: ModelTree, old_root: str, new: ModelTree, new_root: str) ->
     pending = [(old_root, new_root)]
     while pending:
         a, b = pending.pop()
+        if a in old.children and b in new.children and old.children[a].keys().isdisjoint(new.children[b]):
+            a, b = _wrapped_in(old, a, new.outline(b)), _wrapped_in(new, b, old.outline(a))
         ours, theirs = old.children.get(a, {}), new.children.get(b, {})
         named = [(path, theirs[name]) for name, path in ours.items() if name in theirs and not name.isdecimal()]
         numbered = _pair_members(old, a, new, b) if len(named) < len(ours) else []
@@ -162,12 +177,14 @@ def _pair_paths(old: ModelTree, old_root: str, new: ModelTree, new_root: str) ->
 
 
 def pair_names(old: Capture, new: Capture) -> Names:
-    """From old to new. Renames are not found here: they need the graph. If a side has no names, there are none."""
+    """From old to new. Other renames than by a wrapper need the graph. If a side has no names, there are none."""
     whole = bool(old.model.modules and new.model.modules)
     named = whole or bool(_parameters_in_graphs(old) and _parameters_in_graphs(new))
     was = ModelTree(old, whole=whole, named=named)
     now = ModelTree(new, whole=whole, named=named)
-    return Names(was, now, _pair_paths(was, "", now, ""))
+    paths = _pair_paths(was, "", now, "")
+    wrapped = {name: paths[name] for name in was.by_any_name if paths.get(name, name).count(".") != name.count(".")}
+    return Names(was, now, paths, wrapped)
 
 
 _MOST_COMPARISONS = 20_000  # of members with each other; past this they are paired by position
@@ -196,9 +213,9 @@ def _numbers_and_kinds(tree: ModelTree, path: str) -> list[tuple[str, str | None
     return [(member.rpartition(".")[2], tree.kinds.get(member)) for member in tree.members(path)]
 
 
-def _parameters(tree: ModelTree, path: str) -> list[tuple[str, object]]:
+def _parameters(tree: ModelTree, path: str) -> set[tuple[str, object]]:
     names = tree.held.get(path, []) if path else tree.by_any_name
-    return sorted((name[len(path) :], tree.by_any_name[name].shape) for name in names)
+    return {(name[len(path) :], tree.by_any_name[name].shape) for name in names}
 
 
 def _pair_members(old: ModelTree, old_path: str, new: ModelTree, new_path: str) -> list[tuple[str, str]]:
@@ -211,7 +228,9 @@ def _pair_members(old: ModelTree, old_path: str, new: ModelTree, new_path: str) 
     if _was_edited_in_place(a, b, pairs):
         pairs = list(zip(a, b))
     is_renumbered = any(one.number != other.number and one.has_parameters for one, other in pairs)
-    if is_renumbered and _parameters(old, old_path) == _parameters(new, new_path):
+    ours, theirs = _parameters(old, old_path), _parameters(new, new_path)
+    may_be_frozen = not old.whole and (ours < theirs or theirs < ours)  # and so out of sight
+    if is_renumbered and (ours == theirs or may_be_frozen):
         numbered = {member.number: member for member in b}
         pairs = [(member, numbered[member.number]) for member in a if member.number in numbered]
     return [(one.path, other.path) for one, other in pairs]

@@ -54,6 +54,11 @@ class _View:
         label = self.side.labels[index]
         return (LEAF, self._shared(self.names.parameters, self.side.nodes[index].name)) if label == LEAF else label
 
+    def look(self, index: int) -> Hashable:
+        """The label, and a parameter's shape, which is all that tells it from others if it has no name."""
+        node = self.side.nodes[index]
+        return self.label(index), node.shape if node.kind == "parameter" else None
+
     def detail(self, index: int) -> Hashable:
         """The label and the settings. As a key, 2 is 2.0: a spelling is no change."""
         return self.label(index), self.side.core.structural_attrs(index) if self.side.core.exact else ()
@@ -69,13 +74,15 @@ class _View:
         A parameter whose name the other side lacks is like no other, unless it goes `by_shape`.
         """
         core, found = self.side.core, dict[int, int]()
-        anchors = {leaf for leaf in core.leaves if leaf in self.partner and self._is_used_once(leaf)}
+        paired_leaves = self.partner.keys() & core.leaves
+        anchors = {leaf for leaf in paired_leaves if core.uses[leaf] == self.other.core.uses[self.partner[leaf]] == 1}
         for index in self.free():
             label, node, sources = core.labels[index], core.nodes[index], self.side.inputs(index)
             if not anchors.isdisjoint(sources):
                 sources = list(anchors.intersection(sources))
                 if label == "T":
                     anchors.add(index)
+            # A paired input goes by the complement of its index, which is negative and so is none of the `numbers`.
             taken = frozenset(found[s] if s in found else ~self.shared_node(s) for s in sources)
             key: Hashable = label, self.home(index), taken, core.slots.get(index)
             if label == LEAF:
@@ -83,20 +90,16 @@ class _View:
             found[index] = numbers.setdefault(key, len(numbers))
         return found
 
-    def _is_used_once(self, leaf: int) -> bool:
-        return self.side.core.uses[leaf] == self.other.core.uses[self.partner[leaf]] == 1
-
     def weights(self, index: int) -> frozenset[str]:
         """All names of the parameters that an op takes, and that both models have."""
         leaves = [self.side.nodes[leaf] for leaf in self.side.weights(index)]
         shared = (self._shared(self.names.paths, name) for leaf in leaves for name in (leaf.name, *leaf.aliases))
         return frozenset(filter(None, shared))
 
-    def _surroundings(self, index: int) -> Hashable:
-        side, node = self.side, self.side.nodes[index]
-        inputs = frozenset((self.label(source), at) for source, _, at in side.core.edges(index))
-        consumers = frozenset(map(self.label, side.consumers[index]))
-        return self.detail(index), node.shape if node.kind == "parameter" else None, inputs, consumers
+    def _surroundings(self, index: int) -> set[Hashable]:
+        inputs = ((self.look(source), at) for source, _, at in self.side.core.edges(index))
+        consumers = map(self.label, self.side.consumers[index])
+        return {(self.detail(index), self.look(index)), *inputs, *consumers}
 
     def is_in_absent_module(self, index: int) -> bool:
         """Is it an op of a module with parameters that the other side lacks, or did not run?"""
@@ -105,7 +108,10 @@ class _View:
         return not any(leaf in self.partner for leaf in self.side.weights(index))
 
     def takes_from_absent_module(self, index: int) -> bool:
-        return any(map(self.is_in_absent_module, self.side.inputs(index)))
+        """Straight, or through one op such as a scaling."""
+        sources = self.side.inputs(index)
+        behind = [inputs[0] for inputs in map(self.side.inputs, sources) if len(inputs) == 1]
+        return any(map(self.is_in_absent_module, sources + behind))
 
     def _is_absent_module(self, module: str) -> bool:
         if self._knows_calls and self.names.paths.get(module) in self.other.active:
@@ -123,6 +129,7 @@ _MOST_CANDIDATES = 16  # for one group of like neighbours; a hub's are reached f
 _SURE = 1_000  # sure pairs all rank the same, and so go in running order: a longer loop then differs at its end
 _MOST_VOTES = 50
 _AT_HOME = 2 * _MOST_VOTES  # no number of votes takes an op out of its module while it has a candidate there
+_ALIKE = 0.1  # at most, for like neighbours. It only breaks ties, as between a weight and a bias without names
 _LEAST_TURNS = 3
 _MARGIN = 32  # ops beside a difference, among which the order of running may mislead
 
@@ -168,16 +175,20 @@ class _Matcher:
                         self._link(leaf, twin)
 
     def _ran_alike(self, ops: tuple[int, int]) -> bool:
-        """Is each input paired with the other op's, or did it run as long before?"""
+        """Is each input paired with the other op's, or a leaf of its shape, or an op that lies as far back?"""
         (a, b), old, new = ops, self._old.side.core, self._new.side.core
         if old.labels[a] != new.labels[b]:
             return False
         for source, twin in zip(old.sources[a], new.sources[b]):
             if source is None or twin is None:
                 continue
-            if self._old.partner.get(source, source + b - a) != twin:
-                return False
-            if old.labels[source] == LEAF and source not in self._old.partner and not self._may_pair(source, twin):
+            if source in self._old.partner:
+                is_alike = self._old.partner[source] == twin
+            elif old.labels[source] == new.labels[twin] == LEAF:
+                is_alike = old.nodes[source].shape == new.nodes[twin].shape and self._may_pair(source, twin)
+            else:
+                is_alike = a - source == b - twin
+            if not is_alike:
                 return False
         return True
 
@@ -210,11 +221,12 @@ class _Matcher:
         self._unspread = self._rim()
         self._grow()
         # What is left is cut off by edits on all sides, as in a loop whose every turn was edited.
-        self._seed(lambda view, index: (view.label(index), view.home(index)), least=_LEAST_TURNS, most=None)
+        self._seed(lambda view, index: (view.look(index), view.home(index)), least=_LEAST_TURNS, most=None)
         self._seed(_by_module, most=None)
         self._grow()
         self._unspread = self._rim()
         self._grow(hubs=True)
+        self._seed(_by_shape)
 
     def _rim(self) -> list[int]:
         """The paired nodes that have a free neighbour."""
@@ -229,7 +241,9 @@ class _Matcher:
         ours, theirs = old.weights(a), new.weights(b)
         if ours and theirs and ours.isdisjoint(theirs):
             return False
-        return self._seek_renames or not (old.is_in_absent_module(a) or new.is_in_absent_module(b))
+        # A DOT file does not name a frozen module, and yet has its ops, without their weights.
+        may_be_frozen = not old.names.own.whole and not (old.side.weights(a) and new.side.weights(b))
+        return self._seek_renames or may_be_frozen or not (old.is_in_absent_module(a) or new.is_in_absent_module(b))
 
     def _link(self, a: int, b: int) -> bool:
         """Pair the two, if both are free."""
@@ -254,6 +268,7 @@ class _Matcher:
                     self._pair(a, b)
 
     def _grow(self, *, hubs: bool = False) -> None:
+        """Spread votes from each new pair, and take the best candidate, until there is none."""
         old, new = self._old.side, self._new.side
         while self._unspread or self._queue:
             if self._unspread:
@@ -291,8 +306,11 @@ class _Matcher:
         self._votes[a, b] = votes = self._votes.get((a, b), 0) + weight
         at_home = old.home(a) == new.home(b)
         rank = min(votes, _MOST_VOTES) + _AT_HOME * at_home
-        if at_home and weight >= 1 and old.surroundings(a) == new.surroundings(b) and not self._is_contradicted(a, b):
-            rank = _SURE
+        if not self._is_contradicted(a, b):
+            ours, theirs = old.surroundings(a), new.surroundings(b)
+            rank += _ALIKE * len(ours & theirs) / len(ours | theirs)
+            if at_home and weight >= 1 and ours == theirs:
+                rank = _SURE
         # Of two like ops, the one that takes a new module's output came with it, as an adapter's Add does.
         if old.takes_from_absent_module(a) or new.takes_from_absent_module(b):
             rank -= 0.5
@@ -328,6 +346,10 @@ def _by_weights(view: _View, index: int) -> Hashable:
 def _by_module(view: _View, index: int) -> Hashable:
     """The ops of a recorded module are that module's, whatever became of its neighbours."""
     return (view.label(index), view.home(index)) if view.home(index)[0] else None
+
+
+def _by_shape(view: _View, index: int) -> Hashable:
+    return view.look(index) if view.side.labels[index] == LEAF and not view.side.leaf_named else None
 
 
 def _by_term(view: _View, index: int) -> Hashable:

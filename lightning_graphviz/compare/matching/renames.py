@@ -64,6 +64,9 @@ def _is_alike(names: Names, was: str, now: str) -> bool:
     (old_module, _, old_name), (new_module, _, new_name) = was.rpartition("."), now.rpartition(".")
     if names.paths.get(old_module) == new_module:
         return True
+    old_stem, new_stem = paths.stems(was, now)
+    if old_stem in names.paths and new_stem in names.swapped().paths:
+        return False  # both sides have both modules, as when an adapter goes from one layer to another
     if not old_module or not new_module:  # the model's own class is free to change
         return old_name == new_name
     return old_name == new_name and names.own.kinds.get(old_module) == names.other.kinds.get(new_module)
