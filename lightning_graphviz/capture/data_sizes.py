@@ -14,17 +14,20 @@ from .edges import discover, is_leaf
 from .events import Backward
 from .norms import norm_of
 
-_MOST_TENSORS = 8
+_MOST_TENSORS = 12
 _DATA_OF_LAYERS = {"Addmm": "mat1", "Mm": "self", "Convolution": "input", "LayerNorm": "input", "BatchNorm": "input"}
 
 
-def data_sizes(batch: object, backward: Backward, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """The root mean square of each tensor of the batch; or, where the loop shows none, of what the graph has saved."""
+def data_of(batch: object, backward: Backward, parameters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The first tensors of the batch; or, where the loop shows none, of what the graph has saved."""
     found = batch_entries(batch) if batch is not None else _saved_data(backward, parameters)
-    floats = ((name, tensor) for name, tensor in found if tensor.is_floating_point() and not tensor.is_nested)
-    tensors = dict(islice(floats, _MOST_TENSORS))
-    norms = {name: norm_of(tensor, 2) for name, tensor in tensors.items() if tensor.numel()}
-    return {name: norm / math.sqrt(tensors[name].numel()) for name, norm in norms.items() if norm is not None}
+    return dict(islice(((name, tensor) for name, tensor in found if not tensor.is_nested), _MOST_TENSORS))
+
+
+def data_sizes(data: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The root mean square of each tensor of floats."""
+    norms = {name: norm_of(tensor, 2) for name, tensor in data.items() if tensor.is_floating_point() and tensor.numel()}
+    return {name: norm / math.sqrt(data[name].numel()) for name, norm in norms.items() if norm is not None}
 
 
 def _saved_data(backward: Backward, parameters: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

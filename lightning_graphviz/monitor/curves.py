@@ -5,7 +5,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from ..capture.data_sizes import data_sizes
+from ..capture.data_sizes import data_of, data_sizes
 from ..capture.events import Backward, Batch
 from ..capture.interruptions import optional
 from ..capture.ledger import Ledger, Norms, PassRow, StepRow
@@ -51,7 +51,10 @@ class Curves:
             self._due[ops] = next_sparse(row.step)
         if is_due or is_high:
             with optional("the size of the data"):
-                sizes = data_sizes(batch.data(), backward, ledger.parameters)
+                data = data_of(batch.data(), backward, ledger.parameters)
+                sizes, amount = data_sizes(data), sum(tensor.numel() for tensor in data.values())
+                # In a loss that sums over its samples, their number is a weight.
+                self._recent.add_data(row.step, ["the batch's size"], [amount], is_usual=not is_high, cause="weight")
                 note = partial(self._recent.add_data, row.step, list(sizes), is_usual=not is_high)
                 ledger.readings.ask(list(sizes.values()), note)
         if (is_due or is_high) and ops in self._known_terms and not row.is_captured and len(backward.tensors) == 1:

@@ -334,3 +334,29 @@ def test_one_of_two_optimizers_never_steps():
             net(torch.randn(8, 4)).square().mean().backward()
             first.step()
     assert [(finding.code, finding.subjects) for finding in load("runs").findings] == [("no-update", ("2",))]
+
+
+def test_a_summed_loss_that_grows_with_its_batch_is_only_a_note():
+    net = mlp()
+
+    def loss_of(step, _x):
+        x = torch.randn(4 if step < 60 else 512, 4)
+        return F.mse_loss(net(x), torch.randn(len(x), 1), reduction="sum")
+
+    warned, (note,) = train(net, torch.optim.Adam(net.parameters()), 130, loss_of)
+    assert (warned, note.code) == ([], "loss-spike")
+    assert "the batch's size rose 130 times" in note.message
+
+
+@pytest.mark.parametrize("kind", [torch.Tensor.requires_grad_, nn.Parameter])
+def test_an_input_that_is_optimized_after_the_training_is_no_eval_mode(kind):
+    net = nn.Sequential(nn.Linear(4, 8), nn.Dropout(0.1), nn.Linear(8, 1))
+    optimizer, inverter = torch.optim.Adam(net.parameters()), torch.optim.Adam([z := kind(torch.randn(2, 4))])
+    with warnings.catch_warnings(record=True) as caught, watch(net, optimizer):
+        warnings.simplefilter("always", GraphWarning)
+        for _ in range(20):
+            healthy.update(optimizer, net(torch.randn(8, 4)).square().mean())
+        net.eval()
+        for _ in range(30):
+            healthy.update(inverter, net(z).abs().sum())
+    assert not [one.message for one in caught if "[eval-mode]" in str(one.message)]

@@ -97,6 +97,15 @@ def _message(subjects: list[str], dropouts: list[str], norms: list[str], since: 
     return f"{who} is in eval mode {when}, so {', and '.join(effects)}. Call train() on it after {cure}."
 
 
+def _has_stepped(case: Case) -> bool:
+    return any(index in case.observed.loop.stepped for one in case.model.parameters for index in one.optimizers)
+
+
+def _is_after_training(case: Case) -> bool:
+    """Backward passes may go on with no more steps, as for saliency maps."""
+    return case.capture.step > 0 and case.observed.final and bool(case.model.optimizers) and not _has_stepped(case)
+
+
 def _find(case: Case) -> Iterator[Suspicion]:
     observed = case.observed
     modules = {path: module for path, module in by_module(case.model).items() if not module.training}
@@ -104,7 +113,7 @@ def _find(case: Case) -> Iterator[Suspicion]:
     # Modules that are a dropout, or that apply one themselves, as attention and RNNs do.
     dropouts = [path for path in observed.forward.dropouts_in_eval if path in modules]
     dropouts += [path for path in ran if _applies_dropout(modules[path])]
-    if not (ran or dropouts) or all(loss.measured.unused for loss in case.losses):
+    if not (ran or dropouts) or all(loss.measured.unused for loss in case.losses) or _is_after_training(case):
         return
     (norms, active), layers = _from_ops(case, modules, set(dropouts)), _Layers(case, modules.keys())
     tops = {path: _largest_in_eval(path, modules.keys()) for path in (*dropouts, *norms)}
@@ -114,7 +123,7 @@ def _find(case: Case) -> Iterator[Suspicion]:
     if concerned := dict.fromkeys(tops[path] for path in (*dropouts, *norms)):
         subjects = [] if "" in concerned else list(concerned)
         # Until an optimizer steps, the pass may yet turn out to update nothing, as that of an attack does not.
-        proof = Confirmation.PROOF if observed.loop.stepped or not case.model.optimizers else None
+        proof = Confirmation.PROOF if _has_stepped(case) or not case.model.optimizers else None
         since = next((episode.step for episode in observed.episodes_of("eval")), None)
         yield Suspicion(subjects, _message(subjects, dropouts, norms, since), confirmed_by=proof, step=since)
 
