@@ -92,7 +92,7 @@ class Diff(Showable):
     def _of_structure(self) -> str:
         differ = plural(len(self.settings), "setting differs", "settings differ")
         if self.later:
-            text = f"The graphs are the same at step {self.before.step:,}, but from step {self.later.step:,}"
+            text = f"The graphs are the same at step {self.before.step:,}, but by step {self.later.step:,}"
             return f"{text} the {self.later.side} run has another{f'; {differ}' if self.settings else ''}."
         if not self.changes and self.settings:
             return f"The structure is the same; {'' if self.parted else 'only '}{differ}."

@@ -16,7 +16,7 @@ from lightning_graphviz.values.run import Run
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_graphviz.GraphWarning")
 
-HEADLINE = "The graphs are the same at step 0, but from step 40 the second run has another."
+HEADLINE = "The graphs are the same at step 0, but by step 40 the second run has another."
 CHANGE = "at step 40 of the second run: body: no longer frozen"
 
 
