@@ -336,6 +336,7 @@ def test_one_of_two_optimizers_never_steps():
     assert [(finding.code, finding.subjects) for finding in load("runs").findings] == [("no-update", ("2",))]
 
 
+@needs_constants
 def test_a_summed_loss_that_grows_with_its_batch_is_only_a_note():
     net = mlp()
 
