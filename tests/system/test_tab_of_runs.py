@@ -111,7 +111,9 @@ def middle(locator):
 
 def at_step(tab, step, last, lane="loss"):
     """The position of a step in a lane, for `hover` and `click`."""
-    axis = tab.locator(".axis path").first.evaluate("line => (({ x, width }) => ({ x, width }))(line.getBBox())")
+    expect(tab.locator(".axis path").first).to_be_attached()
+    extent = "axis => (({ x, width }) => ({ x, width }))(axis.querySelector('path').getBBox())"
+    axis = tab.locator(".chart > .axis").evaluate(extent)  # a redraw replaces what is in it
     position = {"x": axis["x"] + axis["width"] * (step + 0.5) / (last + 1), "y": 5}
     return tab.locator(f'svg[data-kind="{lane}"]'), position
 

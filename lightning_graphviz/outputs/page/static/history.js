@@ -45,6 +45,7 @@ export class HistoryChart {
   #parted = null;
   #choices = { measure: "gradient", axis: "linear" };
   #x = null;
+  #width = 0; // as last drawn
   #curves = [];
   #modules = null;
   #at = { step: 0, row: -1 }; // of the cursor
@@ -75,7 +76,7 @@ export class HistoryChart {
     });
     this.#lanes.addEventListener("keydown", (event) => this.#key(event));
     for (const name of ["pointerleave", "blur"]) this.#lanes.addEventListener(name, () => this.#hideCursor());
-    new ResizeObserver(() => requestAnimationFrame(() => this.#draw())).observe(this.#axis);
+    new ResizeObserver(() => requestAnimationFrame(() => this.#fitWidth())).observe(this.#axis);
   }
 
   #picker(label, choice) {
@@ -108,9 +109,14 @@ export class HistoryChart {
     this.#draw();
   }
 
+  #fitWidth() {
+    if (this.#axis.clientWidth !== this.#width) this.#draw();
+  }
+
   #draw() {
     const runs = this.#runs;
-    if (!runs.length || !this.#axis.clientWidth) return;
+    this.#width = this.#axis.clientWidth;
+    if (!runs.length || !this.#width) return;
     const probe = fill(this.#axis, lane(null, el("div"))).firstChild;
     const [keyWidth, width] = [...probe.children].map((column) => column.clientWidth);
     const [first, last] = [Math.min(...runs.map(({ spans }) => spans[0].first)), Math.max(...runs.map(({ spans }) => spans.at(-1).last))];
