@@ -82,6 +82,16 @@ class Look:
     still: Names
 
 
+@dataclass(slots=True)
+class Unmoved:
+    """Of a weight that got a gradient, and was not seen to move."""
+
+    since: int  # a step
+    had_moved: bool = False  # before that
+    checksum: tuple[float, float] | None = None  # at the first look
+    is_confirmed: bool = False  # by a further look
+
+
 class Norms(NamedTuple):
     """The L2 norms that a pass left, without the trainer's scale."""
 
@@ -112,11 +122,9 @@ class Ledger:
         self.rows: deque[Row] = deque()  # the latest
         self.reached, self.nonzero = Attendance(), Attendance()  # of all batches
         self.moved: set[str] = set()
-        self.still: dict[str, int] = {}  # those that got a gradient and were not seen to move, with the step since when
+        self.still: dict[str, Unmoved] = {}
         self.trained_strangers: set[int] = set()  # ids of tensors with a gradient that only an optimizer holds
         self.parameters: dict[str, Tensor] = {}  # frozen ones too, as they may be unfrozen
-        self.stopped: set[str] = set()  # those among `still` that had moved before
-        self.unmoved: set[str] = set()  # those among `still` that were the same at two looks
         self.stepped: set[int] = set()  # the ids of the optimizers that ever have
         self.replacements = 0  # of a parameter by another of its name, or of its optimizer by one that lacks it
         self.optimizers: dict[int, ListedOptimizer] = {}  # by id
@@ -134,7 +142,6 @@ class Ledger:
         self._stamps: dict[str, tuple[int, int]] = {}  # of the gradients, as the last row left them; or empty
         self._last = PassRow(0)  # that has ended
         self._running: tuple[PassRow, float] | None = None  # with the trainer's factor
-        self._checksums: dict[str, tuple[float, float]] = {}
         self.batch_passes: list[PassRow] = []
         self._read_passes: list[PassRow] = []  # those that were entered during this batch
         self._assigned: list[Names] = []  # whose gradient was set by hand for a step of this batch
@@ -156,14 +163,8 @@ class Ledger:
         """What we know of a parameter holds no longer."""
         self.replacements += 1
         self.moved.discard(replaced)
-        self._stop_looking(replaced)
+        self.still.pop(replaced, None)
         self._last = PassRow(0)  # so that the next pass meets it anew
-
-    def _stop_looking(self, name: str) -> None:
-        self.still.pop(name, None)
-        self._checksums.pop(name, None)
-        self.stopped.discard(name)
-        self.unmoved.discard(name)
 
     def _list_optimizers(self, training: Training) -> None:
         name_of = {id(parameter): name for name, parameter in self.parameters.items()}
@@ -385,14 +386,13 @@ class Ledger:
             stopped.update(name for name in row.held if row.rate_of(name) == 0)
         for name in stopped & self.moved:
             self.moved.remove(name)
-            self.stopped.add(name)
-            self.still[name] = row.step
+            self.still[name] = Unmoved(row.step, had_moved=True)
         row.updates = {}
 
     def _meet(self, written: Names) -> bool:
         """Is any of them new to us?"""
         new = written.difference(self.still, self.moved)
-        self.still.update(dict.fromkeys(new, self._step))
+        self.still.update((name, Unmoved(self._step)) for name in new)
         return bool(new)
 
     def _is_look_due(self) -> bool:
@@ -400,7 +400,7 @@ class Ledger:
 
     def look_at_weights(self, *, only_unheld: bool = False) -> None:
         """Nearly all move at their first step, and are then never looked at again."""
-        self.still = {name: step for name, step in self.still.items() if name in self.parameters}
+        self.still = {name: one for name, one in self.still.items() if name in self.parameters}
         held = [optimizer.held for optimizer in self.optimizers.values()] if only_unheld else []
         values = {}
         for name in set(self.still).difference(*held):
@@ -416,15 +416,15 @@ class Ledger:
 
     def _enter_look(self, step: int, names: list[str], numbers: list[float]) -> None:
         for name, checksum in zip(names, zip(numbers, numbers[len(names) :])):
-            if name not in self.still:
+            if (unmoved := self.still.get(name)) is None:
                 continue
-            if name not in self._checksums:
-                self._checksums[name] = checksum
-            elif self._checksums[name] == checksum:
-                self.unmoved.add(name)
+            if unmoved.checksum is None:
+                unmoved.checksum = checksum
+            elif unmoved.checksum == checksum:
+                unmoved.is_confirmed = True
             else:
                 self.moved.add(name)
-                self._stop_looking(name)
+                del self.still[name]
         self.rows.append(Look(step, frozenset(self.still.keys() & names)))
 
 

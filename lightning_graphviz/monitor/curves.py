@@ -118,7 +118,8 @@ class Curves:
                 self.history.add(row.step, "rate", self._followed_rate(row.optimizer, group, name, ledger), rate)
                 self._recent.add_rate(row.step, name, rate)
         if row.updates:
-            self.history.add_updates(row.step, row.updates, ledger.unmoved)
+            still = {name for name, unmoved in ledger.still.items() if unmoved.is_confirmed}
+            self.history.add_updates(row.step, row.updates, still)
 
     def _followed_rate(self, optimizer: int, group: int, name: str, ledger: Ledger) -> FollowedRate:
         """An optimizer that takes the place of another of its class goes on with that one's curve."""

@@ -1,6 +1,5 @@
 """What the ledger's rows mean: which gradients were stepped on twice, thrown away, or used to no effect."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence, Set
 from typing import NamedTuple
 
@@ -96,7 +95,7 @@ def standstills(rows: Sequence[Row], ledger: Ledger, steps: int) -> dict[str, St
     spans: dict[str, tuple[int, int]] = {}  # from the first look at each to the last
     for at, row in enumerate(rows):
         for name in row.still if isinstance(row, Look) else ():
-            if row.step >= ledger.still.get(name, math.inf):
+            if name in ledger.still and row.step >= ledger.still[name].since:
                 spans[name] = spans.get(name, (at,))[0], at
     found = {}
     for name, (first, last) in spans.items():
@@ -173,11 +172,11 @@ class GradientUse:
         episodes, now = [], rows[-1].step
         for (optimizer, cause), names in groups.items():
             if cause not in ("cleared", "zero rate"):  # others that have moved before may have converged
-                names = [name for name in names if name not in ledger.stopped]
+                names = [name for name in names if not ledger.still[name].had_moved]
             if cause == "tiny":
                 names = _whole_layers(names, ledger, now - (_FEWEST_FOR_TINY if final else _STEPS_FOR_TINY))
             if names:
-                step = min(ledger.still[name] for name in names)
+                step = min(ledger.still[name].since for name in names)
                 if cause == "zero rate" and _has_stalled(rows, step, final):
                     cause = "stalled"
                 episode = Episode("still", tuple(sorted(names)), step, optimizer=optimizers[optimizer], cause=cause)
@@ -193,13 +192,13 @@ def _never_stepped(rows: Sequence[Row], ledger: Ledger) -> Iterator[Episode]:
         if key in ledger.stepped or not held.isdisjoint(ledger.moved):
             continue
         if sum(still.isdisjoint(row.kept) and not still.isdisjoint(row.nonzero) for row in passes) >= _MANY_PASSES:
-            step = min(ledger.still[one] for one in still)
+            step = min(ledger.still[one].since for one in still)
             yield Episode("still", tuple(sorted(still)), step, optimizer=name, cause="no step")
 
 
 def _whole_layers(names: list[str], ledger: Ledger, since: int) -> list[str]:
     """A vector alone may have a gradient of mere rounding noise, as a bias before a batch norm does."""
-    old = [name for name in names if ledger.still[name] <= since]
+    old = [name for name in names if ledger.still[name].since <= since]
     layers = {paths.parent(name) for name in old if ledger.parameters[name].ndim > 1}
     return [name for name in old if paths.parent(name) in layers]
 
