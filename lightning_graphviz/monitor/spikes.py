@@ -22,10 +22,7 @@ _AFTER_RECOVERY = 3  # times the largest before it is all that a spike adds to t
 _BEFORE, _JUST_BEFORE = 50, 10  # the steps that tell a loss's level, and that it was still there
 _WINDOW, _LASTING = 20, 50  # it has come back if the median of so many steps has; or else it lasts after so many
 
-_CLIMB, _CLIMB_STEPS = (
-    100_000,
-    100,
-)  # a loss that grows so many times in so many steps runs away, with or without a jump
+_CLIMB, _CLIMB_STEPS = 100_000, 100  # a loss that grows so many times in so many steps runs away, jump or no jump
 
 _RECENT = 21  # steps
 _LEAD = 4  # steps before a spike, in which its cause is sought
@@ -78,17 +75,17 @@ class SpikeWatch:
     def _begin(self, loss: float) -> None:
         level, self._is_early = median(self._before), self._steps < _EARLY
         if self._is_early or median(list(self._before)[-_JUST_BEFORE:]) <= level + abs(level) / 2:
-            self.spike = Episode("spike", (), self._step, before=level, after=loss, peak=loss)
-            self._high, self._stayed_high = _HEIGHT * self._largest, not self._is_early
-            self._after.clear()
-            self._records.clear()
+            self._watch(Episode("spike", (), self._step, before=level, after=loss, peak=loss), self._largest)
 
     def _begin_climb(self, loss: float) -> None:
         """It is judged as an early spike is: it has no level to come back to."""
         start = self._records[0][1]
         step = next((step for step, largest in self._records if largest > _HEIGHT * start), self._step)
-        self.spike = Episode("spike", (), step, before=start, after=loss, peak=loss, is_gradual=True)
-        self._high, self._is_early, self._stayed_high = _HEIGHT * start, True, False
+        self._is_early = True
+        self._watch(Episode("spike", (), step, before=start, after=loss, peak=loss, is_gradual=True), start)
+
+    def _watch(self, spike: Episode, largest_before: float) -> None:
+        self.spike, self._high, self._stayed_high = spike, _HEIGHT * largest_before, not self._is_early
         self._after.clear()
         self._records.clear()
 
