@@ -19,7 +19,7 @@ def backward(passes: PassPair) -> Difference | None:
     """A gradient that is tiny beside an earlier one may be noise, as that of a mean behind a normalization is."""
     runs, is_exact = passes.runs, passes.runs.is_exact
     largest, has_agreed = 0.0, False
-    for twins in passes.with_gradients():
+    for twins in passes.with_gradients:
         a, b = twins.old.gradient, twins.new.gradient
         if a is None or b is None or (runs.is_coarse and "non-finite" in (a.rms, b.rms)):
             continue  # a gradient scaler overflows at first
@@ -49,7 +49,7 @@ def _senders(graph: Graph, tensor: Activation, compared: Sequence[Activation]) -
 
 def _lost_sender(passes: PassPair, twins: TensorPair, text: str) -> Difference | None:
     """Where an op no longer sends the tensor a gradient, as behind a new `detach`, those that still do are innocent."""
-    pairs = passes.with_gradients()
+    pairs = passes.with_gradients
     was = _senders(passes.old_graph, twins.old, [one.old for one in pairs])
     now = _senders(passes.graph, twins.new, [one.new for one in pairs])
     if (node := passes.node_of(twins.new)) is None or not now < was:
@@ -65,7 +65,7 @@ def _lost_sender(passes: PassPair, twins: TensorPair, text: str) -> Difference |
 def _worded(passes: PassPair, tensor: Activation, details: str) -> Difference:
     """The cause is in the code that takes the tensor."""
     graph = passes.graph
-    ops = _ops_after(graph, tensor, [twins.new for twins in passes.with_gradients()])
+    ops = _ops_after(graph, tensor, [twins.new for twins in passes.with_gradients])
     if (culprit := _culprit(passes, ops)) is not None:
         node = graph.nodes[culprit]
         op, module = op_name(node.name), graph.call_of(node).path

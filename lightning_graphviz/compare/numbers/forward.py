@@ -48,7 +48,7 @@ def _differs(passes: PassPair, twins: TensorPair) -> bool:
     if apart <= tolerance or twins.port.size > 1 or not apart * size < tolerance:
         return apart > tolerance
     # One small number may be all that is left of a sum that cancels, so its gradient has to differ too.
-    gradients = (distance(one.old.gradient, one.new.gradient) for one in passes.with_gradients())
+    gradients = (distance(one.old.gradient, one.new.gradient) for one in passes.with_gradients)
     return next((found for found in gradients if found is not None), 1) > tolerance
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from statistics import median
 from typing import Literal, NamedTuple
 
@@ -109,6 +110,7 @@ class PassPair:
                 nearest = 0 if self.runs.other_seeds else distances.index(min(distances, key=lambda apart: apart or 0))
                 yield TensorPair(port, olds.pop(nearest), tensors[at], at, distances[nearest])
 
+    @cached_property
     def with_gradients(self) -> list[TensorPair]:
         """From the loss backwards. A gradient is a sum over all takers, so a copy for one of them has another."""
         found = []

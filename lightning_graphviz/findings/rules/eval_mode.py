@@ -65,7 +65,7 @@ class _Layers:
         self._with_trained_member = {paths.parent(path) for path in self._with_trained_in_eval - self._with_frozen}
 
     def _around(self, path: str) -> str:
-        return next((step for step in paths.lineage(path) if step in self._with_weights), "")
+        return paths.nearest(path, self._with_weights)
 
     def is_trained_around_dropout(self, path: str) -> bool:
         """A frozen base may be in eval mode on purpose, with adapters in its layers. Their own dropout counts."""

@@ -128,7 +128,7 @@ def _change_target(change: Change, union: MergedGraph, drawn: set[str]) -> str:
             return target_of("node", _nodes_of(edit, union))
     subjects = []
     for edit in change.edits:
-        if nearest := next((step for step in paths.lineage(edit.new_path or edit.subject) if step in drawn), ""):
+        if nearest := paths.nearest(edit.new_path or edit.subject, drawn):
             subjects.append(nearest)
     return target_of("path", subjects) if subjects else "loss:"
 
